@@ -1,0 +1,1 @@
+"""Policies, the episode runner and reports."""

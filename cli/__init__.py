@@ -1,0 +1,1 @@
+"""The `sql-env` command, a file per subcommand."""

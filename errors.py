@@ -1,0 +1,17 @@
+"""Errors, named for whose mistake they are. An agent's mistake is never one: it is observed."""
+
+
+class UsageError(ValueError):
+    """The caller asked for something that cannot be done. The episode is as it was."""
+
+
+class NotFoundError(UsageError):
+    """The caller named a task, split or episode that does not exist."""
+
+
+class DataError(ValueError):
+    """A data set, task file or database cannot be used. The message says which, and why."""
+
+
+class TokenizerError(ValueError):
+    """A tokenizer cannot be loaded, or cannot give exact tokens."""

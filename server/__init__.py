@@ -1,0 +1,1 @@
+"""The environment and the server around it."""

@@ -1,0 +1,1 @@
+"""Routes: sessions, HTTP episodes, discovery, MCP and the web page."""

@@ -1,0 +1,1 @@
+"""Tokenizers and the append-only transcript."""

@@ -1,0 +1,1 @@
+"""Result comparison and hidden database variants."""

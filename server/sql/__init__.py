@@ -1,0 +1,1 @@
+"""Read-only execution, schema reflection, and results as text."""

@@ -1,0 +1,35 @@
+"""A question, a database and a gold query."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+Difficulty = Literal["easy", "medium", "hard", "expert"]
+DIFFICULTIES: tuple[Difficulty, ...] = get_args(Difficulty)
+
+
+@dataclass(frozen=True, slots=True)
+class DatabaseRef:
+    """Where a database is: a file, or a function that returns a serialized one."""
+
+    name: str
+    location: Path | Callable[[], bytes]
+    descriptions: Path | None = None
+    """A folder of BIRD's column descriptions."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    split: str
+    index: int
+    """The position in the split's file, from 0. Skipped tasks keep theirs."""
+    database: DatabaseRef
+    question: str
+    gold: str = field(repr=False)
+    difficulty: Difficulty
+    hint: str | None = None
+    evidence: str | None = None
+    ordered: bool | None = None
+    """Whether row order counts. None leaves that to the gold."""
