@@ -1,0 +1,38 @@
+"""`sql-env data list`."""
+
+from collections import Counter
+
+import typer
+
+from sql_env.cli.options import DataOption
+from sql_env.cli.terminal import console
+
+
+def data_list(data: DataOption = None) -> None:
+    """Show the splits, with their counts and difficulties."""
+    from rich.table import Column, Table
+
+    from sql_env.server.tasks.catalogue import load_catalogue
+    from sql_env.server.tasks.task import DIFFICULTIES
+
+    catalogue = load_catalogue(data or ())
+    headers = ("tasks", *DIFFICULTIES, "databases", "skipped")
+    table = Table(
+        Column("split", overflow="fold"),
+        *(Column(header, justify="right", no_wrap=True) for header in headers),
+        box=None,
+        pad_edge=False,
+    )
+    for split, tasks in catalogue.splits.items():
+        difficulties = Counter(task.difficulty for task in tasks)
+        counts = (
+            len(tasks),
+            *(difficulties[difficulty] for difficulty in DIFFICULTIES),
+            len({task.database for task in tasks}),
+            catalogue.size(split) - len(tasks),
+        )
+        table.add_row(split, *map(str, counts))
+    console().print(table)
+    typer.echo(f"\nBy default, tasks are drawn from: {', '.join(catalogue.default_splits)}")
+    if catalogue.spider_hint:
+        typer.echo(catalogue.spider_hint)

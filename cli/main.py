@@ -1,0 +1,78 @@
+"""The `sql-env` command.
+
+Every command's file is imported to print the help, so each keeps its heavy imports inside its
+function.
+"""
+
+import logging
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from sql_env.cli.data_list import data_list
+from sql_env.errors import DataError, TokenizerError, UsageError
+from sql_env.startup import skip_stock_web_ui
+
+
+class _Commands(TyperGroup):
+    """Shows a user's mistake as one line. A fault of ours keeps its traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # `| head` is no error, and Typer ends quietly on it.
+        except (UsageError, DataError, TokenizerError, OSError) as error:
+            typer.echo(f"Error: {_one_line(error)}", err=True)
+            raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(line.strip() for line in str(error).splitlines()) or type(error).__name__
+
+
+app = typer.Typer(
+    cls=_Commands,
+    name="sql-env",
+    help="SQLEnv: an RL environment in which a model answers questions by exploring a database.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+data_app = typer.Typer(help="Get, make and inspect tasks and databases.", no_args_is_help=True)
+app.add_typer(data_app, name="data")
+
+data_app.command("list")(data_list)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"sql-env {version('openenv-sql-env')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    skip_stock_web_ui()
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    app()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Output for people. Results go to stdout; progress, warnings and errors go to stderr."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Return a console that prints text as it is: `[dbo].[orders]` is not markup."""
+    from rich.console import Console
+
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:
+        result.width = 10_000  # A pipe has no edge at which to wrap or cut.
+    return result
+
+
+class ProgressBar:
+    def __init__(self, update: Callable[..., None]) -> None:
+        self._update = update
+
+    def advance(self, amount: int = 1) -> None:
+        self._update(advance=amount)
+
+    def update(self, done: int, total: int | None = None, description: str | None = None) -> None:
+        self._update(completed=done, total=total, description=description)
+
+
+@contextmanager
+def progress_bar(
+    description: str, total: int | None = None, *, unit: Literal["items", "bytes"] = "items"
+) -> Iterator[ProgressBar]:
+    """Show a bar on stderr while the block runs, if stderr is a terminal."""
+    from functools import partial
+
+    from rich import progress
+
+    stderr = console(stderr=True)
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn() if unit == "bytes" else progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=stderr,
+        transient=True,
+        redirect_stdout=False,
+        disable=not stderr.is_terminal,
+    ) as bar:
+        yield ProgressBar(partial(bar.update, bar.add_task(description, total=total)))

@@ -1,0 +1,89 @@
+"""A gold query's difficulty, by the hardness rules of Spider (Yu et al., EMNLP 2018).
+
+The rules only count clauses, so a token scan is enough. Parsing all of Spider would add seconds to
+every start.
+"""
+
+import re
+from collections import Counter
+
+from sql_env.server.tasks.task import Difficulty
+
+_TOKEN = re.compile(
+    r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/"""
+    r"|\b(?:count|sum|avg|min|max|total|group_concat)(?=\s*\()|[(),]"
+    r"|\b(?:select|from|where|group|having|order|limit|join|union|intersect|except|over"
+    r"|and|or|not|like|between)\b",
+    re.DOTALL,
+)
+_CLAUSES = frozenset({"select", "from", "where", "group", "having", "order", "limit"})
+_SET_OPERATIONS = frozenset({"union", "intersect", "except"})
+_AGGREGATES = ("count", "sum", "avg", "min", "max", "total", "group_concat")
+
+_Counts = Counter[tuple[str, str]]
+"""How often each token occurs in each clause."""
+
+
+def derive_difficulty(gold: str) -> Difficulty:
+    counts, nested = _scan(gold)
+    clauses, extras = _count_clauses(counts), _count_extras(counts)
+    if nested:
+        return "hard" if nested == 1 and clauses <= 1 and not extras else "expert"
+    if clauses <= 1 and not extras:
+        return "easy"
+    if (clauses <= 1 and extras <= 2) or (clauses <= 2 and extras < 2):
+        return "medium"
+    if clauses <= 2 or (clauses == 3 and extras <= 2):
+        return "hard"
+    return "expert"
+
+
+def _scan(gold: str) -> tuple[_Counts, int]:
+    """Count the outermost SELECT's tokens, and the queries and windows that hang from it."""
+    tokens: list[tuple[str, str]] = []
+    clause, depth, nested = "", 0, 0
+    subquery_depth: int | None = None
+    for token in _TOKEN.findall(gold.lower()):
+        if token == "(":
+            depth += 1
+        elif token == ")":
+            if depth == subquery_depth:
+                subquery_depth = None
+            depth -= 1
+        elif token == "over":  # Spider has no windows. One weighs as much as a subquery.
+            nested += 1
+        elif subquery_depth is not None:
+            continue
+        elif token == "select" and depth:
+            subquery_depth = depth
+            nested += 1
+        elif token in _SET_OPERATIONS:
+            nested += 1
+            break
+        elif not depth or not (token == "," or token in _CLAUSES):
+            clause = token if token in _CLAUSES else clause
+            tokens.append((clause, token))
+    return Counter(tokens), nested
+
+
+def _count_clauses(counts: _Counts) -> int:
+    present = sum((clause, clause) in counts for clause in ("where", "group", "order", "limit"))
+    joins = counts["from", "join"] + counts["from", ","]
+    return present + joins + sum(n for (_, token), n in counts.items() if token in ("or", "like"))
+
+
+def _count_extras(counts: _Counts) -> int:
+    """Count the parts that hold more than one item."""
+    aggregates = sum(
+        n
+        for (clause, token), n in counts.items()
+        # Spider's script counts a negated condition as an aggregate, and none in HAVING.
+        if (token in _AGGREGATES and clause != "having") or token == "not"
+    )
+    conditions = counts["where", "and"] + counts["where", "or"] - counts["where", "between"]
+    return (
+        (aggregates > 1)
+        + (counts["select", ","] > 0)
+        + (conditions > 0)
+        + (counts["group", ","] > 0)
+    )
