@@ -1,0 +1,29 @@
+"""How much one query may take."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Each field is a setting of the same name, described in docs/reference.md."""
+
+    max_sql_chars: int = 50_000
+    max_value_bytes: int = 1_000_000
+    max_result_rows: int = 100_000
+    max_result_bytes: int = 32_000_000
+    max_shown_rows: int = 10
+    max_shown_chars: int = 4_000
+    vm_steps: int = 50_000_000
+    cpu_seconds: float = 10.0
+    query_memory_bytes: int = 256_000_000
+    sandboxes: int = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """A query's work. Steps decide, being the same under any load; seconds are the backstop."""
+
+    steps: int
+    seconds: float
+    trusted: bool = False
+    """The task author's SQL, which may call random() and gets a seeded one."""

@@ -1,0 +1,145 @@
+"""The quick lane: small queries run in this process, on connections kept open.
+
+Nothing can stop SQLite inside one function call or while it compiles. So this lane takes only
+work that is sure to be brief, and declines the rest, which then runs in a sandbox. Its limits are
+all far below the real ones, so the lane taken never changes a result.
+"""
+
+import os
+import re
+import sqlite3
+import threading
+import time
+from collections import Counter, OrderedDict
+
+from sql_env.server.sql import clock, guard
+from sql_env.server.sql.connection import Source, connect
+from sql_env.server.sql.limits import Budget, Limits
+from sql_env.server.sql.result import QueryError, Result
+
+MAX_STEPS = 400_000
+MAX_DATABASE_BYTES = 32_000_000  # count(*) is one step, however large its table
+_MAX_SECONDS = 0.005
+_MAX_VALUE_BYTES = 4096
+_MAX_PATTERN_BYTES = 64
+_MAX_SQL_CHARS = 2000
+_MAX_EXPANDED_CHARS = 400_000
+_CHECK_EVERY = 1000
+
+# Each of these takes time in proportion to its input, given the limits above.
+_BRIEF_FUNCTIONS = clock.FUNCTIONS | frozenset(
+    re.split(
+        r"\s+",
+        """count sum total avg min max group_concat string_agg abs round sign ceil ceiling floor
+        sqrt pow power mod exp ln log coalesce ifnull nullif iif typeof length lower upper substr
+        substring concat unicode like glob row_number rank dense_rank percent_rank cume_dist ntile
+        lag lead first_value last_value nth_value""",
+    )
+)
+_NAME_OR_QUOTE = re.compile(r"""[\w$\x80-\U0010ffff]+|["'`\[*]""")
+
+
+def compiles_briefly(sql: str) -> bool:
+    """SQLite copies a subquery for each use of its name, so nesting can multiply a short text."""
+    if len(sql) > _MAX_SQL_CHARS:
+        return False
+    text = sql.lower()
+    nesting = text.count("select") + text.count("values") - 1
+    if nesting < 1 or len(text) ** (nesting + 1) <= _MAX_EXPANDED_CHARS:
+        return True
+    uses = max(Counter(_NAME_OR_QUOTE.findall(text)).values())
+    return len(text) * uses**nesting <= _MAX_EXPANDED_CHARS
+
+
+class _Watch:
+    """SQLite's callbacks for one connection, and what they saw of the current query."""
+
+    __slots__ = ("deadline", "declined", "refused", "steps_left")
+
+    def start(self, steps: int) -> None:
+        self.steps_left = steps
+        self.deadline = 0.0
+        self.declined = False
+        self.refused: str | None = None
+
+    def authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
+        if action == sqlite3.SQLITE_FUNCTION and second not in _BRIEF_FUNCTIONS:
+            self.declined = True
+            return sqlite3.SQLITE_DENY
+        if reason := guard.refusal(action, first, second):
+            self.refused = reason
+            return sqlite3.SQLITE_DENY
+        return sqlite3.SQLITE_OK
+
+    def progress(self) -> bool:
+        now = time.thread_time()
+        self.deadline = self.deadline or now + _MAX_SECONDS
+        self.steps_left -= _CHECK_EVERY
+        self.declined = self.steps_left <= 0 or now > self.deadline
+        return self.declined
+
+
+class _Lane:
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self._limits = limits
+        self._watch = _Watch()
+        self._watch.start(MAX_STEPS)
+        self._connection = connection = connect(source, cached_statements=4)
+        clock.stop_clock(connection)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+        connection.setlimit(
+            sqlite3.SQLITE_LIMIT_LENGTH, min(_MAX_VALUE_BYTES, limits.max_value_bytes)
+        )
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, _MAX_PATTERN_BYTES)
+        connection.set_authorizer(self._watch.authorize)
+        connection.set_progress_handler(self._watch.progress, _CHECK_EVERY)
+
+    def run(self, sql: str, budget: Budget) -> Result | None:
+        watch, limits = self._watch, self._limits
+        watch.start(min(MAX_STEPS, budget.steps // 2))
+        cursor = self._connection.cursor()
+        try:
+            columns = guard.columns_of(cursor.execute(sql))
+            surely_fit = limits.max_result_bytes // (len(columns) * _MAX_VALUE_BYTES)
+            most = min(limits.max_result_rows, surely_fit)
+            rows = cursor.fetchmany(most + 1)
+        except (sqlite3.Error, ValueError) as error:
+            if watch.declined:
+                return None
+            if watch.refused:
+                raise QueryError("forbidden", watch.refused) from None
+            failure = guard.blame(error)
+            if isinstance(failure, QueryError) and failure.kind == "limit":
+                return None
+            raise failure from None
+        finally:
+            cursor.close()
+        return Result(columns, rows) if len(rows) <= most else None
+
+
+class Lanes:
+    """Open connections, the least recently used closed first. A thread takes one out to use it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._clear()
+        os.register_at_fork(after_in_child=self._clear)
+
+    def _clear(self) -> None:
+        self._idle: OrderedDict[object, _Lane] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def run(
+        self, owner: object, source: Source, sql: str, limits: Limits, budget: Budget
+    ) -> Result | None:
+        """The query's result, or None if it needs a sandbox."""
+        with self._lock:
+            lane = self._idle.pop(owner, None)
+        lane = lane or _Lane(source, limits)
+        try:
+            return lane.run(sql, budget)
+        finally:
+            with self._lock:
+                self._idle[owner] = lane
+                if len(self._idle) > self._capacity:
+                    self._idle.popitem(last=False)

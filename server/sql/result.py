@@ -1,0 +1,29 @@
+"""What a query gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Value = int | float | str | bytes | None
+Row = tuple[Value, ...]
+ErrorKind = Literal["sql", "forbidden", "limit"]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    columns: tuple[str, ...]
+    rows: list[Row]
+    steps: int = 0
+    """SQLite VM steps spent. With `seconds`, it is 0 for a query too small to need a sandbox."""
+    seconds: float = 0.0
+
+
+class QueryError(Exception):
+    """The query is at fault: it is wrong, not allowed, or past a limit."""
+
+    def __init__(self, kind: ErrorKind, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

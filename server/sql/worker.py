@@ -1,0 +1,135 @@
+"""The sandbox process: it runs one query at a time, and the kernel ends it if one runs too long."""
+
+import os
+import pickle
+import random
+import signal
+import sqlite3
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass
+
+from sql_env.errors import DataError
+from sql_env.server.sql import clock, guard
+from sql_env.server.sql.connection import Source, connect
+from sql_env.server.sql.limits import Budget, Limits
+from sql_env.server.sql.result import QueryError, Result, Row
+
+_CHECK_EVERY = 10_000
+_MAX_PATTERN_BYTES = 1000  # LIKE costs its pattern's length times its text's
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    source: Source
+    sql: str
+    limits: Limits
+    budget: Budget
+    stall_seconds: float
+    """The most CPU time between two progress checks. More means one function call is stuck."""
+
+
+class _Watch:
+    """SQLite's callbacks for one job."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._start = time.process_time()
+        self.steps = 0
+        self.failure: QueryError | None = None
+        self._arm()
+
+    @property
+    def seconds(self) -> float:
+        return time.process_time() - self._start
+
+    def _arm(self) -> None:
+        """SIGPROF has no handler here, so it ends the process wherever SQLite is."""
+        left = min(self._job.stall_seconds, self._job.budget.seconds - self.seconds)
+        signal.setitimer(signal.ITIMER_PROF, max(left, 1e-6))
+
+    def authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
+        reason = guard.refusal(action, first, second)
+        if reason is None or (self._job.budget.trusted and second in guard.RANDOM_FUNCTIONS):
+            return sqlite3.SQLITE_OK
+        self.failure = QueryError("forbidden", reason)
+        return sqlite3.SQLITE_DENY
+
+    def progress(self) -> bool:
+        self._arm()
+        self.steps += _CHECK_EVERY
+        if self.steps > self._job.budget.steps:
+            self.failure = QueryError(
+                "limit", "The query does too much work. Look for a missing join condition."
+            )
+        return self.failure is not None
+
+
+def _open(job: Job) -> sqlite3.Connection:
+    connection = connect(job.source)
+    connection.execute(f"PRAGMA hard_heap_limit = {job.limits.query_memory_bytes}")
+    clock.stop_clock(connection, cache=False)
+    if job.budget.trusted:
+        seeded = random.Random(0)
+        connection.create_function("random", 0, lambda: seeded.getrandbits(64) - 2**63)
+        connection.create_function("randomblob", 1, seeded.randbytes)
+    connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, job.limits.max_value_bytes)
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, _MAX_PATTERN_BYTES)
+    return connection
+
+
+def _fetch(cursor: sqlite3.Cursor, limits: Limits) -> list[Row]:
+    rows: list[Row] = []
+    size = 0
+    for row in cursor:
+        rows.append(row)
+        for value in row:
+            size += 8 + len(value) if isinstance(value, (str, bytes)) else 8
+        if len(rows) > limits.max_result_rows:
+            raise QueryError("limit", f"The result has more than {limits.max_result_rows:,} rows.")
+        if size > limits.max_result_bytes:
+            raise QueryError("limit", f"The result is over {limits.max_result_bytes:,} bytes.")
+    return rows
+
+
+def _run(job: Job) -> Result:
+    with closing(_open(job)) as connection:
+        watch = _Watch(job)
+        connection.set_authorizer(watch.authorize)
+        connection.set_progress_handler(watch.progress, _CHECK_EVERY)
+        try:
+            cursor = connection.execute(job.sql)
+            columns = guard.columns_of(cursor)
+            return Result(columns, _fetch(cursor, job.limits), watch.steps, watch.seconds)
+        except MemoryError:
+            raise QueryError("limit", "The query needs too much memory.") from None
+        except (sqlite3.Error, ValueError) as error:
+            raise watch.failure or guard.blame(error) from None
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def main() -> None:
+    os.nice(10)  # runaway queries yield to the server
+    while True:
+        try:
+            job = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        reply: Result | Exception
+        try:
+            reply = _run(job)
+        except (QueryError, DataError) as error:
+            reply = error
+        try:
+            pickle.dump(reply, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:
+            os._exit(0)  # the server has gone; a normal exit would flush again and complain
+        del reply, job
+
+
+if __name__ == "__main__":
+    main()
