@@ -1,0 +1,1 @@
+"""Tasks for a database that has none, written from templates."""
