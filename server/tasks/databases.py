@@ -1,5 +1,6 @@
 """Finding the database that a task names."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def find_database(name: str, folders: tuple[Path, ...]) -> DatabaseRef | Missing
         for suffix in (".sqlite", ".db")
     ]
     for path in as_paths + as_ids:
-        if path.is_file():
+        if os.path.isfile(path):  # Unlike Path.is_file, it takes a name that no file could have.
             check_is_sqlite(path)
             descriptions = path.resolve().parent / "database_description"
             return DatabaseRef(

@@ -6,26 +6,38 @@ every start.
 
 import re
 from collections import Counter
+from functools import lru_cache
 
 from sql_env.server.tasks.task import Difficulty
 
-_TOKEN = re.compile(
-    r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/"""
-    r"|\b(?:count|sum|avg|min|max|total|group_concat)(?=\s*\()|[(),]"
-    r"|\b(?:select|from|where|group|having|order|limit|join|union|intersect|except|over"
-    r"|and|or|not|like|between)\b",
-    re.DOTALL,
+_LITERAL_OR_COMMENT = re.compile(
+    r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/""", re.DOTALL
 )
 _CLAUSES = frozenset({"select", "from", "where", "group", "having", "order", "limit"})
 _SET_OPERATIONS = frozenset({"union", "intersect", "except"})
-_AGGREGATES = ("count", "sum", "avg", "min", "max", "total", "group_concat")
+_AGGREGATES = frozenset({"count", "sum", "avg", "min", "max", "group_concat"})
+_OTHER_TOKENS = frozenset({"(", ")", ",", "join", "over", "and", "or", "not", "like", "between"})
+_TOKENS = _CLAUSES | _SET_OPERATIONS | _AGGREGATES | _OTHER_TOKENS
 
 _Counts = Counter[tuple[str, str]]
 """How often each token occurs in each clause."""
 
 
 def derive_difficulty(gold: str) -> Difficulty:
-    counts, nested = _scan(gold)
+    return _rate(_skeleton(gold))
+
+
+def _skeleton(gold: str) -> tuple[str, ...]:
+    """Keep only the tokens that the rules count."""
+    text = _LITERAL_OR_COMMENT.sub(" ", gold.lower())
+    for mark in "(),":
+        text = text.replace(mark, f" {mark} ")
+    return tuple(filter(_TOKENS.__contains__, text.split()))
+
+
+@lru_cache(maxsize=4096)  # Spider's 9,693 golds have fewer than 800 skeletons.
+def _rate(skeleton: tuple[str, ...]) -> Difficulty:
+    counts, nested = _scan(skeleton)
     clauses, extras = _count_clauses(counts), _count_extras(counts)
     if nested:
         return "hard" if nested == 1 and clauses <= 1 and not extras else "expert"
@@ -33,17 +45,17 @@ def derive_difficulty(gold: str) -> Difficulty:
         return "easy"
     if (clauses <= 1 and extras <= 2) or (clauses <= 2 and extras < 2):
         return "medium"
-    if clauses <= 2 or (clauses == 3 and extras <= 2):
+    if (clauses <= 2 and extras > 2) or (clauses == 3 and extras <= 2):
         return "hard"
     return "expert"
 
 
-def _scan(gold: str) -> tuple[_Counts, int]:
+def _scan(skeleton: tuple[str, ...]) -> tuple[_Counts, int]:
     """Count the outermost SELECT's tokens, and the queries and windows that hang from it."""
     tokens: list[tuple[str, str]] = []
     clause, depth, nested = "", 0, 0
     subquery_depth: int | None = None
-    for token in _TOKEN.findall(gold.lower()):
+    for token in skeleton:
         if token == "(":
             depth += 1
         elif token == ")":

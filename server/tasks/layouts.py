@@ -35,7 +35,7 @@ def find_task_files(path: Path) -> list[TaskFile]:
     if not path.is_dir():
         raise DataError(f"{path} does not exist")
     files = find_benchmark_files(path) or [
-        _as_own(file) for file in _entries(path) if file.suffix.lower() in _TASK_SUFFIXES
+        _as_own(file) for file in visible_entries(path) if file.suffix.lower() in _TASK_SUFFIXES
     ]
     if not files:
         raise DataError(
@@ -47,7 +47,7 @@ def find_task_files(path: Path) -> list[TaskFile]:
 
 def find_benchmark_files(folder: Path, depth: int = _SEARCH_DEPTH) -> list[TaskFile]:
     """Find Spider's or BIRD's files in a folder, or else in the folders below it."""
-    entries = _entries(folder)
+    entries = visible_entries(folder)
     files = [file for entry in entries if (file := _as_benchmark(entry))]
     if files or not depth:
         order = list(SPIDER_SPLITS)
@@ -83,7 +83,7 @@ def _as_own(path: Path) -> TaskFile:
     return TaskFile(path.stem, path, (*filter(Path.is_dir, usual), path.parent))
 
 
-def _entries(folder: Path) -> list[Path]:
+def visible_entries(folder: Path) -> list[Path]:
     """List a folder, less hidden files, macOS litter and Office lock files."""
     return sorted(
         entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX", "~$"))

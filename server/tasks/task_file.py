@@ -1,12 +1,14 @@
-"""From a task file's records to its tasks."""
+"""From a task file to its tasks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from sql_env.data import BUILT_IN
 from sql_env.errors import DataError
 from sql_env.server.tasks.databases import MissingDatabase, find_database
 from sql_env.server.tasks.difficulty import derive_difficulty
+from sql_env.server.tasks.fields import Fields, locate_fields
 from sql_env.server.tasks.layouts import TaskFile
 from sql_env.server.tasks.records import read_records
 from sql_env.server.tasks.task import DatabaseRef, Task
@@ -19,36 +21,55 @@ class SkippedTask:
 
 
 def read_task_file(file: TaskFile) -> tuple[Task | SkippedTask, ...]:
-    @cache
-    def database_named(name: str) -> DatabaseRef | MissingDatabase:
-        found = find_database(name, file.database_folders)
-        if isinstance(found, MissingDatabase) and name in BUILT_IN:
-            return DatabaseRef(name, BUILT_IN[name])
-        return found
-
-    difficulty_of = cache(derive_difficulty)  # Paraphrases share a gold.
-    entries: list[Task | SkippedTask] = []
-    for index, record in enumerate(read_records(file.path)):
-        f: dict = dict(record.fields)
-        task_id = f"{file.split}/{f.get('id', index)}"
-        database = database_named(f.get("db") or f["db_id"])
-        if isinstance(database, MissingDatabase):
-            entries.append(SkippedTask(task_id, database))
-            continue
-        entries.append(
-            Task(
-                task_id,
-                file.split,
-                index,
-                database,
-                f["question"],
-                f["query"],
-                f.get("difficulty") or difficulty_of(f["query"]),
-                f.get("hint"),
-                f.get("evidence"),
-                f.get("ordered"),
-            )
-        )
+    """Return an entry for each record, or raise a DataError that names the line at fault."""
+    try:
+        entries = tuple(_read_entries(file))
+    except OSError as error:
+        raise DataError(f"{file.path} cannot be read: {error.strerror}") from error
     if not entries:
         raise DataError(f"{file.path} holds no tasks")
-    return tuple(entries)
+    return entries
+
+
+def _read_entries(file: TaskFile) -> Iterator[Task | SkippedTask]:
+    positions_of = cache(partial(locate_fields, path=file.path))
+    database_named = cache(partial(_database, file=file))
+    difficulty_of = cache(derive_difficulty)  # Paraphrases share a gold.
+    lines: dict[str, int] = {}
+
+    for index, record in enumerate(read_records(file.path)):
+        fields = Fields(file.path, record, positions_of(record.names))
+        fields.check_version()
+        question, gold, name = map(fields.required, ("question", "query", "db"))
+        task_id = f"{file.split}/{fields.optional('id') or index}"
+        if task_id in lines:
+            note = "" if fields.optional("id") else ". A task with no id takes its position from 0"
+            raise fields.error(f"the id {task_id} is already used on line {lines[task_id]}{note}")
+        lines[task_id] = record.line
+        try:
+            database = database_named(name)
+        except DataError as error:
+            raise fields.error(str(error)) from None
+
+        if isinstance(database, MissingDatabase):
+            yield SkippedTask(task_id, database)
+            continue
+        yield Task(
+            id=task_id,
+            split=file.split,
+            index=index,
+            database=database,
+            question=question,
+            gold=gold,
+            difficulty=fields.difficulty() or difficulty_of(gold),
+            hint=fields.optional("hint"),
+            evidence=fields.optional("evidence"),
+            ordered=fields.ordered(),
+        )
+
+
+def _database(name: str, file: TaskFile) -> DatabaseRef | MissingDatabase:
+    found = find_database(name, file.database_folders)
+    if isinstance(found, MissingDatabase) and name in BUILT_IN and not file.benchmark:
+        return DatabaseRef(name, BUILT_IN[name])
+    return found

@@ -1,0 +1,95 @@
+"""`sql-env data import`."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from sql_env.cli.options import ForceOption
+from sql_env.cli.terminal import progress_bar
+
+
+def data_import(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE", help="CSV files, a folder of them, or one SQLAlchemy URL."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The SQLite file to write.")],
+    force: ForceOption = False,
+    table: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Database: copy this table or view. May be repeated."),
+    ] = None,
+    schema: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Database: copy from this schema.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(metavar="CHAR", help="CSV: the delimiter, or `tab`.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="CSV: the encoding, such as cp1251.")
+    ] = None,
+    decimal: Annotated[
+        Literal[".", ","] | None, typer.Option(help="CSV: the decimal mark.")
+    ] = None,
+    date_format: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FORMAT", help="CSV: read such dates, as %d/%m/%Y. May be repeated."),
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="CSV: keep this column as text. May be repeated."),
+    ] = None,
+) -> None:
+    """Make a SQLite snapshot of CSV files or of another database."""
+    from sql_env.server.sql.connection import connect
+    from sql_env.server.tasks.importing.from_csv import CsvOptions
+    from sql_env.server.tasks.importing.from_sql import Selection
+    from sql_env.server.tasks.importing.sources import import_data
+
+    out = out.expanduser()
+    csv_options = CsvOptions(
+        delimiter="\t" if delimiter in ("tab", "\\t") else delimiter,
+        encoding=encoding,
+        decimal=decimal,
+        date_formats=tuple(date_format or ()),
+        text_columns=tuple(text or ()),
+    )
+    with progress_bar("Reading") as bar:
+        import_data(
+            sources,
+            out,
+            force=force,
+            csv_options=csv_options,
+            selection=Selection(schema, tuple(table or ())),
+            on_rows=lambda name, rows: bar.update(rows, description=name),
+        )
+    with closing(connect(out)) as snapshot:
+        _show_tables(snapshot)
+    typer.echo(f"Wrote {out}")
+
+
+def _show_tables(snapshot: sqlite3.Connection) -> None:
+    """Show what was written, so that a column of the wrong type is seen at once."""
+    from sql_env.server.sql.connection import quote
+
+    names = snapshot.execute(
+        "SELECT name FROM sqlite_master "
+        "WHERE type = 'table' AND rootpage AND name NOT GLOB 'sqlite_*'"
+    )
+    for (name,) in names.fetchall():
+        (count,) = snapshot.execute(f"SELECT count(*) FROM {quote(name)}").fetchone()
+        typer.echo(f"{name}: {count:,} {'row' if count == 1 else 'rows'}")
+        parents = dict(
+            snapshot.execute('SELECT "from", "table" FROM pragma_foreign_key_list(?)', (name,))
+        )
+        for column, kind, in_key in snapshot.execute(
+            "SELECT name, type, pk FROM pragma_table_info(?)", (name,)
+        ):
+            key = ", primary key" if in_key else ""
+            parent = f", references {parents[column]}" if column in parents else ""
+            typer.echo(f"  {column} {kind}{key}{parent}")

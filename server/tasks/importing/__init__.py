@@ -1,0 +1,1 @@
+"""Making a SQLite snapshot from CSV files or another database."""
