@@ -1,0 +1,56 @@
+"""Text to action: what a model's reply, or a typed action, asks the environment to do."""
+
+import re
+
+from sql_env.server.parsing.command import ActionType, Command
+from sql_env.server.parsing.replies import Reply, command_for
+from sql_env.server.parsing.sql_text import is_misspelt_sql, starts_sql
+from sql_env.server.parsing.tables import asks_for_all, find_table, nearest_table
+
+__all__ = [
+    "ActionType",
+    "Command",
+    "as_reply",
+    "asks_for_all",
+    "find_table",
+    "nearest_table",
+    "parse_reply",
+    "typed_command",
+]
+
+_KEYWORDS: tuple[tuple[ActionType, re.Pattern[str]], ...] = (
+    ("describe", re.compile(r"\b(?:describe|schemas?|columns|(?:show|list|what) tables)\b", re.I)),
+    ("sample", re.compile(r"\b(?:samples?|examples?|rows)\b", re.I)),
+)
+_WORDS = re.compile(r"[^\W\d_]")
+_EMPTY_COMMAND = re.compile(r"(?:\W|</?\w++>|query|answer|sql)*+", re.I)
+_FENCED = re.compile(r"\s*+```(?:[\w+-]*+[ \t\r]*+\n|(?i:sql(?:ite)?)\s)?(.*)", re.DOTALL)
+
+
+def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
+    """The command in a model's reply, or `None` if it has none. SQL comes back as it was written.
+
+    `thinking` says that the prompt opened a `<think>` block, which the reply must close.
+    """
+    reply = Reply(text, thinking=thinking)
+    if found := reply.best():
+        return found.command
+    prose = reply.prose
+    if starts_sql(prose) or is_misspelt_sql(prose):
+        return Command("query", prose)
+    if not _WORDS.search(prose) or _EMPTY_COMMAND.fullmatch(prose):
+        return None
+    action_type = next((name for name, keywords in _KEYWORDS if keywords.search(prose)), "query")
+    return Command(action_type, prose, plain=True)
+
+
+def typed_command(action_type: ActionType, text: str) -> Command:
+    """The command of an action whose type is given. Only a fence around `text` is taken off."""
+    if fenced := _FENCED.match(text):
+        text = fenced[1].rstrip().removesuffix("```").strip()
+    return command_for(action_type, text)
+
+
+def as_reply(action_type: ActionType, text: str) -> str:
+    """A typed action as a model would have written it, for the transcript."""
+    return f"{action_type.upper()} {text}" if text else action_type.upper()

@@ -1,0 +1,130 @@
+"""Learns a chat template's fixed text once, by rendering conversations of placeholders.
+
+Rendering a real history again would be slow, and many templates would rewrite its earlier turns.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sql_env.errors import TokenizerError
+
+Render = Callable[[list[dict[str, Any]], bool], str]
+"""Applies the template to messages, with or without the generation prompt."""
+
+SYSTEM, USER, REPLY, OBSERVATION = PLACEHOLDERS = (
+    "SqlEnvSystem",
+    "SqlEnvUser",
+    "SqlEnvReply",
+    "SqlEnvObservation",
+)
+PLACEHOLDER = re.compile(f"({'|'.join(PLACEHOLDERS)})")
+
+_AWKWARD_TEXT = "a \"b\" 'c' <d> & \\ é\n\n  | e"
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """The text of each part of a conversation, with placeholders for the messages."""
+
+    opening: str
+    """From the very start to the first generation prompt."""
+    reply: str
+    """What stands between the generation prompt and a reply's text, then the reply."""
+    turn: str
+    """From the end of a reply, through an observation, to the next generation prompt."""
+    final_turn: str
+    """The same without the generation prompt."""
+    closing: str
+    """What follows a reply that ends the conversation."""
+    trims: Mapping[str, Callable[[str], str]]
+    """What the template does to the whitespace around each placeholder's text."""
+
+    @property
+    def opens_thinking(self) -> bool:
+        prompt = self.opening.partition(USER)[2]
+        return prompt.rfind("<think>") > prompt.rfind("</think>")
+
+
+def probe(render: Render) -> Template:
+    """Find a way to talk to the template, or raise `TokenizerError` with the reason."""
+    failures = []
+    for content_parts in (False, True):
+        for system_role in (True, False):
+            try:
+                return _Prober(render, system_role, content_parts).template()
+            except TokenizerError as failure:
+                failures.append(failure)
+    raise failures[1]  # The plainest conversation: string contents and no system message.
+
+
+@dataclass(frozen=True, slots=True)
+class _Prober:
+    render: Render
+    system_role: bool
+    """If not, the system prompt heads the first user message."""
+    content_parts: bool
+    """Multimodal templates want each content as a list of typed parts."""
+
+    def template(self) -> Template:
+        opening = self._text([SYSTEM, USER], prompt=True)
+        if sorted(PLACEHOLDER.findall(opening)) != [SYSTEM, USER]:
+            raise TokenizerError("its chat template drops or repeats a message")
+        turn = self._after_reply([OBSERVATION], prompt=True)
+        if PLACEHOLDER.findall(turn) != [OBSERVATION]:
+            raise TokenizerError("its chat template drops, repeats or moves a later message")
+        if turn.startswith(OBSERVATION) or turn.endswith(OBSERVATION):
+            raise TokenizerError("its chat template does not mark whose turn it is")
+        if self._after_reply([OBSERVATION], prompt=True, earlier=["a", "b"]) != turn:
+            raise TokenizerError("its chat template words each turn differently")
+        if self._after_reply([_AWKWARD_TEXT], True) != turn.replace(OBSERVATION, _AWKWARD_TEXT):
+            raise TokenizerError("its chat template rewrites the text of messages")
+        return Template(
+            opening=opening,
+            reply=self._reply_header(opening) + REPLY,
+            turn=turn,
+            final_turn=self._after_reply([OBSERVATION], prompt=False),
+            closing=self._after_reply([], prompt=False),
+            trims={name: self._trim(name) for name in (SYSTEM, USER, OBSERVATION)},
+        )
+
+    def _reply_header(self, opening: str) -> str:
+        """What a model would write before its text, such as gpt-oss's channel."""
+        prompt = opening.partition(USER)[2]
+        history = self._text([SYSTEM, USER, REPLY, OBSERVATION], prompt=True)
+        header = history.partition(USER)[2].partition(REPLY)[0]
+        # Whether to think is for the reply to say.
+        if not header.startswith(prompt) or "think>" in header[len(prompt) :]:
+            return ""
+        return header[len(prompt) :]
+
+    def _trim(self, name: str) -> Callable[[str], str]:
+        turns = [SYSTEM, USER, REPLY, OBSERVATION] if name == OBSERVATION else [SYSTEM, USER]
+        text = self._text([f"\t{turn}\t" if turn == name else turn for turn in turns], prompt=True)
+        if f"\t{name}" in text:
+            return str if f"{name}\t" in text else str.rstrip
+        return str.lstrip if f"{name}\t" in text else str.strip
+
+    def _after_reply(self, later: Sequence[str], prompt: bool, earlier: Sequence[str] = ()) -> str:
+        text = self._text([SYSTEM, USER, *earlier, REPLY, *later], prompt)
+        if text.count(REPLY) != 1:
+            raise TokenizerError("its chat template drops or repeats the assistant's reply")
+        return text.partition(REPLY)[2]
+
+    def _text(self, contents: Sequence[str], prompt: bool) -> str:
+        system, user, *rest = contents
+        turns = [("system", system), ("user", user)]
+        if not self.system_role:
+            turns = [("user", f"{system}\n\n{user}")]
+        turns += [("user" if n % 2 else "assistant", text) for n, text in enumerate(rest)]
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}]}
+            if self.content_parts
+            else {"role": role, "content": text}
+            for role, text in turns
+        ]
+        try:
+            return self.render(messages, prompt)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise TokenizerError(f"its chat template fails: {error}") from error

@@ -1,0 +1,288 @@
+"""Finds the commands in a model's reply, in one pass from left to right.
+
+Prose is searched for something that opens a command. SQL is then read as SQL up to its end, so a
+tag, fence or verb inside one of its strings opens nothing.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from sql_env.server.parsing import tool_calls
+from sql_env.server.parsing.command import ACTION_TYPES, ActionType, Command
+from sql_env.server.parsing.sql_text import (
+    OPEN_ENDED,
+    find_end,
+    is_misspelt_sql,
+    is_plain,
+    starts_sql,
+)
+
+# The other spellings are those of Magistral, Gemma 4 and gpt-oss.
+_THINK = r"<think(?:ing)?>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis"
+_END_THINK = r"</think(?:ing)?>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>"
+_END_OF_REASONING = re.compile(_END_THINK, re.IGNORECASE)
+
+_OPENER = re.compile(
+    rf"""(?P<think>(?i:{_THINK})) | (?P<end_think>(?i:{_END_THINK}))
+      | <(?P<tag>(?i:sql|solution|answer|tool_call))>
+      | (?P<fence>```++)(?:(?P<language>(?!(?i:select|with|describe|sample|query|answer)\b)
+            [\w+-]++(?=[ \t\r]*+\n)|(?i:sql(?:ite)?)\b))?
+      | (?P<json>\{{\s*+")
+      | ^[ \t>\#*_`-]{{0,12}}+ (?:\d\.[ ][*`]*+)? (?i:final[ ])?
+        (?P<verb>(?i:describe|sample|query|answer))(?![^\W_]|_++[^\W_])
+      | \b(?P<inline_verb>DESCRIBE|SAMPLE|QUERY|ANSWER)\b
+      | ^[ \t]*+(?P<line>)(?=--[^-]|/\*|\(|[A-Za-z])
+      | (?P<inline>)(?:(?<=:[ ])|(?<=[`>])|(?=\bSELECT\b|\bWITH\b))(?=(?i:select|with)\b)
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_AFTER_VERB = re.compile(r"(?:\*\*|__|`(?=[:\s]))?[ ]?(?P<colon>:)?(?:\*\*|__)?[ \t]*+")
+_SPACE = re.compile(r"\s*+")
+_REST_OF_LINE = re.compile(r"[^\n<]*+")
+_TABLE_NAME = re.compile(r"""[\w.$*-]*+|"[^"]*+"|'[^']*+'|`[^`]*+`|\[[^\]]*+\]""")
+_CALLED = re.compile(r"""\(\s*+(?:\w++\s*+=\s*+)?(["']?)(.*)\1\s*+\)\s*+""", re.DOTALL)
+_SELECTS_SOMETHING = re.compile(r"(?i:\bfrom\b)|\A\w++\s++(?:[\d'(]|\w++\()")
+
+# A fence in a tag in a fence is as deep as replies go, and each level reads its text once more.
+_MAX_DEPTH = 3
+# Each failed attempt at JSON costs the length of the text.
+_MAX_JSON_ATTEMPTS = 8
+# A reply with more openers than this has lost its way, and reading on would only stall the server.
+_MAX_OPENERS = 2000
+
+
+class Form(IntEnum):
+    """How a command was written, the most deliberate first."""
+
+    EXPLICIT = 0
+    FENCED = 1
+    BARE = 2
+    IN_PROSE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    form: Form
+    command: Command
+
+
+def command_for(action_type: ActionType, text: str) -> Command:
+    """The command whose argument is all of `text`."""
+    if action_type in ("query", "answer"):
+        return Command(action_type, text, is_plain(text))
+    name = text.strip().rstrip(";").rstrip()
+    return Command(action_type, name, not _TABLE_NAME.fullmatch(name))
+
+
+class Reply:
+    """One reply, read: its commands, and its prose outside any reasoning."""
+
+    def __init__(self, text: str, *, thinking: bool = False, depth: int = 0) -> None:
+        self._text = text
+        self._depth = depth
+        self._json_attempts = 0
+        self._found: list[Found] = []
+        self._prose: list[str] = []
+        self._prose_start = 0
+        # A verb such as "ANSWER:" also governs SQL that comes after some more words.
+        self._announced: ActionType | None = None
+        if thinking:
+            self._skip_reasoning(0, 0)
+        self._read()
+
+    @property
+    def prose(self) -> str:
+        return "".join([*self._prose, self._text[self._prose_start :]]).strip()
+
+    def best(self) -> Found | None:
+        """The first explicit command, as later ones were written blind; else the last fence, as
+        earlier ones are drafts; else the first of whatever there is."""
+        if not self._found:
+            return None
+        form = min(found.form for found in self._found)
+        alike = [found for found in self._found if found.form == form]
+        return alike[-1] if form == Form.FENCED else alike[0]
+
+    def _read(self) -> None:
+        position = 0
+        for _ in range(_MAX_OPENERS):
+            if self._prose_start == len(self._text):
+                return
+            if position < self._prose_start:
+                # What follows reasoning starts a line, whatever precedes it.
+                self._text = self._text[self._prose_start :]
+                position = self._prose_start = 0
+            opener = next(self._openers(position), None)
+            if opener is None:
+                return
+            position = self._open(opener)
+        self._prose, self._prose_start, self._found = [], len(self._text), []
+
+    def _openers(self, position: int) -> Iterator[re.Match[str]]:
+        for match in _OPENER.finditer(self._text, position):
+            if match["line"] is None or starts_sql(self._text, match.end(), glance=True):
+                yield match
+
+    def _open(self, opener: re.Match[str]) -> int:
+        """Read what `opener` opens, and return where to go on."""
+        if opener["think"]:
+            self._skip_reasoning(*opener.span())
+            return opener.start()
+        if opener["end_think"]:  # The prompt opened it, so all so far was reasoning.
+            self._found, self._prose, self._announced = [], [], None
+            self._prose_start = opener.end()
+            return opener.start()
+        if opener["tag"]:
+            return self._tag(opener["tag"].lower(), opener.end())
+        if opener["fence"]:
+            return self._fence(opener)
+        if opener["json"]:
+            return self._json(opener.start())
+        if opener["verb"] or opener["inline_verb"]:
+            return self._verb(opener)
+        return self._bare_sql(opener)
+
+    def _skip_reasoning(self, start: int, inside: int) -> None:
+        end = _END_OF_REASONING.search(self._text, inside)
+        self._prose.append(self._text[self._prose_start : start])
+        self._prose_start = end.end() if end else len(self._text)
+
+    def _tag(self, tag: str, start: int) -> int:
+        if tag == "tool_call":
+            return self._tool_call(start)
+        end, after = find_end(self._text, start, rf"(?i:</?{tag}>|</think>)")
+        if self._text[end:after].lower() not in (f"</{tag}>", ""):
+            return end  # Prose that only mentions the tag.
+        body = self._text[start:end].strip()
+        inner = self._inner(body)
+        command = inner.command if inner else command_for("query", body)
+        if tag != "sql" and command.type == "query":
+            command = replace(command, type="answer")
+        if body:
+            self._add(Form.IN_PROSE if command.plain else Form.EXPLICIT, command, governed=True)
+        return after
+
+    def _tool_call(self, start: int) -> int:
+        start = self._skip_space(start)
+        if self._text.startswith(("{", "[", "```"), start):
+            self._prose, self._prose_start = [], 0
+            return start
+        end, after = find_end(self._text, start, "</tool_call>")
+        self._add_call(tool_calls.read_xml(self._text[start:end]))
+        return after
+
+    def _fence(self, opener: re.Match[str]) -> int:
+        end, after = find_end(self._text, opener.end(), "```++|(?=</think>)")
+        body = self._text[opener.end() : end].strip()
+        language = (opener["language"] or "").lower()
+        inner = self._inner(body)
+        if inner and inner.form == Form.EXPLICIT:
+            self._add(inner.form, inner.command)
+        elif starts_sql(body) or is_misspelt_sql(body) or (body and language.startswith("sql")):
+            self._add(Form.FENCED, Command("query", body), governed=True)
+        return after
+
+    def _json(self, start: int) -> int:
+        self._json_attempts += 1
+        if self._json_attempts > _MAX_JSON_ATTEMPTS:
+            return start + 1
+        call, end = tool_calls.read_json(self._text, start)
+        self._add_call(call)
+        return end
+
+    def _verb(self, opener: re.Match[str]) -> int:
+        verb = opener["verb"] or opener["inline_verb"]
+        action_type = ACTION_TYPES[verb.casefold()]
+        after = _AFTER_VERB.match(self._text, opener.end())
+        assert after is not None
+        start = after.end()
+        lead = self._text[max(opener.end() - len(verb) - 2, 0) : opener.end() - len(verb)]
+        # The emphasis or code span that the verb opened, if it is still open.
+        mark = next((m for m in ("**", "`") if lead.endswith(m) and m not in after[0]), "")
+        deliberate = bool(opener["verb"] and (verb.isupper() or after["colon"]))
+
+        if self._text.startswith("(", opener.end()):
+            line = self._line(start)
+            if called := _CALLED.fullmatch(line[:4000]):
+                self._add_call((action_type, called[2]))
+                return start + len(line)
+        if action_type in ("describe", "sample"):
+            return self._table(action_type, start, mark, bool(opener["verb"]), deliberate)
+
+        start = self._skip_space(start)
+        if self._text.startswith(("```", "<sql>"), start):
+            self._announced = action_type
+            return start
+        if not mark and self._text.startswith("`", start):
+            mark, start = "`", start + 1
+        if starts_sql(self._text, start, glance=True) or (
+            deliberate and not is_plain(self._text[start : start + 400])
+        ):
+            sql, end = self._sql(start, mark)
+            if sql:
+                sure = starts_sql(sql) or is_misspelt_sql(sql)
+                self._add(Form.EXPLICIT if sure else Form.IN_PROSE, Command(action_type, sql))
+            return end
+        if deliberate:
+            self._add(Form.IN_PROSE, command_for(action_type, self._line(start).strip()))
+            self._announced = action_type
+        return start
+
+    def _table(
+        self, action_type: ActionType, start: int, mark: str, opens_line: bool, deliberate: bool
+    ) -> int:
+        line = self._line(start)
+        text = line.partition(mark)[0] if mark else line
+        command = command_for(action_type, text.strip().removesuffix("."))
+        if opens_line and (command.argument or deliberate) and not command.plain:
+            self._add(Form.EXPLICIT, command)
+            return start + len(line)
+        self._add(Form.IN_PROSE, command)
+        return start
+
+    def _bare_sql(self, opener: re.Match[str]) -> int:
+        start = opener.end()
+        inline = opener["inline"] is not None
+        if inline and not starts_sql(self._text, start, glance=True):
+            return start + 1
+        sql, end = self._sql(start, "`" if self._text[start - 1 : start] == "`" else "")
+        if not inline:
+            self._add(Form.BARE, Command("query", sql), governed=True)
+        elif _SELECTS_SOMETHING.search(sql):
+            self._add(Form.IN_PROSE, Command("query", sql.removesuffix(".")), governed=True)
+        return max(end, start + 1)
+
+    def _sql(self, start: int, mark: str) -> tuple[str, int]:
+        """The SQL at `start`, up to `mark` if one was opened, and where it ends."""
+        stop = {"": OPEN_ENDED, "`": "`", "**": rf"\*\*(?!\*)|{OPEN_ENDED}"}[mark]
+        end, after = find_end(self._text, start, stop)
+        return self._text[start:end].strip(), after if mark == "`" else end
+
+    def _inner(self, body: str) -> Found | None:
+        """The command in the body of a tag or fence, unless the body is simply SQL."""
+        if starts_sql(body) or self._depth == _MAX_DEPTH:
+            return None
+        return Reply(body, depth=self._depth + 1).best()
+
+    def _add(self, form: Form, command: Command, *, governed: bool = False) -> None:
+        if governed and self._announced and command.type == "query":
+            form, command = Form.EXPLICIT, replace(command, type=self._announced)
+        self._announced = None
+        self._found.append(Found(form, command))
+
+    def _add_call(self, call: tool_calls.Call | None) -> None:
+        if call:
+            action_type, text = call
+            inner = self._inner(text) if text.lstrip().startswith("```") else None
+            argument = inner.command.argument if inner else text.strip()
+            self._add(Form.EXPLICIT, command_for(action_type, argument))
+
+    def _line(self, start: int) -> str:
+        line = _REST_OF_LINE.match(self._text, start, start + 4000)
+        return line[0] if line else ""
+
+    def _skip_space(self, start: int) -> int:
+        space = _SPACE.match(self._text, start)
+        return space.end() if space else start
