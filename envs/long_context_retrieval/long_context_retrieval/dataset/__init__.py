@@ -1,0 +1,1 @@
+"""Questions, and the papers they are about."""

@@ -1,0 +1,140 @@
+"""Questions made from any PDFs, with no model: each blanks part of a sentence that occurs once.
+
+The answer and its page are then known by construction.
+"""
+
+import hashlib
+import random
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+from long_context_retrieval.dataset.rows import Info, Row
+from long_context_retrieval.errors import DatasetError
+from long_context_retrieval.rubric.reference import Evidence
+from long_context_retrieval.text import sentences, states
+from long_context_retrieval.workspace.registry import Document, Registry
+
+T = TypeVar("T")
+
+DEFAULT_COUNT = 60
+BLANK = "____"
+
+# One sentence of prose. Formulas, code and tables rarely survive extraction as they looked.
+_PROSE = re.compile(r"[A-Z][a-z]* (?:[A-Za-z0-9 ,;:()%'\u2019-]|\.(?=\d)){60,280}(?<! [A-Z])\.")
+_MIN_LOWERCASE_SHARE = 0.6
+# Each follows a lowercase word, which rules out headings, "Table 3" and the start of a name.
+_AFTER_A_WORD = r"\b(?!(?:page|line|figure|table|section|chapter|equation)s? )[a-z]{2,} "
+# And each comes before one, which rules out the number that opens a footnote.
+_BEFORE_A_WORD = r"(?=[,;]? [a-z]|\.$)"
+_NUMBER = re.compile(rf"{_AFTER_A_WORD}(\d+\.\d+|\d{{1,3}}(?:,\d{{3}})+|[1-9]\d+){_BEFORE_A_WORD}")
+_NAME = re.compile(rf"{_AFTER_A_WORD}([A-Z][A-Za-z0-9]{{3,}}){_BEFORE_A_WORD}")
+
+
+@dataclass(frozen=True)
+class _Blank:
+    title: str
+    evidence: Evidence
+    masked: str
+    answer: str
+
+
+def generate_questions(registry: Registry, count: int = DEFAULT_COUNT, seed: int = 0) -> list[Row]:
+    """Up to `count` questions, spread over the kinds and the documents. A shorter list from the
+    same seed is the start of a longer one, and no sentence is used twice."""
+    finder = _BlankFinder(registry, random.Random(seed))
+    kinds = [
+        _singles(finder.blanks(_NUMBER), "number"),
+        _sums(finder.blanks(_NUMBER, whole_numbers=True)),
+        _singles(finder.blanks(_NAME), "name"),
+    ]
+    if rows := list(islice(_in_turn(kinds), count)):
+        return rows
+    raise DatasetError(
+        "no question could be made: the PDFs have no English sentence with a number or a name "
+        "in it. Supply questions with dataset_path"
+    )
+
+
+class _BlankFinder:
+    def __init__(self, registry: Registry, shuffler: random.Random) -> None:
+        self._registry = registry
+        self._shuffler = shuffler
+        documents = registry.documents()
+        self._sha256 = {document.document_id: document.sha256 for document in documents}
+        self._documents = list({doc.sha256: doc for doc in reversed(documents)}.values())
+        self._used: set[str] = set()
+
+    def blanks(self, pattern: re.Pattern[str], whole_numbers: bool = False) -> Iterator[_Blank]:
+        documents = self._shuffled(self._documents)
+        return _in_turn([self._in_document(doc, pattern, whole_numbers) for doc in documents])
+
+    def _in_document(
+        self, document: Document, pattern: re.Pattern[str], whole_numbers: bool
+    ) -> Iterator[_Blank]:
+        for page in self._shuffled(range(1, document.page_count + 1)):
+            # The first "sentence" of a page carries its heading, or began on the page before.
+            for sentence in sentences(self._registry.page_text(document, page) or "")[1:]:
+                match = pattern.search(sentence) if _is_prose(sentence) else None
+                if match is None or sentence in self._used or (whole_numbers and "." in match[1]):
+                    continue
+                before, after = sentence[: match.start(1)], sentence[match.end(1) :]
+                if states(f"{document.title} {before} {after}", match[1]):
+                    continue
+                if self._occurs_once(max(before, after, key=len), document, page):
+                    self._used.add(sentence)
+                    evidence = Evidence(path=document.path, page=page, excerpt=sentence)
+                    yield _Blank(document.title, evidence, f"{before}{BLANK}{after}", match[1])
+
+    def _occurs_once(self, context: str, document: Document, page: int) -> bool:
+        """Otherwise another sentence might fill the blank differently, or be cited as fairly."""
+        places = {(self._sha256[key], at) for key, at in self._registry.pages_with(context)}
+        text = " ".join((self._registry.page_text(document, page) or "").split())
+        return places == {(document.sha256, page)} and text.count(context) == 1
+
+    def _shuffled(self, items: Sequence[T]) -> list[T]:
+        return self._shuffler.sample(items, len(items))
+
+
+def _is_prose(sentence: str) -> bool:
+    if not _PROSE.fullmatch(sentence):
+        return False
+    return sum(map(str.islower, sentence)) >= _MIN_LOWERCASE_SHARE * len(sentence)
+
+
+def _singles(blanks: Iterator[_Blank], kind: str) -> Iterator[Row]:
+    for blank in blanks:
+        question = f'Which {kind} fills the blank in this sentence from "{blank.title}"?'
+        yield _row(kind, question, blank.answer, [blank])
+
+
+def _sums(blanks: Iterator[_Blank]) -> Iterator[Row]:
+    question = "These sentences come from two papers. What is the sum of the two missing numbers?"
+    for first, second in zip(blanks, blanks, strict=False):
+        if first.evidence.path == second.evidence.path:
+            return  # Documents take turns, so only one has blanks left.
+        total = str(sum(int(blank.answer.replace(",", "")) for blank in (first, second)))
+        if not states(f"{first.masked} {second.masked}", total):
+            yield _row("cross-paper", question, total, [first, second])
+
+
+def _row(kind: str, question: str, answer: str, blanks: list[_Blank]) -> Row:
+    prompt = "\n".join([question, *(f"> {blank.masked}" for blank in blanks)])
+    return Row(
+        id=f"{kind}-{hashlib.sha256(prompt.encode()).hexdigest()[:10]}",
+        prompt=prompt,
+        answer=answer,
+        info=Info(kind=kind, evidence=tuple(blank.evidence for blank in blanks)),
+    )
+
+
+def _in_turn(streams: Sequence[Iterator[T]]) -> Iterator[T]:
+    waiting = deque(streams)
+    while waiting:
+        stream = waiting.popleft()
+        for item in islice(stream, 1):
+            waiting.append(stream)
+            yield item

@@ -1,0 +1,1 @@
+"""From a final reply to a score."""

@@ -1,0 +1,1 @@
+"""The functions a model calls from the REPL."""

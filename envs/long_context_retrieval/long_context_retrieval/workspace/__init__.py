@@ -1,0 +1,1 @@
+"""A folder of PDFs and the indexes kept beside it."""
