@@ -56,8 +56,10 @@ def test_a_database_is_built_once():
 
 
 def test_the_shop_is_built_without_loading_the_orm():
-    code = "import sys, sql_env.data as d; d.BUILT_IN['ecommerce'](); print('sqlalchemy' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "False\n"
+    code = "import sys, sql_env.data as d; d.BUILT_IN['ecommerce'](); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+    assert "sql_env.data.ecommerce" in loaded
+    assert "sqlalchemy" not in loaded
 
 
 def test_the_shop_has_its_documented_size():
@@ -92,8 +94,8 @@ def test_tasks_are_numbered_distinct_hinted_and_of_every_difficulty(name, count)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_question_mentions_the_rounding_and_the_text_values_of_its_gold(name):
     for task in tasks(name).values():
-        for value in re.findall(r"'([A-Za-z][^%]*?)'(?!')", task["query"].replace("''", "’")):
-            assert value.replace("’", "'") in task["question"], task["id"]
+        for value in re.findall(r"'([A-Za-z][^%]*?)'(?!')", task["query"].replace("''", "~")):
+            assert value.replace("~", "'") in task["question"], task["id"]
         assert ("ROUND(" in task["query"]) == ("round" in task["question"].lower()), task["id"]
 
 
