@@ -4,7 +4,9 @@ Every command's file is imported to print the help, so each keeps its heavy impo
 function.
 """
 
+import io
 import logging
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -74,6 +76,8 @@ def _options(
 
 def main() -> None:
     skip_stock_web_ui()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A table's name must not crash an ASCII terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(levelname)s: %(message)s")
     app()
 

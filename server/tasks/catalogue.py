@@ -1,8 +1,9 @@
 """Every task that an environment can serve: built in, configured or fetched."""
 
 import logging
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from types import MappingProxyType
@@ -137,12 +138,17 @@ def load_catalogue(paths: Sequence[str | Path] = ()) -> Catalogue:
 
     Raises DataError for a path that cannot be used. No gold query is run or parsed.
     """
+    if isinstance(paths, str | Path):
+        paths = [paths]
     folder = Path(data.__file__).parent
     files = {name: TaskFile(name, folder / f"{name}.jsonl", (folder,)) for name in data.BUILT_IN}
     entries = {name: read_task_file(file) for name, file in files.items()}
 
     for path in (Path(path).expanduser() for path in paths):
-        found = find_task_files(path)
+        try:
+            found = find_task_files(path)
+        except OSError as error:
+            raise DataError(f"{error.filename or path} cannot be read: {error.strerror}") from error
         for file in found:
             if files.setdefault(file.split, file) is file:
                 entries[file.split] = read_task_file(file)
@@ -154,13 +160,21 @@ def load_catalogue(paths: Sequence[str | Path] = ()) -> Catalogue:
     training = [name for name in configured if _TRAINING_SPLIT.search(name)]
     own = [name for name in configured if not files[name].benchmark]
 
-    if spider_folder().is_dir():
-        for file in find_benchmark_files(spider_folder(), depth=0):
-            if file.split not in entries:
-                entries[file.split] = read_task_file(file)
-
+    entries |= _read_fetched(without=entries)
     _warn_of_skips(entries)
     return Catalogue(entries, default_splits=training or own or data.BUILT_IN)
+
+
+def _read_fetched(without: Container[str]) -> dict[str, tuple[Task | SkippedTask, ...]]:
+    if not os.path.isdir(spider_folder()):  # A cache that we may not enter is as good as none.
+        return {}
+    try:
+        files = find_benchmark_files(spider_folder(), depth=0)
+        return {file.split: read_task_file(file) for file in files if file.split not in without}
+    except (DataError, OSError) as error:
+        raise DataError(
+            f"The fetched Spider is damaged: {error}. Run `sql-env data fetch spider --force`"
+        ) from error
 
 
 def _require_same_file(first: TaskFile, second: TaskFile) -> None:

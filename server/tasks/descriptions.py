@@ -1,5 +1,6 @@
 """BIRD's column descriptions: a CSV file a table."""
 
+import codecs
 import csv
 import io
 import logging
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
+
+_KEY = "originalcolumnname"
 
 
 def read_descriptions(folder: Path) -> dict[tuple[str, str], str]:
@@ -27,23 +30,33 @@ def read_descriptions(folder: Path) -> dict[tuple[str, str], str]:
 
 
 def _read_table(path: Path) -> Iterator[tuple[str, str]]:
-    rows = csv.reader(io.StringIO(_decode(path.read_bytes()), newline=""))
-    header = [name.strip().lower() for name in next(rows, [])]
-    if "original_column_name" not in header:
-        raise csv.Error("its header has no original_column_name")
+    header, rows = _open(_decode(path.read_bytes()))
     for row in rows:
         cells = {name: " ".join(cell.split()) for name, cell in zip(header, row, strict=False)}
-        column = cells.get("original_column_name", "")
+        column = cells.get(_KEY, "")
         # The expanded name and the description often only repeat what came before them.
         parts = {_essence(column): "", "": ""}
-        for name in ("column_name", "column_description", "value_description"):
+        for name in ("columnname", "columndescription", "valuedescription"):
             parts.setdefault(_essence(cells.get(name, "")), cells.get(name, ""))
         if column and (text := "; ".join(filter(None, parts.values()))):
             yield column, text
 
 
+def _open(text: str) -> tuple[list[str], Iterator[list[str]]]:
+    """Find the header. This forgives more than `open_csv`: nobody can mend a published file."""
+    for delimiter in ",;\t":
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        for row in rows:
+            header = [_essence(name) for name in row]
+            if _KEY in header:
+                return header, rows
+    raise csv.Error("it has no original_column_name in a header")
+
+
 def _decode(content: bytes) -> str:
-    content = content.removeprefix(b"\xef\xbb\xbf")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    content = content.removeprefix(codecs.BOM_UTF8)
     try:
         return content.decode()
     except UnicodeDecodeError:  # Some of BIRD's files were saved on Windows.

@@ -42,7 +42,7 @@ def detect_encoding(path: Path, stated: str | None = None) -> str:
     line = _first_bad_line(path, encoding)
     if line is None:
         return encoding
-    if declared or b"\0" in start:
+    if declared:
         name = encoding.removesuffix("-sig").upper()
         raise DataError(f"{path}, line {line}: this is not valid {name}. Save the file as UTF-8")
     _accept_as_windows_text(path)
@@ -80,7 +80,7 @@ def _accept_as_windows_text(path: Path) -> None:
     example = None
     for number, line in _unusual_lines(path):
         if b"\0" in line:
-            raise DataError(f"{path}, line {number}: a NUL byte, so this is not a text file")
+            raise DataError(f"{path}, line {number}: a NUL byte, which does not belong in text")
         if line.decode(errors="ignore").encode() == line:
             raise DataError(
                 f"{path}, line {number}: this line is UTF-8, but others are not. "

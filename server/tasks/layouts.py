@@ -1,10 +1,14 @@
 """Recognising what a path holds: Spider, BIRD or task files."""
 
+import logging
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from sql_env.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 SPIDER_SPLITS = {
     "train_spider.json": "spider-train",
@@ -16,6 +20,7 @@ SPIDER_SPLITS = {
 _BIRD_FILE = re.compile(r"(train|dev|test|mini_dev)(_sqlite|_\d{8})?(-0+-of-0*1)?\.json")
 _BIRD_FOLDERS = ("train_databases", "dev_databases", "test_databases")
 _TASK_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_QUESTION_FIELD = re.compile(rb'\bquestion *("|[,;\t|\r\n])', re.IGNORECASE)
 _SEARCH_DEPTH = 2  # BIRD Mini-Dev unpacks to minidev/MINIDEV.
 
 
@@ -34,9 +39,7 @@ def find_task_files(path: Path) -> list[TaskFile]:
         return [_as_benchmark(path) or _as_own(path)]
     if not path.is_dir():
         raise DataError(f"{path} does not exist")
-    files = find_benchmark_files(path) or [
-        _as_own(file) for file in visible_entries(path) if file.suffix.lower() in _TASK_SUFFIXES
-    ]
+    files = find_benchmark_files(path) or _find_own_files(path)
     if not files:
         raise DataError(
             f"{path} holds no tasks. Expected Spider (dev.json beside database/), "
@@ -55,9 +58,25 @@ def find_benchmark_files(folder: Path, depth: int = _SEARCH_DEPTH) -> list[TaskF
     return [
         file
         for entry in entries
-        if entry.is_dir()
+        if entry.is_dir() and os.access(entry, os.R_OK | os.X_OK)
         for file in find_benchmark_files(entry, depth - 1)
     ]
+
+
+def _find_own_files(folder: Path) -> list[TaskFile]:
+    """Task files often sit beside the CSV files that their database was made from."""
+    files = [file for file in visible_entries(folder) if file.suffix.lower() in _TASK_SUFFIXES]
+    others = [file for file in files if not (file.is_file() and _mentions_questions(file))]
+    if others:
+        names = ", ".join(file.name for file in others)
+        logger.warning("%s: passed over files that have no question field: %s", folder, names)
+    return [_as_own(file) for file in files if file not in others]
+
+
+def _mentions_questions(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(2**16).replace(b"\0", b"")  # UTF-16 pads ASCII with NULs.
+    return bool(_QUESTION_FIELD.search(start))
 
 
 def _as_benchmark(path: Path) -> TaskFile | None:
@@ -68,6 +87,8 @@ def _as_benchmark(path: Path) -> TaskFile | None:
             # Unzipping train_databases.zip by a double click nests the folder in itself.
             folders = (databases, databases / databases.name, folder)
             return TaskFile(f"bird-{bird[1].replace('_', '-')}", path, folders, benchmark=True)
+        if databases.with_suffix(".zip").is_file():
+            raise DataError(f"{databases}.zip holds BIRD's databases. Unpack it where it is")
     if split := SPIDER_SPLITS.get(path.name):
         names = ("test_database", "database") if split == "spider-test" else ("database",)
         if any((folder / name).is_dir() for name in names):

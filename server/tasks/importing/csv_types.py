@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
+from itertools import filterfalse
 from typing import Literal
 
 from sql_env.server.tasks.importing.snapshot import Value
@@ -17,8 +18,13 @@ DecimalMark = Literal[".", ","]
 _GAPS = frozenset({"", "NULL", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None", "\\N"})
 _GROUP_MARKS = " \xa0\u202f'\u2019"
 _NUMBER_LIKE = re.compile(r"[-+\u2212(]?[$€£¥]? ?\d[\d.,' \xa0\u202f]*[%$€£¥)-]?")
+_MARK = re.compile("[.,]")
 _CODE = re.compile(r"0\d+|\+\d[\d ]*|\d{19,}")
-_LOCAL_DATE = re.compile(r"(\d\d?[./-](\d\d?|[A-Za-z]{3})[./-](\d\d){1,2}|\d{4}/\d\d?/\d\d?)( .*)?")
+_LOCAL_DATE = re.compile(
+    r"(\d\d?[./-]\d\d?[./-](\d\d){1,2}|\d{4}[./]\d\d?[./]\d\d?"
+    r"|(\d\d?[ -][A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?),?[ -](\d\d){1,2})( .*)?"
+)
+_SMALL_INT = r"-?(?:0|[1-9][0-9]{0,14})"
 _ISO_DAY = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _ISO_TIME = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d:\d\d)?"
 
@@ -31,6 +37,12 @@ class Reading:
     accepts: Callable[[str], object]
     parse: Callable[[str], Value]
     decimal: DecimalMark | None = None
+    usual: re.Pattern[str] | None = None
+    """Matches most of what `accepts` does, without a call into Python for each value."""
+
+    def first_misfit(self, values: Iterable[str]) -> str | None:
+        doubtful = filterfalse(self.usual.fullmatch, values) if self.usual else values
+        return next(filterfalse(self.accepts, doubtful), None)
 
     def convert(self, cells: Sequence[str]) -> list[Value]:
         if self is TEXT:
@@ -39,6 +51,10 @@ class Reading:
 
 
 TEXT = Reading("TEXT", bool, str)
+WHOLE_ID = Reading(
+    "INTEGER", re.compile(r"(0|[1-9][0-9]{0,14})(\.0)?").fullmatch, lambda text: int(float(text))
+)
+"""pandas writes the ids of a column that has gaps as 1.0, 2.0."""
 
 
 def _number_readings(decimal: DecimalMark) -> tuple[Reading, Reading]:
@@ -56,7 +72,9 @@ def _number_readings(decimal: DecimalMark) -> tuple[Reading, Reading]:
         return int(text if text.isdigit() else text.translate(plain))
 
     def to_float(text: str) -> float:
-        return float(text.translate(plain))
+        return float(
+            text if decimal == "." and text.replace(".", "").isdigit() else text.translate(plain)
+        )
 
     def fits_int(text: str) -> object:
         return is_whole(text) and (len(text) < 19 or (len(text) < 30 and abs(to_int(text)) < 2**63))
@@ -70,8 +88,10 @@ def _number_readings(decimal: DecimalMark) -> tuple[Reading, Reading]:
         )
 
     return (
-        Reading("INTEGER", fits_int, to_int, decimal),
-        Reading("REAL", fits_float, to_float, decimal),
+        Reading("INTEGER", fits_int, to_int, decimal, re.compile(_SMALL_INT)),
+        Reading(
+            "REAL", fits_float, to_float, decimal, re.compile(rf"{_SMALL_INT}(?:{point}[0-9]+)?")
+        ),
     )
 
 
@@ -114,7 +134,7 @@ class ColumnSurvey:
         self.candidates = list(candidates)
         self.marked: Example | None = None
         """The first value with a point or a comma in it."""
-        self._first: list[Example] = []
+        self._first: list[str] = []
         self._misfit: Example | None = None
 
     @property
@@ -124,22 +144,20 @@ class ColumnSurvey:
     def add(self, lines: Sequence[int], cells: Sequence[str]) -> None:
         if not self.candidates:
             return
-        # Backwards, so that each value keeps the first line that has it.
-        line_of = dict(zip(map(str.strip, reversed(cells)), reversed(lines), strict=True))
-        values = sorted(line_of.keys() - _GAPS, key=line_of.__getitem__)
-        self._first += [Example(line_of[text], text) for text in values[: 20 - len(self._first)]]
-        if self.marked is None:
-            marked = (text for text in values if "." in text or "," in text)
-            self.marked = next((Example(line_of[text], text) for text in marked), None)
+        texts = list(map(str.strip, cells))
+        values = list(filterfalse(_GAPS.__contains__, dict.fromkeys(texts)))
 
-        misfits = {
-            reading: next((text for text in values if not reading.accepts(text)), None)
-            for reading in self.candidates
-        }
+        def example(text: str) -> Example:
+            return Example(lines[texts.index(text)], text)
+
+        self._first += values[: 20 - len(self._first)]
+        if self.marked is None:
+            self.marked = next(map(example, filter(_MARK.search, values)), None)
+
+        misfits = {reading: reading.first_misfit(values) for reading in self.candidates}
         self.candidates = [reading for reading, misfit in misfits.items() if misfit is None]
         if not self.candidates:
-            last = max(filter(None, misfits.values()), key=line_of.__getitem__)
-            self._misfit = Example(line_of[last], last)
+            self._misfit = example(max(filter(None, misfits.values()), key=texts.index))
 
     def decimal_marks(self) -> set[DecimalMark]:
         """Return the decimal marks under which this column's points and commas make sense."""
@@ -160,7 +178,9 @@ class ColumnSurvey:
 
     def _why_text(self) -> str | None:
         def mostly(pattern: re.Pattern[str]) -> bool:
-            return 2 * sum(bool(pattern.fullmatch(e.text)) for e in self._first) >= len(self._first)
+            return 2 * sum(bool(pattern.fullmatch(text)) for text in self._first) >= len(
+                self._first
+            )
 
         if mostly(_LOCAL_DATE):
             return (

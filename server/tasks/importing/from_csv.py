@@ -14,6 +14,7 @@ from sql_env.server.tasks.csv_file import CsvFile, Row, open_csv
 from sql_env.server.tasks.importing.csv_keys import with_keys
 from sql_env.server.tasks.importing.csv_types import (
     TEXT,
+    WHOLE_ID,
     ColumnSurvey,
     DecimalMark,
     Reading,
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_COLUMNS = 2000  # SQLite's own limit
 _VALUE_LIKE = re.compile(r"-?\d[\d.,:/-]*")
+_ID_NAME = re.compile(r"(^|[_ ])id$|I[Dd]$")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b.{0,20}", re.IGNORECASE)
 
 
@@ -133,7 +135,10 @@ def _choose_readings(source: _Source, options: CsvOptions, on_rows: OnRows) -> d
     """Return each column's reading by position, less those with neither a name nor a value."""
     file = source.file
     candidates = readings(options.decimal, options.date_formats)
-    surveys = [ColumnSurvey(candidates) for _ in source.names]
+    surveys = [
+        ColumnSurvey([WHOLE_ID, *candidates] if _ID_NAME.search(name) else candidates)
+        for name in source.names
+    ]
     unused = {place for place, cell in enumerate(file.header.cells) if not cell.strip()}
     last = None
     for batch in _batches(source, on_rows):

@@ -1,6 +1,7 @@
 """Another database's tables, copied through SQLAlchemy in one transaction."""
 
 import logging
+import math
 import sqlite3
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,6 +89,7 @@ class _Source:
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
             connection.exec_driver_sql("SET LOCAL DateStyle = ISO")
         self._inspector = sa.inspect(connection)
+        self._partitions = self._find_partitions()
         self.tables = self._choose_tables(selection.tables)
 
     def copy(self, name: str, snapshot: sqlite3.Connection, on_rows: OnRows) -> None:
@@ -117,10 +119,9 @@ class _Source:
             schema = self._schema or self._inspector.default_schema_name
             schemas = ", ".join(self._inspector.get_schema_names())
             raise DataError(f"The schema {schema} has no tables. Choose a --schema from: {schemas}")
-        partitions = self._partitions()
-        return [name for name in tables if name not in partitions]
+        return [name for name in tables if name not in self._partitions]
 
-    def _partitions(self) -> set[str]:
+    def _find_partitions(self) -> set[str]:
         """Name the tables whose rows are also read through their parent."""
         if self._dialect != "postgresql":
             return set()
@@ -157,7 +158,7 @@ class _Source:
             largest = self._connection.scalar(
                 size.select_from(sa.table(table, schema=self._schema))
             )
-            if largest is not None and (largest != largest or largest >= 2**63):
+            if largest is not None and (math.isnan(largest) or largest >= 2**63):
                 logger.warning("%s.%s: some values exceed 64 bits, so it is TEXT", table, name)
                 return "TEXT"
         return declared
@@ -182,14 +183,13 @@ class _Source:
 
     def _foreign_keys(self, name: str) -> Iterator[ForeignKey]:
         default = self._inspector.default_schema_name
-        partitions = self._partitions()
         for key in self._inspector.get_foreign_keys(name, self._schema):
             parent = key["referred_table"]
             same_schema = (key["referred_schema"] or default) == (self._schema or default)
             if same_schema and parent in self.tables:
                 columns = tuple(key["constrained_columns"])
                 yield ForeignKey(columns, parent, tuple(key["referred_columns"]))
-            elif parent not in partitions:
+            elif parent not in self._partitions:
                 logger.warning(
                     "%s: dropped its foreign key to %s, which is not copied", name, parent
                 )

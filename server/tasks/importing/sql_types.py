@@ -3,12 +3,12 @@
 import json
 import logging
 import math
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects import mssql, postgresql
 from sqlalchemy.types import TypeEngine
 
 from sql_env.server.tasks.importing.snapshot import Value
@@ -19,7 +19,7 @@ _SQLITE_TYPES: tuple[tuple[Any, str], ...] = (
     (sa.Boolean, "BOOLEAN"),
     (sa.Integer, "INTEGER"),
     # Not NUMERIC, which would store 10.00 as an integer, and then divide it as one.
-    ((sa.Float, sa.Numeric, postgresql.MONEY), "REAL"),
+    ((sa.Float, sa.Numeric, postgresql.MONEY, mssql.MONEY, mssql.SMALLMONEY), "REAL"),
     (sa.DateTime, "DATETIME"),
     (sa.Date, "DATE"),
     (sa.Time, "TIME"),
@@ -90,6 +90,10 @@ class Converter:
                 return in_utc.isoformat(" ")
             case date() | time():
                 return value.isoformat()
+            case timedelta() if self._type == "TIME":  # MySQL's TIME may be negative, or 800 hours.
+                hours, rest = divmod(abs(value), timedelta(hours=1))
+                sign = "-" if value.days < 0 else ""
+                return f"{sign}{hours:02}:{str(rest).partition(':')[2]}"
             case memoryview() | bytearray():
                 return bytes(value)
             case dict() | list():
