@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from sql_env.cli.data_fetch import data_fetch
+from sql_env.cli.data_generate import data_generate
 from sql_env.cli.data_import import data_import
 from sql_env.cli.data_list import data_list
 from sql_env.errors import DataError, TokenizerError, UsageError
@@ -54,6 +55,7 @@ app.add_typer(data_app, name="data")
 data_app.command("list")(data_list)
 data_app.command("fetch")(data_fetch)
 data_app.command("import")(data_import)
+data_app.command("generate")(data_generate)
 
 
 def _show_version(wanted: bool) -> None:

@@ -10,6 +10,9 @@ from importlib.resources import files
 import pytest
 
 from sql_env.data import BUILT_IN
+from sql_env.server.tasks.audit import audit
+from sql_env.server.tasks.catalogue import load_catalogue
+from sql_env.server.tasks.library import Library
 from sql_env.server.tasks.task import DIFFICULTIES
 
 
@@ -144,3 +147,12 @@ def test_a_plausible_mistake_changes_the_result(task_id, right, wrong):
     assert sorted(map(repr, rows(name, gold.replace(right, wrong)))) != sorted(
         map(repr, rows(name, gold))
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_gold_passes_the_audit(name):
+    library = Library()
+    findings = {task.id: audit(library, task) for task in load_catalogue().splits[name]}
+    assert len(findings) == len(tasks(name))
+    assert {task_id: found for task_id, found in findings.items() if found} == {}

@@ -1,0 +1,55 @@
+"""`sql-env data generate`."""
+
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sql_env.cli.options import ForceOption
+from sql_env.cli.terminal import progress_bar
+from sql_env.errors import DataError
+
+
+def data_generate(
+    database: Annotated[Path, typer.Argument(metavar="DATABASE", help="A SQLite file.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The task file to write.")] = Path(
+        "tasks.jsonl"
+    ),
+    count: Annotated[
+        int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many tasks.")
+    ] = 500,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The same seed gives the same tasks.")
+    ] = 0,
+    force: ForceOption = False,
+) -> None:
+    """Write tasks for a database that has none, from templates."""
+    from sql_env.server.tasks.databases import check_is_sqlite
+    from sql_env.server.tasks.generate.generator import generate_tasks
+    from sql_env.server.tasks.generate.output import check_destination, write_tasks
+    from sql_env.server.tasks.task import DIFFICULTIES, DatabaseRef
+
+    database, out = database.expanduser(), out.expanduser()
+    check_is_sqlite(database)
+    check_destination(out, database, force=force)
+    tasks = []
+    with progress_bar("Writing tasks", count) as bar:
+        for task in islice(generate_tasks(DatabaseRef(database.stem, database), seed), count):
+            tasks.append(task)
+            bar.advance()
+    if not tasks:
+        raise DataError(f"{database} gives no tasks: it has no table with rows to ask about")
+    write_tasks(tasks, out, database, force=force)
+
+    counts = Counter(task.difficulty for task in tasks)
+    by_difficulty = ", ".join(f"{counts[difficulty]} {difficulty}" for difficulty in DIFFICULTIES)
+    noun = "task" if len(tasks) == 1 else "tasks"
+    typer.echo(f"Wrote {len(tasks)} {noun} to {out}: {by_difficulty}")
+    if len(tasks) < count:
+        typer.echo(
+            f"Warning: {database} gave only {len(tasks)} of the {count} tasks asked for. The "
+            "templates found no more that differ; more rows, columns or foreign keys give more.",
+            err=True,
+        )
