@@ -24,7 +24,7 @@ _READ_ONLY = "The database is read-only: only one SELECT statement can be run."
 def refusal(action: int, first: str | None, second: str | None) -> str | None:
     """Why an authorizer request is refused, or None if it is allowed."""
     match action:
-        case sqlite3.SQLITE_READ if first in _ENGINE_TABLES:
+        case sqlite3.SQLITE_READ if str(first).lower() in _ENGINE_TABLES:
             return f"{first} is not available."
         case sqlite3.SQLITE_READ | sqlite3.SQLITE_SELECT | sqlite3.SQLITE_RECURSIVE:
             return None

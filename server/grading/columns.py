@@ -1,0 +1,74 @@
+"""Find which of an answer's columns is which of the gold's."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+from sql_env.server.grading.values import Column
+
+# Only contrived, highly symmetric tables backtrack at all. This bounds what they can cost.
+_MAX_WASTED_CELLS = 2_000_000
+
+
+def find_order(
+    gold: Sequence[Column],
+    gold_tags: Sequence[int],
+    answer: Sequence[Column],
+    answer_tags: Sequence[int],
+) -> list[int] | None:
+    """An order of the answer's columns under which its rows are a sub-bag of the gold's.
+
+    A row matches only a row with the same tag, which is how order and ties are expressed.
+    Columns are placed one at a time, and each placement splits the rows into finer classes, so a
+    wrong one is noticed at once. Identical columns are tried once.
+    """
+    spare: dict[Column, list[int]] = {}
+    for position, column in reversed(list(enumerate(answer))):
+        spare.setdefault(column, []).append(position)
+    choices = _choices(gold, list(spare), complete=len(gold_tags) == len(answer_tags))
+    wasted = 0
+
+    def placements(
+        depth: int, gold_classes: Sequence[int], answer_classes: Sequence[int]
+    ) -> Iterator[tuple[int, list[int], list[int]]]:
+        nonlocal wasted
+        ids: dict[Hashable, int] = {}
+        pairs = zip(gold_classes, gold[depth], strict=True)
+        finer = [ids.setdefault(pair, len(ids)) for pair in pairs]
+        available = Counter(finer)
+        for column in choices[depth]:
+            if spare[column] and wasted < _MAX_WASTED_CELLS:
+                classes = [ids.get(pair, -1) for pair in zip(answer_classes, column, strict=True)]
+                if Counter(classes) <= available:
+                    position = spare[column].pop()
+                    yield position, finer, classes
+                    spare[column].append(position)
+                wasted += len(column)
+
+    # An explicit stack, because a result may have more columns than Python has frames.
+    order: list[int] = []
+    stack = [placements(0, gold_tags, answer_tags)] if all(choices) else []
+    while stack:
+        del order[len(stack) - 1 :]
+        placed = next(stack[-1], None)
+        if placed is None:
+            stack.pop()
+            continue
+        order.append(placed[0])
+        if len(order) == len(gold):
+            return order
+        stack.append(placements(len(order), placed[1], placed[2]))
+    return None
+
+
+def _choices(
+    gold: Sequence[Column], answer: Sequence[Column], *, complete: bool
+) -> list[list[Column]]:
+    """For each gold column, the answer's columns that hold the right values, in whatever rows."""
+    if len(answer) == 1:
+        return [list(answer)] * len(gold)
+    if not complete:
+        return [[c for c in answer if values.issuperset(c)] for values in map(set, gold)]
+    by_bag: dict[Hashable, list[Column]] = {}
+    for column in answer:
+        by_bag.setdefault(frozenset(Counter(column).items()), []).append(column)
+    return [by_bag.get(frozenset(Counter(column).items()), []) for column in gold]

@@ -1,0 +1,86 @@
+"""The results that count as the gold's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from sql_env.server.grading.columns import find_order
+from sql_env.server.grading.values import Canon, Column
+from sql_env.server.sql.result import Result, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Ties:
+    """The gold's rows, with any that tie with them but fall outside its LIMIT.
+
+    Rows with the same rank tie. The gold returns `len(its rows)` of them, from `start`.
+    """
+
+    rows: list[Row]
+    ranks: list[int]
+    start: int = 0
+    all_allowed: bool = True
+    """False when the gold has no ORDER BY: "any three" is not answered by the whole table."""
+    picks_null: bool = False
+    """The first row has a NULL sort key, which min() and max() would have passed over."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    gold: Result
+    ordered: bool = False
+    ties: Ties | None = None
+    """Without it, an ordered result must come in exactly the gold's order."""
+
+    @property
+    def cuts_tie(self) -> bool:
+        return self.ties is not None and len(self.ties.rows) > len(self.gold.rows)
+
+    @property
+    def pool(self) -> list[Row]:
+        """Every row that a right answer may hold."""
+        return self.ties.rows if self.ties else self.gold.rows
+
+    @cached_property
+    def canon(self) -> Canon:
+        return Canon(self.pool)
+
+    @cached_property
+    def pool_columns(self) -> list[Column]:
+        return self.canon.columns(self.pool)
+
+    def accepts(self, answer: Result) -> bool:
+        """Whether the rows are right, under some order of the columns."""
+        if len(answer.columns) != len(self.gold.columns):
+            return False
+        if answer.rows == self.gold.rows:
+            return True
+        window = self._window(len(answer.rows))
+        if window is None:
+            return False
+        ranks: Sequence[int] = self.ties.ranks if self.ties else range(len(self.pool))
+        columns = self.canon.columns(answer.rows)
+        if self.ordered:
+            return find_order(self.pool_columns, ranks, columns, ranks[window]) is not None
+        order = find_order(self.pool_columns, [0] * len(self.pool), columns, [0] * len(answer.rows))
+        return order is not None and self._has_sure_rows([columns[i] for i in order], window)
+
+    def _window(self, count: int) -> slice | None:
+        """The positions in the pool that an answer of this many rows stands for."""
+        if count == len(self.gold.rows):
+            start = self.ties.start if self.ties else 0
+            return slice(start, start + count)
+        if self.ties and self.ties.all_allowed and count == len(self.pool):
+            return slice(0, count)
+        return None
+
+    def _has_sure_rows(self, columns: list[Column], window: slice) -> bool:
+        """An unordered answer may choose among tied rows, but not in place of the others."""
+        if self.ties is None or not self.cuts_tie:
+            return True
+        ranks = self.ties.ranks
+        cut = {*ranks[: window.start], *ranks[window.stop :]}
+        pool = zip(*self.pool_columns, strict=True)
+        sure = Counter(row for row, rank in zip(pool, ranks, strict=True) if rank not in cut)
+        return sure <= Counter(zip(*columns, strict=True))

@@ -1,0 +1,201 @@
+"""What a gold query leaves open: the order of tied rows, and choices that SQLite makes for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from sqlglot import exp
+
+from sql_env.server.grading import syntax
+from sql_env.server.grading.expected import Expected, Ties
+from sql_env.server.grading.values import close
+from sql_env.server.sql.result import QueryError, Result, Row, Value
+
+Run = Callable[[str], Result]
+
+_MAX_TIED_ROWS = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Probe:
+    """The gold without its LIMIT, and with its sort keys as columns."""
+
+    sql: str
+    keys: tuple[tuple[int, bool], ...]
+    """Each key's column, from the end if negative, and whether it ignores case."""
+    offset: int
+    limit: int | None
+
+
+class Gold:
+    def __init__(self, sql: str, ordered: bool | None = None) -> None:
+        self.sql = sql
+        self.tree = syntax.parse(sql)
+        asked = bool(self.tree.args.get("order")) if self.tree else syntax.asks_for_order(sql)
+        self.ordered = asked if ordered is None else ordered
+        self._probe = _probe(self.tree, self.ordered) if self.tree else None
+
+    def expect(self, run: Run) -> Expected:
+        """Run the gold on one database, and find its ties."""
+        result = run(self.sql)
+        if self._probe is not None and result.rows:
+            try:
+                ties = _find_ties(self._probe, run, result)
+            except QueryError:
+                ties = None
+            # The probe is our rewrite, so it is believed only if it accounts for the gold's rows.
+            if ties and _accounts_for(ties, result):
+                return Expected(result, self.ordered, ties)
+        return Expected(result, self.ordered)
+
+    @property
+    def has_probe(self) -> bool:
+        return self._probe is not None
+
+    @property
+    def volatile(self) -> str | None:
+        """What the gold reads besides the data: "random", "clock" or nothing."""
+        found = set(map(syntax.outside_input, self.tree.walk())) if self.tree else set()
+        return next((name for name in ("random", "clock") if name in found), None)
+
+    @cached_property
+    def readings(self) -> tuple[str, ...]:
+        """The gold with its open choices made one way, then the other; none if it has none.
+
+        The choices are which row a bare column comes from, and which tied rows an inner LIMIT
+        keeps. Where the readings agree with the gold, those choices do not matter.
+        """
+        if self.tree is None:
+            return ()
+        low = self.tree.copy()
+        if not _settle(low, highest=False):
+            return ()
+        high = self.tree.copy()
+        _settle(high, highest=True)
+        return syntax.text(low), syntax.text(high)
+
+
+def _settle(tree: exp.Query, *, highest: bool) -> bool:
+    changed = False
+    for query in list(tree.find_all(exp.Select, exp.SetOperation)):
+        # Beside a lone min() or max(), SQLite defines a bare column as that row's.
+        if isinstance(query, exp.Select) and not picks_extreme_row(query):
+            for column in syntax.bare_columns(query):
+                pick: exp.Expr = (exp.Max if highest else exp.Min)(this=column.copy())
+                keeps_name = column.parent is query and query is not tree
+                column.replace(exp.alias_(pick, column.this) if keeps_name else pick)
+                changed = True
+        if query is not tree and query.args.get("limit"):
+            for position in range(1, len(query.selects) + 1):
+                key = exp.Literal.number(position)
+                query.order_by(
+                    exp.Ordered(this=key, desc=highest, nulls_first=not highest), copy=False
+                )
+            changed = True
+    return changed
+
+
+def picks_extreme_row(select: exp.Select) -> bool:
+    return any(isinstance(node, (exp.Min, exp.Max)) for node in syntax.aggregates(select))
+
+
+def _probe(gold: exp.Query, ordered: bool) -> _Probe | None:
+    order, limit, offset = (gold.args.get(name) for name in ("order", "limit", "offset"))
+    count = syntax.integer(limit.expression) if limit else None
+    skipped = syntax.integer(offset.expression) if offset else 0
+    if (limit and count is None) or skipped is None:
+        return None
+    if not (order or limit) or (ordered and not order) or not (ordered or limit):
+        return None
+
+    tree = gold.copy()
+    tree.set("limit", None)
+    tree.set("offset", None)
+    keys, added = [], []
+    for term in order.expressions if order else []:
+        key = term.this
+        ignores_case = isinstance(key, exp.Collate) and key.expression.name.lower() == "nocase"
+        key = key.this if isinstance(key, exp.Collate) else key
+        position = _position(key, gold)
+        if position is None:
+            if not isinstance(tree, exp.Select):
+                return None
+            added.append(_without_aliases(key, gold))
+        keys.append((position, len(added), ignores_case))
+    for key in added:
+        tree.append("expressions", key)
+    return _Probe(
+        syntax.text(tree),
+        tuple((nth - 1 - len(added) if at is None else at, fold) for at, nth, fold in keys),
+        skipped,
+        count,
+    )
+
+
+def _position(key: exp.Expr, query: exp.Query) -> int | None:
+    """The output column that a sort key names, if that is certain."""
+    if (ordinal := syntax.integer(key)) is not None:
+        return ordinal - 1
+    if isinstance(query, exp.SetOperation):
+        for branch in query.find_all(exp.Select):
+            for position, output in enumerate(branch.expressions):
+                same_name = isinstance(key, exp.Column) and (
+                    key.name.lower() == output.alias_or_name.lower()
+                )
+                if same_name or key == output.unalias():
+                    return position
+    return None
+
+
+def _without_aliases(key: exp.Expr, query: exp.Query) -> exp.Expr:
+    named = syntax.aliases(query)
+
+    def expand(node: exp.Expr) -> exp.Expr:
+        is_alias = isinstance(node, exp.Column) and not node.table and node.name.lower() in named
+        # Inside an aggregate, `sum(x) AS x` means the table's x.
+        if is_alias and not node.find_ancestor(exp.AggFunc):
+            return exp.paren(named[node.name.lower()])
+        return node
+
+    return key.transform(expand)
+
+
+def _find_ties(probe: _Probe, run: Run, gold: Result) -> Ties | None:
+    end = probe.offset + len(gold.rows)
+    rows = run(f"{probe.sql} LIMIT {end + 1}" if probe.limit else probe.sql).rows
+    ranks = _ranks(rows, probe)
+    if len(rows) < end or (len(rows) > end and not probe.limit):
+        return None
+    if len(rows) > end and ranks[end] == ranks[end - 1]:
+        rows = run(f"{probe.sql} LIMIT {end + _MAX_TIED_ROWS}").rows
+        ranks = _ranks(rows, probe)
+    first = ranks.index(ranks[probe.offset])
+    last = len(ranks) - ranks[::-1].index(ranks[end - 1])
+    return Ties(
+        rows=[row[: len(gold.columns)] for row in rows[first:last]],
+        ranks=ranks[first:last],
+        start=probe.offset - first,
+        all_allowed=bool(probe.keys),
+        picks_null=bool(probe.limit and probe.keys) and rows[0][probe.keys[0][0]] is None,
+    )
+
+
+def _ranks(rows: list[Row], probe: _Probe) -> list[int]:
+    ranks = [0] * len(rows)
+    for i in range(1, len(rows)):
+        tied = all(_tied(rows[i - 1][at], rows[i][at], fold) for at, fold in probe.keys)
+        ranks[i] = ranks[i - 1] + (not tied)
+    return ranks
+
+
+def _tied(a: Value, b: Value, ignores_case: bool) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return close(a, b)
+    if ignores_case and isinstance(a, str) and isinstance(b, str):
+        return a.lower() == b.lower()
+    return a == b
+
+
+def _accounts_for(ties: Ties, gold: Result) -> bool:
+    probed = Result(gold.columns, ties.rows[ties.start : ties.start + len(gold.rows)])
+    return Expected(probed, ordered=True, ties=ties).accepts(gold)

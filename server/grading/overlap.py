@@ -1,0 +1,86 @@
+"""How close a wrong result comes to the gold's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sql_env.server.grading.expected import Expected
+from sql_env.server.grading.values import Column
+from sql_env.server.sql.result import Result, Row, Value
+
+
+@dataclass(frozen=True, slots=True)
+class Overlap:
+    """Three shares, each from 0 to 1."""
+
+    columns: float = 0.0
+    """Of the gold's columns, those matched by name or by content."""
+    rows: float = 0.0
+    """The smaller row count over the larger."""
+    cells: float = 0.0
+    """F1 over cells, with each answer row paired with at most one gold row."""
+
+
+def overlap(expected: Expected, answer: Result) -> Overlap:
+    gold = expected.gold
+    gold_count, count = len(gold.rows), len(answer.rows)
+    rows = min(gold_count, count) / max(gold_count, count) if gold_count or count else 1.0
+    if not gold_count or not count:
+        named = Counter(map(str.lower, gold.columns)) & Counter(map(str.lower, answer.columns))
+        return Overlap(named.total() / len(gold.columns), rows)
+
+    canon = expected.canon
+    gold_columns = canon.columns(gold.rows) if expected.ties else expected.pool_columns
+    columns = canon.columns(answer.rows)
+    pairs, matched = _pair_columns(gold.columns, gold_columns, answer.columns, columns)
+    right = _right_cells([gold_columns[g] for g, _ in pairs], [columns[a] for _, a in pairs])
+    cells = gold_count * len(gold.columns) + count * len(answer.columns)
+    return Overlap(matched / len(gold.columns), rows, 2 * right / cells)
+
+
+def _pair_columns(
+    gold_names: Sequence[str], gold: list[Column], names: Sequence[str], answer: list[Column]
+) -> tuple[list[tuple[int, int]], int]:
+    """Pairs of columns that share values, most first, and how many gold columns are matched."""
+    bags = [Counter(column) for column in answer]
+    options = []
+    for g, gold_bag in enumerate(map(Counter, gold)):
+        for a, bag in enumerate(bags):
+            shared = sum([min(gold_bag[v], bag[v]) for v in gold_bag.keys() & bag.keys()])
+            same_name = gold_names[g].lower() == names[a].lower()
+            if shared or same_name:
+                options.append((-shared, not same_name, g, a))
+
+    enough = min(len(gold[0]), len(answer[0])) / 2
+    pairs, matched, taken_gold, taken = [], 0, set(), set()
+    for minus_shared, other_name, g, a in sorted(options):
+        if g not in taken_gold and a not in taken:
+            taken_gold.add(g)
+            taken.add(a)
+            matched += not other_name or -minus_shared >= enough
+            if minus_shared:
+                pairs.append((g, a))
+    return pairs, matched
+
+
+def _right_cells(gold: list[Column], answer: list[Column]) -> int:
+    """Pair equal rows, then the rest by their most telling column, and count the equal cells."""
+    gold_rows, rows = Counter(zip(*gold, strict=True)), Counter(zip(*answer, strict=True))
+    right = (gold_rows & rows).total() * len(gold)
+    if len(gold) < 2:
+        return right
+    # Sorted, so that the order in which a query returns its rows cannot change the pairing.
+    missing = sorted((gold_rows - rows).elements(), key=repr)
+    extra = sorted((rows - gold_rows).elements(), key=repr) if missing else []
+    for column in sorted(range(len(gold)), key=lambda c: -len(set(gold[c]))):
+        waiting: dict[Value, list[Row]] = defaultdict(list)
+        for row in reversed(missing):
+            waiting[row[column]].append(row)
+        unpaired = []
+        for row in extra:
+            if partners := waiting.get(row[column]):
+                right += sum([a == b for a, b in zip(row, partners.pop(), strict=True)])
+            else:
+                unpaired.append(row)
+        missing, extra = [row for left in waiting.values() for row in left], unpaired
+    return right

@@ -1,0 +1,115 @@
+"""Reading a gold query with sqlglot. An agent's SQL is never parsed, only run."""
+
+from collections.abc import Iterator
+
+import sqlglot
+from sqlglot import exp
+from sqlglot.errors import ErrorLevel, SqlglotError
+
+from sql_env.server.sql import clock
+
+_SQLITE = sqlglot.Dialect.get_or_raise("sqlite")
+
+
+def parse(sql: str) -> exp.Query | None:
+    """The query's tree, or None where sqlglot does not know the syntax."""
+    try:
+        tree = _SQLITE.parse(sql)[0]
+    except (SqlglotError, RecursionError):
+        return None
+    if isinstance(tree, exp.Create):
+        tree = tree.expression
+    return tree if isinstance(tree, exp.Query) else None
+
+
+def text(tree: exp.Expr) -> str:
+    """The tree as SQL. Generating may alter the tree, so pass one that can be spared."""
+    return _SQLITE.generate(tree, copy=False, comments=False, unsupported_level=ErrorLevel.IGNORE)
+
+
+def asks_for_order(sql: str) -> bool:
+    """Whether the outermost query has an ORDER BY."""
+    try:
+        tokens = _SQLITE.tokenize(sql)
+    except SqlglotError:
+        return "order by" in sql.lower()
+    depth = 0
+    for token in tokens:
+        kind = token.token_type
+        depth += (kind is sqlglot.TokenType.L_PAREN) - (kind is sqlglot.TokenType.R_PAREN)
+        if kind is sqlglot.TokenType.ORDER_BY and depth == 0:
+            return True
+    return False
+
+
+def outside_input(node: exp.Expr) -> str | None:
+    """Whether a node reads "random" numbers or the "clock"."""
+    name = node.name.lower()
+    if isinstance(node, exp.Rand) or (isinstance(node, exp.Anonymous) and name == "randomblob"):
+        return "random"
+    if isinstance(node, (exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp)):
+        return "clock"
+    if isinstance(node, (exp.Literal, exp.Column)) and name == "now" and node.parent:
+        return "clock" if _is_date_function(node.parent) else None
+    has_arguments = any(node.iter_expressions())
+    return "clock" if not has_arguments and _is_date_function(node) else None
+
+
+def _is_date_function(node: exp.Expr) -> bool:
+    if isinstance(node, exp.Anonymous):
+        return node.name.lower() in clock.FUNCTIONS
+    return isinstance(
+        node, (exp.Date, exp.Time, exp.Datetime, exp.TsOrDsToTimestamp, exp.TimeToStr)
+    )
+
+
+def integer(node: exp.Expr | None) -> int | None:
+    return int(node.name) if isinstance(node, exp.Literal) and node.is_int else None
+
+
+def aliases(select: exp.Query) -> dict[str, exp.Expr]:
+    return {e.alias.lower(): e.this for e in select.selects if isinstance(e, exp.Alias)}
+
+
+def is_aggregate(node: exp.Expr) -> bool:
+    if isinstance(node, exp.Anonymous):
+        known = node.name.lower() == "total"
+    else:
+        # min(a, b) is the scalar function.
+        known = isinstance(node, exp.AggFunc) and not node.args.get("expressions")
+    call = node.parent if isinstance(node.parent, exp.Filter) else node
+    return known and not (isinstance(call.parent, exp.Window) and call.arg_key == "this")
+
+
+def output_nodes(select: exp.Select) -> Iterator[exp.Expr]:
+    """What is evaluated once a group, without looking inside aggregates or subqueries."""
+    clauses = [*select.expressions, select.args.get("having"), select.args.get("order")]
+    for clause in filter(None, clauses):
+        yield from clause.walk(
+            prune=lambda node: (
+                is_aggregate(node) or isinstance(node, exp.Query) or node.arg_key == "where"
+            )
+        )
+
+
+def aggregates(select: exp.Select) -> list[exp.Expr]:
+    return [node for node in output_nodes(select) if is_aggregate(node)]
+
+
+def bare_columns(select: exp.Select) -> list[exp.Column]:
+    """Columns of a grouped query that are neither grouped nor aggregated."""
+    group = select.args.get("group")
+    if not group and not aggregates(select):
+        return []
+    keys = group.expressions if group else []
+    grouped = {(key.table.lower(), key.name.lower()) for key in keys if isinstance(key, exp.Column)}
+    named = aliases(select)
+    return [
+        node
+        for node in output_nodes(select)
+        if isinstance(node, exp.Column)
+        and not node.is_star
+        and not node.find_ancestor(exp.Filter)
+        and (node.table.lower(), node.name.lower()) not in grouped
+        and (node.table or node.name.lower() not in named)
+    ]

@@ -1,0 +1,157 @@
+"""Deal candidate variants for a gold, and keep the few that tell most mutants from it."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import cycle, islice
+from random import Random
+
+from sql_env.server.grading import syntax
+from sql_env.server.grading.expected import Expected
+from sql_env.server.grading.gold import Gold
+from sql_env.server.grading.variants.clues import read_clues
+from sql_env.server.grading.variants.mutants import mutants
+from sql_env.server.grading.variants.names import Names
+from sql_env.server.grading.variants.plan import Plan, make_plan
+from sql_env.server.grading.variants.profile import Profile
+from sql_env.server.grading.variants.rows import Deal, Style
+from sql_env.server.grading.variants.workshop import Workshop
+from sql_env.server.sql.result import QueryError, Result, Row
+
+_FEWEST, _MOST = 3, 5
+_CANDIDATES = 12
+_TRIES = 36
+_COPY = "the real result, spelt out"
+
+_STYLES = (
+    Style(size=6, passing=0.55, skew=0.3),
+    Style(size=5, passing=0.7, skew=0.4, crowded=True),
+    Style(size=8, passing=0.45, skew=0.2),
+    Style(size=3, passing=0.6, skew=0.4),
+    Style(size=6, passing=0.9, skew=0.5, crowded=True),
+    Style(size=7, passing=0.35, skew=0.15),
+    Style(size=5, passing=0.6, skew=0.3, whole_rows=True),
+    Style(size=4, passing=1.0, skew=0.7, crowded=True),
+    Style(size=1, passing=0.8, skew=0.0, whole_rows=True),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    image: bytes
+    expected: Expected
+
+
+@dataclass(frozen=True, slots=True)
+class _Candidate:
+    plan: Plan
+    deal: Deal
+    tables: dict[str, list[Row]]
+    expected: Expected
+    caught: frozenset[str]
+
+
+def is_blank(result: Result) -> bool:
+    """Empty, zero or NULL: what a query that matches nothing gives."""
+    return not result.rows or (len(result.rows) == 1 and not any(result.rows[0]))
+
+
+def make_variants(profile: Profile, gold: Gold, real: Result) -> tuple[Variant, ...]:
+    """The same for the same gold and data. There are none if the gold is arbitrary on every try."""
+    with closing(Workshop(profile)) as workshop:
+        try:
+            search = _Search(workshop, profile, gold, real)
+        except QueryError:
+            return ()
+        candidates = search.candidates(loose=False)
+        if all(is_blank(c.expected.gold) for c in candidates):
+            candidates += search.candidates(loose=True)
+        telling = [c for c in candidates if not is_blank(c.expected.gold)]
+        # A blank result still exposes a copied one, which may be all that a fixed answer allows.
+        if not any(_COPY in c.caught for c in telling):
+            telling += [c for c in candidates if _COPY in c.caught][:1]
+        return tuple(search.finish(_best(telling)))
+
+
+def _best(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Greedily cover the mutants. Among equals, the one that catches most in all comes first."""
+    chosen: list[_Candidate] = []
+    caught: frozenset[str] = frozenset()
+    while candidates and len(chosen) < _MOST:
+        best = max(
+            candidates,
+            key=lambda c: (_COPY in c.caught - caught, len(c.caught - caught), len(c.caught)),
+        )
+        if best.caught <= caught and len(chosen) >= _FEWEST:
+            break
+        chosen.append(best)
+        caught |= best.caught
+        candidates = [c for c in candidates if c is not best]
+    return chosen
+
+
+class _Search:
+    def __init__(self, workshop: Workshop, profile: Profile, gold: Gold, real: Result) -> None:
+        self._workshop = workshop
+        self._profile = profile
+        self._gold = gold
+        self._real = real
+        self._random = Random(gold.sql)
+        touched = workshop.reads(gold.sql)
+        sources = list(dict.fromkeys(table for table, _ in touched))
+        self._tables = [table for table in sources if table in profile.tables]
+        self._reads = [place for place in touched if profile.has(place)]
+        views = [syntax.parse(profile.views[name]) for name in sources if name in profile.views]
+        trees = [tree for tree in (gold.tree, *views) if tree is not None]
+        names = Names(profile, self._reads, trees)
+        self._clues = read_clues(trees, names, profile)
+        self._mutants = mutants(gold.tree, names, profile) if gold.tree else []
+
+    def candidates(self, *, loose: bool) -> list[_Candidate]:
+        if not self._tables:
+            return []
+        plan = make_plan(self._profile, self._clues, self._tables, self._reads, loose=loose)
+        found: list[_Candidate] = []
+        telling = 0
+        for style in islice(cycle(_STYLES), _TRIES):
+            deal = Deal(plan, style, self._random)
+            tables = deal.tables(plan.needed)
+            with suppress(QueryError), self._workshop.holding(tables, plan.links):
+                if (expected := self._firm_result()) is not None:
+                    found.append(_Candidate(plan, deal, tables, expected, self._caught(expected)))
+                    telling += not is_blank(expected.gold)
+            if telling == _CANDIDATES:
+                break
+        return found
+
+    def _firm_result(self) -> Expected | None:
+        """The gold's result, unless another right query could fairly give a different one."""
+        gold, workshop = self._gold, self._workshop
+        expected = gold.expect(workshop.run)
+        if expected.ties is None:
+            if gold.has_probe and len(expected.gold.rows) > 1:
+                return None
+        elif expected.cuts_tie or expected.ties.picks_null:
+            return None
+        for reading in gold.readings:
+            with suppress(QueryError):  # a rewrite that does not run shows nothing
+                if not expected.accepts(workshop.run(reading)):
+                    return None
+        return expected if expected.accepts(workshop.run_backwards(gold.sql)) else None
+
+    def _caught(self, expected: Expected) -> frozenset[str]:
+        caught = set() if expected.accepts(self._real) else {_COPY}
+        if not is_blank(expected.gold):
+            for mutant in self._mutants:
+                with suppress(QueryError):
+                    if not expected.accepts(self._workshop.run(mutant)):
+                        caught.add(mutant)
+        return frozenset(caught)
+
+    def finish(self, chosen: list[_Candidate]) -> Iterator[Variant]:
+        """Fill the tables that the gold does not read, as an answer may."""
+        for candidate in chosen:
+            plan = candidate.plan
+            rest = candidate.deal.tables([t for t in self._profile.tables if t not in plan.needed])
+            with suppress(QueryError), self._workshop.holding(candidate.tables | rest, plan.links):
+                yield Variant(self._workshop.image(), candidate.expected)

@@ -1,0 +1,121 @@
+"""The rules that a task's variants obey: which tables matter, how they link, what is unique."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sql_env.server.grading.variants.cells import Test
+from sql_env.server.grading.variants.clues import Clues
+from sql_env.server.grading.variants.profile import Link, Place, Profile
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    profile: Profile
+    clues: Clues
+    reads: frozenset[Place]
+    gold_tables: tuple[str, ...]
+    needed: tuple[str, ...]
+    """The gold's tables and those that they refer to. Only these affect the choice of variants."""
+    links: tuple[Link, ...]
+    """A link comes after any that fills the columns it refers to."""
+    tests: dict[Place, list[Test]]
+    """A foreign key's tests are also its parent's, where the values must first exist."""
+    unique: dict[str, list[tuple[str, ...]]]
+
+
+def make_plan(
+    profile: Profile, clues: Clues, tables: Sequence[str], reads: Iterable[Place], *, loose: bool
+) -> Plan:
+    """A `loose` plan lets values repeat wherever the gold looks, unless a key forbids it.
+
+    It is for a gold that can return nothing otherwise, such as one that looks for repeats.
+    """
+    reads = frozenset(reads)
+    links = _in_filling_order([*profile.links, *_joined_links(profile, clues)])
+    tests = {place: list(found) for place, found in clues.tests.items() if found}
+    for link in reversed(links):
+        for column, referred in zip(link.columns, link.referred, strict=True):
+            for test in tests.get((link.child, column), []):
+                if None not in test.passing:
+                    tests.setdefault((link.parent, referred), []).append(test)
+
+    needed = list(tables)
+    for table in needed:  # grows as it goes
+        parents = (link.parent for link in links if link.child == table)
+        needed += [parent for parent in dict.fromkeys(parents) if parent not in needed]
+
+    referred_to = {(link.parent, column) for link in links for column in link.referred}
+    may_repeat = (reads if loose else clues.repeating) - referred_to
+    unique = {
+        table: _unique_sets(profile, table, clues, links, may_repeat) for table in profile.tables
+    }
+    return Plan(profile, clues, reads, tuple(tables), tuple(needed), tuple(links), tests, unique)
+
+
+def _joined_links(profile: Profile, clues: Clues) -> list[Link]:
+    """Links that only the gold knows of."""
+    parent_of: dict[Place, Place] = {
+        (link.child, column): (link.parent, referred)
+        for link in profile.links
+        for column, referred in zip(link.columns, link.referred, strict=True)
+    }
+
+    def origin(place: Place) -> Place:
+        seen = set()
+        while place in parent_of and place not in seen:
+            seen.add(place)
+            place = parent_of[place]
+        return min(seen) if place in seen else place
+
+    def standing(place: Place) -> tuple[bool, bool, bool, Place]:
+        return place in parent_of, profile.is_key(place), profile.column(place).unique, place
+
+    links = []
+    for pair in clues.joins:
+        if origin(pair[0]) != origin(pair[1]):
+            child, parent = sorted(pair, key=standing)
+            child = origin(child)
+            if child not in parent_of:
+                parent_of[child] = parent
+                links.append(Link(child[0], (child[1],), parent[0], (parent[1],)))
+    return links
+
+
+def _in_filling_order(links: list[Link]) -> list[Link]:
+    # Where links share a column, the widest is filled last, so that it is the one that holds.
+    waiting, ordered = sorted(links, key=lambda link: len(link.columns)), []
+    while waiting:
+        unfilled = {(link.child, column) for link in waiting for column in link.columns}
+        ready = [
+            link
+            for link in waiting
+            if not any((link.parent, column) in unfilled for column in link.referred)
+        ] or waiting[:1]  # a circle, which may be entered anywhere
+        ordered += ready
+        waiting = [link for link in waiting if link not in ready]
+    return ordered
+
+
+def _unique_sets(
+    profile: Profile,
+    name: str,
+    clues: Clues,
+    links: Sequence[Link],
+    may_repeat: frozenset[Place] | set[Place],
+) -> list[tuple[str, ...]]:
+    table = profile.tables[name]
+    evident = [(column,) for column, facts in table.columns.items() if facts.unique]
+    # In a short table nearly any two columns are unique together. Two kinds are no accident:
+    # those that the gold shows together, and the foreign keys of a table that pairs others.
+    together = [[column for owner, column in output if owner == name] for output in clues.outputs]
+    together.append([column for link in links if link.child == name for column in link.columns])
+    for columns in (tuple(dict.fromkeys(columns)) for columns in together):
+        if len(columns) > 1 and table.never_repeats(columns):
+            evident.append(columns)
+    kept = [key for key in evident if not any((name, column) in may_repeat for column in key)]
+    extremes = sorted(
+        (column,)
+        for owner, column in clues.extremes
+        if owner == name and (owner, column) not in clues.grouped
+    )
+    return list(dict.fromkeys([*table.keys, *kept, *extremes]))

@@ -1,0 +1,106 @@
+"""Find what is wrong with a task's gold query."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlglot import exp
+
+from sql_env.server.grading import syntax
+from sql_env.server.grading.expected import Expected
+from sql_env.server.grading.gold import Gold
+from sql_env.server.grading.variants.cells import number
+from sql_env.server.grading.variants.names import Names
+from sql_env.server.grading.variants.profile import ColumnProfile
+from sql_env.server.sql.result import QueryError, Result
+from sql_env.server.tasks.library import Library, OpenDatabase
+from sql_env.server.tasks.task import Task
+
+Fault = Literal[
+    "broken",
+    "random",
+    "clock",
+    "always_empty",
+    "empty",
+    "zero",
+    "null",
+    "tie",
+    "null_minimum",
+    "arbitrary",
+    "text_numbers",
+    "no_variants",
+]
+NEVER_DRAWN: tuple[Fault, ...] = ("broken", "random", "clock", "always_empty")
+
+_ORDERING = (exp.Ordered, exp.Min, exp.Max, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Between)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    fault: Fault
+    message: str
+
+
+def audit(library: Library, task: Task) -> list[Finding]:
+    """Every fault of the gold. A sound one has none."""
+    try:
+        key = library.key(task)
+    except QueryError as error:
+        return [Finding("broken", f"it does not run: {error}")]
+    opened, tree = library.open(task.database), syntax.parse(task.gold)
+
+    findings = list(_blank(key.expected.gold))
+    if key.volatile == "random":
+        findings.append(Finding("random", "it calls a random function, which no answer may"))
+    if key.volatile == "clock":
+        findings.append(Finding("clock", "it reads the clock, which stands still here"))
+    for expected in (key.expected, *_inner_limits(opened, tree)):
+        if expected.cuts_tie:
+            findings.append(Finding("tie", "a LIMIT cuts through rows that tie"))
+        if expected.ties and expected.ties.picks_null:
+            findings.append(Finding("null_minimum", "a LIMIT picks a row whose sort key is NULL"))
+    if key.alternatives and not any(finding.fault == "tie" for finding in findings):
+        findings.append(Finding("arbitrary", "a column is neither grouped nor aggregated"))
+    findings += _text_numbers(opened, tree)
+    if library.is_always_blank(task):
+        findings.append(Finding("always_empty", "no hidden variant gives it a result either"))
+    if not library.hidden(task):
+        findings.append(Finding("no_variants", "it is graded on the real database alone"))
+    return list(dict.fromkeys(findings))
+
+
+def _blank(result: Result) -> Iterator[Finding]:
+    cells = {cell for row in result.rows for cell in row}
+    if not result.rows:
+        yield Finding("empty", "it returns no rows")
+    elif cells == {None}:
+        yield Finding("null", "it returns only NULL")
+    elif cells <= {0, None}:
+        yield Finding("zero", "it returns only zero")
+
+
+def _inner_limits(opened: OpenDatabase, tree: exp.Query | None) -> Iterator[Expected]:
+    for limit in tree.find_all(exp.Limit) if tree else ():
+        if limit.parent is not None and limit.parent is not tree:
+            with suppress(QueryError):  # a correlated subquery cannot run alone
+                yield Gold(syntax.text(limit.parent.copy())).expect(opened.database.run_trusted)
+
+
+def _text_numbers(opened: OpenDatabase, tree: exp.Query | None) -> Iterator[Finding]:
+    if tree is None:
+        return
+    profile = opened.profile
+    places = [(name, column) for name, table in profile.tables.items() for column in table.columns]
+    used = {table.name.lower() for table in tree.find_all(exp.Table)}
+    names = Names(profile, [place for place in places if place[0] in used], [tree])
+    for node in tree.find_all(*_ORDERING):
+        for place in filter(None, map(names.place, node.iter_expressions())):
+            if _holds_numerals(column := profile.column(place)):
+                name = f"{profile.tables[place[0]].name}.{column.name}"
+                yield Finding("text_numbers", f"{name} holds numbers as text, ordered as text")
+
+
+def _holds_numerals(column: ColumnProfile) -> bool:
+    numerals = sum(isinstance(v, str) and number(v.strip()) is not None for v in column.values)
+    return 2 * numerals > len(column.values)
