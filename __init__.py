@@ -1,0 +1,33 @@
+"""SQLEnv: an RL environment in which a language model answers questions by exploring SQLite.
+
+Names load on first use, so that importing the package is cheap.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sql_env.client import SqlEnv, SQLEnvClient
+    from sql_env.models import SQLAction, SQLObservation, SQLState
+    from sql_env.server.sql_environment import SQLEnvironment
+
+__all__ = ["SQLAction", "SQLEnvClient", "SQLEnvironment", "SQLObservation", "SQLState", "SqlEnv"]
+
+_HOMES = {
+    "SQLAction": "sql_env.models",
+    "SQLObservation": "sql_env.models",
+    "SQLState": "sql_env.models",
+    "SQLEnvClient": "sql_env.client",
+    "SqlEnv": "sql_env.client",
+    "SQLEnvironment": "sql_env.server.sql_environment",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -15,3 +15,19 @@ class DataError(ValueError):
 
 class TokenizerError(ValueError):
     """A tokenizer cannot be loaded, or cannot give exact tokens."""
+
+
+class ServerError(RuntimeError):
+    """A server answered with an error. `code` is its code on the wire."""
+
+    def __init__(self, message: str, code: str = "UNKNOWN") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class RefusedError(ServerError, UsageError):
+    """A server found the caller at fault, so one handler serves remote and local episodes."""
+
+
+class ReplayError(RuntimeError):
+    """After a reconnection, the server did not reproduce the episode. Call reset."""

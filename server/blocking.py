@@ -7,7 +7,7 @@ then starts again in a thread, so it must change nothing but caches before its l
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TypeVar
@@ -37,8 +37,11 @@ def stop_if_abandoned() -> None:
         raise asyncio.CancelledError
 
 
-async def call(work: Callable[[], T], on_wait: Callable[[], object] | None = None) -> T:
-    """Return `work()` without stalling the event loop. `on_wait` hears of a move to a thread."""
+async def call(work: Callable[[], T], departure: Callable[[], Awaitable[None]] | None = None) -> T:
+    """Return `work()` without stalling the event loop.
+
+    If it has to wait and `departure()` returns first, it is stopped with ConnectionAbortedError.
+    """
     token = _on_loop.set(True)
     try:
         return work()
@@ -53,9 +56,15 @@ async def call(work: Callable[[], T], on_wait: Callable[[], object] | None = Non
         _abandoned.set(abandoned)
         return work()
 
-    if on_wait is not None:
-        on_wait()
+    loop = asyncio.get_running_loop()
+    working = loop.run_in_executor(_threads, patiently)
+    departed = asyncio.ensure_future(departure()) if departure else loop.create_future()
     try:
-        return await asyncio.get_running_loop().run_in_executor(_threads, patiently)
+        await asyncio.wait([working, departed], return_when=asyncio.FIRST_COMPLETED)
+        if departed.done():
+            raise ConnectionAbortedError("the client has gone")
+        return working.result()
     finally:
         abandoned.set()
+        working.cancel()
+        departed.cancel()

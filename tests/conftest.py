@@ -1,7 +1,19 @@
+import json
 import os
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import httpx
 import pytest
+
+from sql_env.startup import skip_stock_web_ui
+
+skip_stock_web_ui()
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "data"
@@ -29,3 +41,87 @@ def shared():
 @pytest.fixture(scope="session")
 def spider(shared):
     return shared / "spider"
+
+
+@pytest.fixture(scope="session")
+def make_database(tmp_path_factory):
+    """make_database(script) gives the path of a new SQLite file, alone in its folder."""
+
+    def make(script):
+        path = tmp_path_factory.mktemp("data") / "db.sqlite"
+        with closing(sqlite3.connect(path)) as connection:
+            connection.executescript(script)
+        return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_tasks(make_database):
+    """make_tasks(script, *golds) gives a task file whose ids are own/0, own/1 and so on."""
+
+    def make(script, *golds):
+        path = make_database(script).with_name("own.jsonl")
+        tasks = [{"db": "db.sqlite", "question": "What is it?", "query": gold} for gold in golds]
+        path.write_text("".join(json.dumps(task) + "\n" for task in tasks))
+        return path
+
+    return make
+
+
+class Server:
+    """The real `server` command, on loopback."""
+
+    def __init__(self, flags, variables):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self.ws_url = f"ws://127.0.0.1:{port}/ws"
+        self.variables = {name: str(value) for name, value in variables.items()}
+        self._command = [sys.executable, "-P", "-m", "sql_env.server.app", f"--port={port}", *flags]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, env=os.environ | self.variables)
+        deadline = time.monotonic() + 120
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                with socket.create_connection(("127.0.0.1", httpx.URL(self.url).port)):
+                    httpx.get(f"{self.url}/health", timeout=120)
+                    return
+            except OSError:
+                time.sleep(0.05)
+        self.stop()
+        pytest.fail("the server did not start")
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(30)
+
+
+def _server_starter():
+    with ExitStack() as stack:
+
+        def start(*flags, **variables):
+            server = Server(flags, variables)
+            stack.callback(server.stop)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def start_server():
+    """start_server(*flags, **variables) gives a server that lasts for one test."""
+    yield from _server_starter()
+
+
+@pytest.fixture(scope="session")
+def start_lasting_server(clean_environment):
+    yield from _server_starter()
+
+
+@pytest.fixture(scope="session")
+def server(start_lasting_server):
+    """A server with the default settings, which tests share."""
+    return start_lasting_server()

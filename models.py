@@ -1,0 +1,153 @@
+"""What crosses the wire: reset options, actions, observations and state."""
+
+import warnings
+from typing import Annotated, Any, Literal
+
+from openenv.core.env_server.types import Action, Observation, State
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    StrictBool,
+    StrictInt,
+    WithJsonSchema,
+)
+from typing_extensions import TypedDict
+
+# `schema` is this environment's word, and shadows only a deprecated method of pydantic's.
+warnings.filterwarnings("ignore", 'Field name "schema" in "(SQLObservation|ResetOptions)"')
+
+ActionType = Literal["describe", "sample", "query", "answer"]
+Mode = Literal["practice", "exam"]
+StopReason = Literal["solved", "answered", "max_steps", "max_tokens"]
+ErrorKind = Literal[
+    "sql", "forbidden", "limit", "no_action", "unknown_table", "unknown_token", "translator"
+]
+Name = Annotated[str, Field(min_length=1, max_length=255)]
+
+
+def _as_list(ids: Any) -> Any:
+    return ids.tolist() if hasattr(ids, "tolist") else ids
+
+
+def _as_flat_list(ids: Any) -> Any:
+    ids = _as_list(ids)
+    if isinstance(ids, (list, tuple)) and len(ids) == 1 and isinstance(ids[0], (list, tuple)):
+        ids = ids[0]
+    if isinstance(ids, (list, tuple)) and ids and hasattr(ids[0], "tolist"):
+        return [_as_list(scalar) for scalar in ids]
+    return ids
+
+
+SampledIds = Annotated[
+    list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True), BeforeValidator(_as_flat_list)
+]
+Ids = Annotated[
+    Any,
+    PlainSerializer(_as_list),
+    WithJsonSchema({"type": ["array", "null"], "items": {"type": "integer"}}),
+]
+"""A list on the wire; in Python, whatever `return_tensors` chose."""
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+class ResetOptions(BaseModel):
+    """Which task to play, and how. docs/episodes.md describes each option."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    task_id: Name | StrictInt | None = None
+    task_name: Name | StrictInt | None = None
+    split: Name | None = None
+    index: Annotated[StrictInt, Field(ge=0)] | None = None
+    difficulty: Literal["easy", "medium", "hard", "expert"] | None = None
+    db_id: Name | None = None
+    seed: Annotated[StrictInt, Field(ge=0)] | None = None
+    episode_id: Name | None = None
+    mode: Mode | None = None
+    reward: Literal["shaped", "binary"] = "shaped"
+    verifier: Literal["robust", "spider", "bird"] = "robust"
+    schema: Literal["full", "tables"] = "full"  # type: ignore[assignment]
+    hints: StrictBool = True
+    max_steps: Annotated[StrictInt, Field(ge=1, le=1000)] = 10
+    max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
+    view: Literal["full", "text", "delta"] = "full"
+
+
+class SQLAction(Action):
+    """A typed action, a model's reply as text, or the ids that the model sampled."""
+
+    action_type: ActionType | None = Field(None, description="Leave out to have the text parsed")
+    action_description: str = Field(
+        "", max_length=1_000_000, description="A table, SQL, or the model's whole reply"
+    )
+    tokens: SampledIds | None = Field(None, description="Ids that enter the transcript untouched")
+
+
+class StepError(BaseModel):
+    """An agent's mistake. It costs a step, and the episode goes on."""
+
+    kind: ErrorKind
+    message: str
+
+
+class RewardBreakdown(BaseModel):
+    column_score: float = Field(description="Up to 0.3")
+    row_score: float = Field(description="Up to 0.3")
+    value_score: float = Field(description="Up to 0.4")
+    total_reward: float = Field(description="Their sum")
+
+
+class _ComparedAsLists(BaseModel):
+    def __eq__(self, other: object) -> bool:
+        """Tensors compare element by element, which `==` on a whole model cannot use."""
+        return isinstance(other, type(self)) and self.model_dump() == other.model_dump()
+
+
+class SQLObservation(_ComparedAsLists, Observation):
+    """The transcript, the task, and what the last action gave."""
+
+    messages: list[Message] = Field(default_factory=list)
+    tokens: Ids = Field(None, description="The transcript; until done it ends ready for a reply")
+    loss_mask: Ids = Field(None, description="1 on the agent's own tokens")
+    token_offset: int = Field(0, description="Where `tokens` starts; above 0 only in delta view")
+    tokenizer_id: str = Field("", description="A fingerprint of the vocabulary and template")
+
+    episode_id: str = ""
+    task_id: str = ""
+    difficulty: str = ""
+    task_description: str = ""
+    schema: str = ""  # type: ignore[assignment]
+    hint: str | None = None
+
+    result_columns: list[str] | None = None
+    result_preview: list[dict[str, Any]] | None = Field(None, description="The first 5 rows")
+    result_row_count: int | None = None
+    error: StepError | None = None
+    reward_breakdown: RewardBreakdown | None = Field(None, description="On a graded step")
+    correct: bool | None = Field(None, description="On a graded step")
+
+    steps_left: int = 0
+    final_score: float | None = Field(None, description="Once done: the sum of the rewards")
+    stop_reason: StopReason | None = None
+    truncated: bool = Field(False, description="The episode ran out of steps or tokens")
+
+
+class Attempt(BaseModel):
+    query: str
+    score: float
+
+
+class SQLState(_ComparedAsLists, State):
+    history_messages: list[Message] = Field(default_factory=list)
+    history_tokens: Ids = Field(default_factory=list)
+    current_action_type: ActionType | None = None
+    task_id: str | None = None
+    attempts: list[Attempt] = Field(default_factory=list, description="Each graded query")
+    best_score: float = 0.0

@@ -1,0 +1,81 @@
+"""`/tasks` and `/health`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
+
+from sql_env.errors import NotFoundError
+from sql_env.server.task_api import TaskInfo, task_info
+from sql_env.server.tasks.catalogue import Catalogue
+from sql_env.server.tasks.task import DIFFICULTIES, DatabaseRef, Difficulty
+from sql_env.server.verifier import RULES
+
+_SQLITE_HEADER = b"SQLite format 3\0"
+
+
+class TaskPage(BaseModel):
+    tasks: list[TaskInfo]
+    total: int = Field(description="How many tasks match, on all pages")
+    offset: int
+    limit: int
+    splits: dict[str, int]
+    difficulties: tuple[str, ...] = DIFFICULTIES
+    graders: tuple[str, ...] = Field(RULES, description="Values of reset's `verifier`")
+
+
+class Health(BaseModel):
+    status: Literal["healthy", "unhealthy"]
+    db_exists: bool = Field(description="Every database is there, and is a SQLite file")
+    splits: dict[str, int]
+    unusable_databases: list[str]
+
+
+def discovery_routes(catalogue: Catalogue) -> APIRouter:
+    router = APIRouter(tags=["Server"])
+    splits = {name: len(tasks) for name, tasks in catalogue.splits.items()}
+
+    @router.get("/tasks")
+    async def tasks(
+        split: str | None = None,
+        difficulty: Difficulty | None = None,
+        db_id: str | None = None,
+        offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    ) -> TaskPage:
+        """List the tasks that can be played, a page at a time."""
+        if split is not None and split not in splits:
+            raise NotFoundError(f"No split {split[:100]!r}. Choose from: {', '.join(splits)}")
+        matches = [
+            task
+            for name in ([split] if split else splits)
+            for task in catalogue.splits[name]
+            if difficulty in (None, task.difficulty) and db_id in (None, task.database.name)
+        ]
+        page = [task_info(task) for task in matches[offset : offset + limit]]
+        return TaskPage(tasks=page, total=len(matches), offset=offset, limit=limit, splits=splits)
+
+    @router.get("/health", responses={503: {"model": Health}})
+    def health(response: Response) -> Health:
+        """Say whether the data can be served."""
+        unusable = [ref.name for ref in catalogue.databases if not _is_usable(ref)]
+        response.status_code = 503 if unusable else 200
+        return Health(
+            status="unhealthy" if unusable else "healthy",
+            db_exists=not unusable,
+            splits=splits,
+            unusable_databases=unusable,
+        )
+
+    return router
+
+
+def _is_usable(ref: DatabaseRef) -> bool:
+    if not isinstance(ref.location, Path):
+        return True
+    try:
+        with ref.location.open("rb") as file:
+            return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+    except OSError:
+        return False

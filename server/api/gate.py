@@ -1,0 +1,113 @@
+"""What every request passes first: the origin check, the API key and the size limit."""
+
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sql_env.errors import UsageError
+from sql_env.server.api.failures import Failure, MalformedError, TooLargeError, report
+from sql_env.server.api.service import Service
+
+_KEYLESS_PATHS = frozenset({"/health", "/schema", "/metadata", "/docs", "/redoc", "/openapi.json"})
+
+
+def response_for(failure: Failure) -> JSONResponse:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(failure.status)
+    return JSONResponse({"detail": failure.message, "code": failure.code}, failure.status, headers)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._settings = service.settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        failure = self._refusal(scope)
+        if failure is None and scope.get("method") == "POST":
+            try:
+                receive = await self._checked_body(scope, receive)
+            except UsageError as error:
+                failure = report(self._service, error)
+        if failure is None:
+            return await self._app(scope, receive, send)
+        return await response_for(failure)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> Failure | None:
+        headers = Headers(scope=scope)
+        if "origin" in headers and not self._is_own_page(scope, headers):
+            variable = self._settings.variable("allowed_origins")
+            failure = Failure(403, "FORBIDDEN_ORIGIN", f"This page's origin is not in {variable}")
+        elif _route(scope) not in _KEYLESS_PATHS and not self._has_key(headers):
+            failure = Failure(
+                401, "UNAUTHORIZED", "Send the API key as X-API-Key or a bearer token"
+            )
+        else:
+            return None
+        self._service.metrics.failed("caller", failure.code)
+        return failure
+
+    def _is_own_page(self, scope: Scope, headers: Headers) -> bool:
+        """Browsers let any page post to, or open a socket to, a server on the user's machine."""
+        origin = headers["origin"]
+        if origin in self._settings.allowed_origins:
+            return True
+        try:
+            page = urlsplit(origin)
+        except ValueError:
+            return False
+        if page.netloc not in (headers.get("host"), headers.get("x-forwarded-host")):
+            return False
+        # A stranger's domain can be pointed at loopback, and would then match its own Host.
+        return not _is_loopback(self._settings.host) or _is_loopback(page.hostname or "")
+
+    def _has_key(self, headers: Headers) -> bool:
+        if self._settings.api_key is None:
+            return True
+        key = self._settings.api_key.get_secret_value().encode()
+        offered = headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2]
+        return any(hmac.compare_digest(text.encode("latin-1"), key) for text in offered)
+
+    async def _checked_body(self, scope: Scope, receive: Receive) -> Receive:
+        """Read the body, and return a `receive` that gives it again."""
+        limit = self._settings.max_message_bytes
+        body, more = bytearray(), True
+        while more:
+            message = await receive()
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > limit:
+                raise TooLargeError(f"The body is over {limit:,} bytes")
+        # Python's own parser would let through lone surrogates and NaN. JSON-RPC has its own error.
+        if body and _route(scope) != "/mcp":
+            try:
+                from_json(body, allow_inf_nan=False)
+            except ValueError as error:
+                raise MalformedError(f"The body is not valid JSON: {error}") from None
+        # Every body here is JSON, though `curl -d` calls it a form.
+        others = [header for header in scope["headers"] if header[0] != b"content-type"]
+        scope["headers"] = [*others, (b"content-type", b"application/json")]
+        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return receive_again
+
+
+def _route(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

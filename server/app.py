@@ -1,0 +1,87 @@
+"""The server: `main` runs it, and `create_app` or `app` gives it to another ASGI host.
+
+Imports wait inside the functions, so that `main` can keep OpenEnv from loading its own web page.
+"""
+
+import argparse
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from sql_env.errors import DataError, TokenizerError, UsageError
+from sql_env.startup import skip_stock_web_ui
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+
+def create_app(**settings: Any) -> "FastAPI":
+    """The app, set by the environment's variables and then by any settings given here."""
+    from sql_env.server.api.build import build_app
+    from sql_env.server.resources import load_resources
+    from sql_env.server.settings import Settings
+
+    return build_app(load_resources(Settings.load(**settings)))
+
+
+def __getattr__(name: str) -> "FastAPI":
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault("app", create_app())
+
+
+def _worker_app() -> "FastAPI":
+    skip_stock_web_ui()
+    from sql_env.server.api.launch import settle
+
+    app = create_app()
+    settle()
+    return app
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="server", description="Serve SQLEnv.", epilog="docs/reference.md lists every setting."
+    )
+    parser.add_argument("--host", help="the address to listen on (127.0.0.1)")
+    parser.add_argument("--port", help="the port to listen on (7860)")
+    parser.add_argument("--workers", help="how many processes serve (1)")
+    parser.add_argument(
+        "--data", action="append", metavar="PATH", help="a Spider or BIRD folder, or a task file"
+    )
+    parser.add_argument("--tokenizer", metavar="NAME", help="a Hugging Face name or folder")
+    return parser
+
+
+def main() -> None:
+    flags = vars(_parser().parse_args())
+    skip_stock_web_ui()
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+
+    from sql_env.server.api.launch import launch
+    from sql_env.server.resources import load_resources
+    from sql_env.server.settings import Settings
+
+    # Workers are new processes, which read their settings from the environment.
+    for name, value in flags.items():
+        if value is not None:
+            os.environ[Settings.variable(name)] = (
+                os.pathsep.join(value) if name == "data" else value
+            )
+    try:
+        settings = Settings.load()
+        resources = load_resources(settings)
+    except (UsageError, DataError, TokenizerError) as error:
+        sys.exit(f"Error: {error}")
+
+    catalogue = resources.catalogue
+    splits = ", ".join(f"{name} ({len(tasks)})" for name, tasks in catalogue.splits.items())
+    lines = [f"Tasks: {splits}", catalogue.spider_hint, f"Tokenizer: {resources.chat.name}"]
+    print(*filter(None, lines), sep="\n", file=sys.stderr)
+    print(f"Serving on http://{settings.host}:{settings.port}", file=sys.stderr)
+    launch("sql_env.server.app:_worker_app", settings)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""An episode as its caller sees it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sql_env.models import Attempt, ResetOptions, RewardBreakdown, SQLObservation, SQLState
+from sql_env.server.episode import Episode, loss_mask_of, messages_of, tokens_of
+from sql_env.server.resources import Resources
+from sql_env.server.sql import render
+from sql_env.server.tasks.task import Task
+from sql_env.server.tools import Outcome
+
+Convert = Callable[[Iterable[int]], Any]
+
+_NOTHING = Outcome("")
+
+
+def schema_of(resources: Resources, task: Task, options: ResetOptions) -> str:
+    opened = resources.library.open(task.database)
+    return opened.schema_text if options.schema == "full" else opened.table_names_text
+
+
+def observation_of(
+    resources: Resources,
+    episode: Episode,
+    convert: Convert,
+    appended: int,
+    outcome: Outcome = _NOTHING,
+    reward: float | None = None,
+) -> SQLObservation:
+    """`appended` is how many segments are new, which are all that the delta view holds."""
+    options, stop_reason = episode.options, episode.stop_reason
+    task = resources.catalogue.get(episode.task_id)
+    segments = episode.segments[-appended:] if options.view == "delta" else episode.segments
+    tokens = None if options.view == "text" else tokens_of(segments)
+    result, verdict = outcome.result, outcome.verdict
+    names = render.distinct_names(result.columns) if result else []
+    return SQLObservation(
+        reward=reward,
+        done=stop_reason is not None,
+        messages=messages_of(segments),
+        tokens=None if tokens is None else convert(tokens),
+        loss_mask=None if tokens is None else convert(loss_mask_of(segments)),
+        token_offset=0 if tokens is None else episode.token_count - len(tokens),
+        tokenizer_id=resources.chat.fingerprint,
+        episode_id=episode.id,
+        task_id=task.id,
+        difficulty=task.difficulty,
+        task_description=task.question,
+        schema=schema_of(resources, task, options),
+        hint=task.hint if options.hints else None,
+        result_columns=names if result else None,
+        result_preview=render.preview(result, names, resources.library.limits) if result else None,
+        result_row_count=len(result.rows) if result else None,
+        error=outcome.error,
+        reward_breakdown=verdict
+        and RewardBreakdown(
+            column_score=verdict.score.column,
+            row_score=verdict.score.row,
+            value_score=verdict.score.value,
+            total_reward=verdict.score.total,
+        ),
+        correct=verdict.correct if verdict else None,
+        steps_left=episode.steps_left,
+        final_score=episode.best_score if stop_reason else None,
+        stop_reason=stop_reason,
+        truncated=stop_reason in ("max_steps", "max_tokens"),
+    )
+
+
+def state_of(episode: Episode | None, convert: Convert) -> SQLState:
+    if episode is None:
+        return SQLState(history_tokens=convert([]))
+    return SQLState(
+        episode_id=episode.id,
+        step_count=episode.step_count,
+        history_messages=messages_of(episode.segments),
+        history_tokens=convert(tokens_of(episode.segments)),
+        current_action_type=episode.action_type,
+        task_id=episode.task_id,
+        attempts=[Attempt(query=sql, score=score) for sql, score in episode.attempts],
+        best_score=episode.best_score,
+    )

@@ -1,0 +1,53 @@
+"""What the environment says to the agent."""
+
+from sql_env.models import ResetOptions
+from sql_env.server.sql.render import counted
+from sql_env.server.tasks.task import Task
+from sql_env.server.verifier import Verdict
+
+_ACTIONS = """\
+You answer a question by writing SQL for a SQLite database. Reply with one action:
+DESCRIBE <table> shows its columns.
+SAMPLE <table> shows its first rows.
+QUERY <sql> runs a SELECT and shows the result.
+ANSWER <sql> submits your final query and ends the episode."""
+_MODES = {
+    "practice": "Each query is scored, and a correct one ends the episode.",
+    "exam": "Only ANSWER is scored, so you must end with it.",
+}
+_HIDDEN_DATA = "Your query is also checked on other data with this schema, so do not copy values from results into it."
+
+NO_ACTION = "No action found. Reply with DESCRIBE, SAMPLE, QUERY or ANSWER."
+NO_TRANSLATOR = "That is not SQL, and the translator is off. Write the query in SQL."
+
+
+def system_prompt(options: ResetOptions) -> str:
+    rules = [_MODES[options.mode or "practice"]]
+    if options.verifier == "robust":
+        rules.append(_HIDDEN_DATA)
+    return f"{_ACTIONS}\n{' '.join(rules)}"
+
+
+def question(task: Task, schema: str, options: ResetOptions) -> str:
+    lines = [f"Tables:\n{schema}\n", f"Question: {task.question}"]
+    if task.evidence:
+        lines.append(f"Evidence: {task.evidence}")
+    if task.hint and options.hints:
+        lines.append(f"Hint: {task.hint}")
+    lines.append(f"You have {counted(options.max_steps, 'step')}.")
+    return "\n".join(lines)
+
+
+def feedback(text: str, verdict: Verdict | None, steps_left: int) -> str:
+    lines = [text]
+    if verdict is not None and verdict.correct:
+        lines.append("Correct. Score: 1.00")
+    elif verdict is not None:
+        score = verdict.score
+        lines.append(
+            f"Not correct. Score: {score.total:.2f}"
+            f" (columns {score.column:.2f}, rows {score.row:.2f}, values {score.value:.2f})"
+        )
+    if steps_left == 1:
+        lines.append("One step is left.")
+    return "\n".join(lines)

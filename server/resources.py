@@ -1,0 +1,65 @@
+"""What environments share, so that making one costs next to nothing."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from sql_env.server.chat.tokenizers import load_chat
+from sql_env.server.chat.transcript import Chat
+from sql_env.server.settings import Settings
+from sql_env.server.tasks.catalogue import Catalogue, load_catalogue
+from sql_env.server.tasks.library import Library
+from sql_env.server.translator import Translator
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    settings: Settings
+    catalogue: Catalogue
+    library: Library
+    chat: Chat
+    translator: Translator | None
+
+
+def load_resources(settings: Settings, tokenizer: object = None) -> Resources:
+    """Resources for these settings. A tokenizer that is given takes the place of theirs."""
+    paths = tuple(path.expanduser().absolute() for path in settings.data)
+    # A task file that has been written again since it was loaded is loaded again.
+    changed = tuple(path.stat().st_mtime_ns if path.exists() else 0 for path in paths)
+    catalogue, library, translator = _load(settings, paths, changed, os.getenv("SQL_ENV_CACHE"))
+    chat = load_chat(settings.tokenizer if tokenizer is None else tokenizer)
+    return Resources(settings, catalogue, library, chat, translator)
+
+
+def settings_for(data: Paths | None) -> Settings:
+    """The settings of the process's variables, with `data` in place of `SQL_ENV_DATA`."""
+    if isinstance(data, (str, os.PathLike)):
+        data = [data]
+    variables = tuple(
+        (name, os.environ[name]) for name in os.environ if name.startswith("SQL_ENV_")
+    )
+    return _settings(None if data is None else tuple(map(Path, data)), variables)
+
+
+@lru_cache(maxsize=8)
+def _settings(data: tuple[Path, ...] | None, variables: object) -> Settings:
+    return Settings.load(data=data, port=0)  # PORT may be the host program's own
+
+
+@lru_cache(maxsize=8)
+def _load(
+    settings: Settings, paths: tuple[Path, ...], *versions: object
+) -> tuple[Catalogue, Library, Translator | None]:
+    translator = None
+    if settings.translator_url and settings.translator_model:
+        key = settings.translator_api_key
+        translator = Translator(
+            settings.translator_url,
+            settings.translator_model,
+            key.get_secret_value() if key else None,
+        )
+    return load_catalogue(paths), Library(settings.limits, settings.grading_cache_bytes), translator
