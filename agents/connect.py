@@ -1,0 +1,76 @@
+"""One way to play episodes, whether the environment is in this process or behind a URL."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from sql_env.client import SQLEnvClient
+from sql_env.errors import UsageError
+from sql_env.models import SQLAction, SQLObservation
+from sql_env.server.resources import Paths
+from sql_env.server.sql_environment import SQLEnvironment
+
+
+class Connection(Protocol):
+    """Plays one episode at a time. Tokens come as lists."""
+
+    async def reset(self, **options: Any) -> SQLObservation: ...
+
+    async def step(self, action: SQLAction | str) -> SQLObservation: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Where episodes are played: on the server at `url`, or else in this process.
+
+    `data`, `tokenizer` and `system_prompt` are those of `SQLEnvironment`. A server has its own,
+    so against one `tokenizer` is not used and the other two are refused.
+    """
+
+    url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    data: Paths | None = None
+    tokenizer: object = None
+    system_prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.url is None:
+            return
+        if self.data:
+            raise UsageError("Give a URL or data, not both: a server reads its own SQL_ENV_DATA")
+        if self.system_prompt is not None:
+            raise UsageError("Give a URL or a system prompt, not both: a server has its own")
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Connection]:
+        """Open one connection for each episode that is played at the same time."""
+        if self.url is None:
+            yield _InProcess(
+                SQLEnvironment(self.system_prompt, self.tokenizer, self.data, return_tensors=None)
+            )
+            return
+        async with SQLEnvClient(self.url, api_key=self.api_key, return_tensors=None) as client:
+            yield _Remote(client)
+
+
+@dataclass(frozen=True, slots=True)
+class _InProcess:
+    environment: SQLEnvironment
+
+    async def reset(self, **options: Any) -> SQLObservation:
+        return await self.environment.reset_async(**options)
+
+    async def step(self, action: SQLAction | str) -> SQLObservation:
+        return await self.environment.step_async(action)
+
+
+@dataclass(frozen=True, slots=True)
+class _Remote:
+    client: SQLEnvClient
+
+    async def reset(self, **options: Any) -> SQLObservation:
+        return (await self.client.reset(**options)).observation
+
+    async def step(self, action: SQLAction | str) -> SQLObservation:
+        return (await self.client.step(action)).observation
