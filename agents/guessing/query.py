@@ -1,0 +1,166 @@
+"""From a question to a SELECT: each rule reads one clause from the words around a column."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from sql_env.agents.guessing.mentions import Mention, find_mentions, words_of
+from sql_env.agents.guessing.schema import Column, Table
+
+_HIGH = "highest|largest|greatest|biggest|longest|latest|most|maximum|max"
+_LOW = "lowest|smallest|shortest|earliest|fewest|least|minimum|min"
+_FUNCTIONS = {"avg": "average|mean", "sum": "total|sum", "max": _HIGH, "min": _LOW}
+_ANY_FUNCTION = "|".join(_FUNCTIONS.values())
+_OPERATORS = {
+    ">=": "at least|no less than",
+    "<=": "at most|no more than",
+    ">": "(?:more|greater|higher|larger|bigger|longer|older|later) than|above|over|after",
+    "<": "(?:less|fewer|lower|smaller|shorter|younger|earlier) than|below|under|before",
+    "=": "equal to|exactly|is|of|in",
+}
+_QUOTED = re.compile(r"""(?<!\w)(['"])(.+?)\1(?!\w)""")
+
+
+def guess_query(question: str, tables: Sequence[Table], values: Mapping[str, Column]) -> str:
+    """A query on `tables[0]`, joined to neighbours as needed. `values` are texts seen in rows."""
+    return _Reading(question, tables, values).select()
+
+
+class _Reading:
+    """Each clause takes the mentions that it explains. Those that are left are the output."""
+
+    def __init__(
+        self, question: str, tables: Sequence[Table], values: Mapping[str, Column]
+    ) -> None:
+        self._question = question
+        self._main = tables[0]
+        self._joins = dict(_joins(tables))
+        near = [table for table in tables if table is self._main or table.name in self._joins]
+        unquoted = _QUOTED.sub(lambda match: " " * len(match[0]), question)
+        self._mentions = find_mentions(unquoted, near)
+        self._values = {
+            text: column
+            for text, column in values.items()
+            if any(column.table == table.name for table in near)
+        }
+        self._taken: set[Column] = set()
+        self._used = {self._main.name}
+
+    def select(self) -> str:
+        conditions = [*self._text_conditions(), *self._number_conditions()]
+        group, order = self._group(), self._order()
+        totals = [] if order and not group else list(self._totals())
+        rest = dict.fromkeys(m.column for m in self._mentions if m.column not in self._taken)
+        distinct = "DISTINCT " if self._says("distinct|different|unique") else ""
+
+        if not totals and self._says(r"how many|(?:the|total) (?:number|count) of|^count"):
+            counted = distinct + self._sql(next(iter(rest))) if distinct and rest else "*"
+            totals = [f"count({counted})"]
+        if rest and not order and (by_count := self._order_by_count()):
+            group, order, totals = self._sql(next(iter(rest))), by_count, []
+            outputs = list(map(self._sql, rest))
+        elif totals:
+            outputs = [group, *totals] if group else totals
+        else:
+            outputs, group = [self._sql(column) for column in rest or self._labels()], None
+
+        clauses = [
+            f"SELECT {'' if totals else distinct}{', '.join(outputs)} FROM {self._main.name}",
+            *(join for table, join in self._joins.items() if table in self._used),
+            conditions and f"WHERE {' AND '.join(conditions)}",
+            group and f"GROUP BY {group}",
+            order and f"ORDER BY {order}",
+        ]
+        return " ".join(clause for clause in clauses if isinstance(clause, str))
+
+    def _text_conditions(self) -> Iterator[str]:
+        found = {
+            text: column
+            for text, column in self._values.items()
+            if len(text) > 2 and self._says(re.escape(text))
+        }
+        for quoted in _QUOTED.finditer(self._question):
+            known = any(text.lower() in quoted[2].lower() for text in found)
+            if not known and (column := self._nearest(quoted.start(), is_number=False)):
+                found[quoted[2]] = column
+        for column in dict.fromkeys(found.values()):
+            texts = [text.replace("'", "''") for text in found if found[text] == column]
+            listed = ", ".join(f"'{text}'" for text in texts)
+            yield self._take(column) + (f" IN ({listed})" if texts[1:] else f" = {listed}")
+
+    def _number_conditions(self) -> Iterator[str]:
+        comparisons = "|".join(f"({words})" for words in _OPERATORS.values())
+        for match in re.finditer(rf"\b(?:{comparisons}) (\d+(?:\.\d+)?)\b", self._question, re.I):
+            *words, number = match.groups()
+            operator = next(op for op, word in zip(_OPERATORS, words, strict=True) if word)
+            dates = [c for c in self._main.columns if "date" in words_of(c.name)]
+            if dates and re.fullmatch(r"(19|20)\d\d", number):
+                yield f"substr({self._take(dates[0])}, 1, 4) {operator} '{number}'"
+            elif column := self._nearest(match.start(), is_number=True):
+                yield f"{self._take(column)} {operator} {number}"
+
+    def _group(self) -> str | None:
+        mention = self._following(r"each|every|per")
+        if mention and self._says(f"how many|number of|count|{_ANY_FUNCTION}"):
+            return self._take(mention.column)
+        return None
+
+    def _order(self) -> str | None:
+        falling = " DESC" if self._says(r"descending|decreasing|high\w* to low\w*") else ""
+        if mention := self._following(r"(?:order|ordered|sorted|sort)\b.*\b(?:by|of)"):
+            is_also_shown = sum(m.column == mention.column for m in self._mentions) > 1
+            return (self._sql if is_also_shown else self._take)(mention.column) + falling
+        if self._mentions and self._says(r"alphabetic\w*|ascending|descending"):
+            return self._sql(self._mentions[-1].column) + falling
+        top = re.search(r"\b(?:top|the) (\d+)\b", self._question, re.I)
+        for words, direction in ((_HIGH, " DESC"), (_LOW, "")):
+            if mention := self._following(rf"(?:with|has|have|having|had) the (?:{words})"):
+                return f"{self._take(mention.column)}{direction} LIMIT {top[1] if top else 1}"
+        return None
+
+    def _order_by_count(self) -> str | None:
+        for words, direction in ((_HIGH, " DESC"), (_LOW, "")):
+            if self._says(rf"(?:{words}) (?:common\w*|frequent\w*|popular|number of)|the most"):
+                return f"count(*){direction} LIMIT 1"
+        return None
+
+    def _totals(self) -> Iterator[str]:
+        for match in re.finditer(rf"\b(?:{_ANY_FUNCTION})\b(?! number)", self._question, re.I):
+            function = next(f for f in _FUNCTIONS if match[0].lower() in _FUNCTIONS[f].split("|"))
+            after = (m for m in self._mentions if 0 < m.start - match.end() < 40)
+            if mention := next((m for m in after if m.column.is_number), None):
+                yield f"{function}({self._take(mention.column)})"
+
+    def _labels(self) -> Sequence[Column]:
+        """What stands for a row, when the question names no column."""
+        columns = self._main.columns
+        return [c for c in columns if {"name", "title"} & set(words_of(c.name))][:1] or columns
+
+    def _says(self, pattern: str) -> bool:
+        return bool(re.search(rf"(?<!\w)(?:{pattern})(?!\w)", self._question, re.I))
+
+    def _following(self, pattern: str) -> Mention | None:
+        cue = re.compile(rf"\b(?:{pattern}) (?:the |their |its )?$", re.I)
+        return next((m for m in self._mentions if cue.search(self._question[: m.start])), None)
+
+    def _nearest(self, position: int, *, is_number: bool) -> Column | None:
+        fitting = [m for m in self._mentions if m.column.is_number == is_number]
+        nearest = min(fitting, key=lambda mention: abs(mention.end - position), default=None)
+        return nearest.column if nearest else None
+
+    def _take(self, column: Column) -> str:
+        self._taken.add(column)
+        return self._sql(column)
+
+    def _sql(self, column: Column) -> str:
+        self._used.add(column.table)
+        return f"{column.table}.{column.name}"
+
+
+def _joins(tables: Sequence[Table]) -> Iterator[tuple[str, str]]:
+    """Each table that one foreign key links with the first, and its JOIN clause."""
+    main = tables[0].name
+    for column in (column for table in tables for column in table.columns):
+        if column.references and (column.table == main) != (column.references[0] == main):
+            target, key = column.references
+            other = target if column.table == main else column.table
+            yield other, f"JOIN {other} ON {column.table}.{column.name} = {target}.{key}"

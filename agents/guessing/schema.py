@@ -1,0 +1,59 @@
+"""The schema and sampled rows, read back from the text that an agent is shown."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_NAME = r'"(?:[^"]|"")*"|[^\W\d]\w*'
+_HEADING = re.compile(rf"({_NAME})(?: \((?:\d+ rows?|view)\))?(?:: (.*))?")
+_DEFINITIONS = re.compile(r'(?:"(?:[^"]|"")*"|\([^()]*\)|[^,])+')
+_REFERENCE = re.compile(rf"REFERENCES ({_NAME})\(({_NAME})\)")
+_CELLS = re.compile(r"(?:^| \| )('(?:[^']|'')*'(?:\.\.\.)?|[^ ]*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """Names are as a query must write them, quoted where they need it."""
+
+    table: str
+    name: str
+    is_number: bool
+    references: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    name: str
+    columns: tuple[Column, ...]
+
+
+def read_tables(text: str) -> list[Table]:
+    """The tables of a prompt (a line each), or of DESCRIBE (a line a column). Names alone: none."""
+    tables: dict[str, list[str]] = {}
+    definitions: list[str] = []
+    for line in text.splitlines():
+        if line.startswith("  "):
+            definitions.append(line)
+        elif heading := _HEADING.fullmatch(line):
+            definitions = tables[heading[1]] = _DEFINITIONS.findall(heading[2] or "")
+    read = (Table(name, tuple(_columns(name, lines))) for name, lines in tables.items())
+    return [table for table in read if table.columns]
+
+
+def _columns(table: str, definitions: list[str]) -> Iterator[Column]:
+    for definition in map(str.strip, definitions):
+        name = re.match(_NAME, definition)
+        if name is None or definition.startswith(("PRIMARY KEY", "FOREIGN KEY")):
+            continue
+        rest = definition[name.end() :]
+        is_number = bool(re.match(r" \w*(INT|REAL|NUM|DEC|FLOAT|DOUBLE)", rest, re.I))
+        reference = _REFERENCE.search(rest)
+        yield Column(table, name[0], is_number, reference and (reference[1], reference[2]))
+
+
+def read_values(table: Table, sample: str) -> Iterator[tuple[str, Column]]:
+    """Each text in the rows that SAMPLE showed, with its column."""
+    for line in sample.splitlines()[1:]:
+        for column, cell in zip(table.columns, _CELLS.findall(line), strict=False):
+            if len(cell) > 2 and cell[0] == cell[-1] == "'":
+                yield cell[1:-1].replace("''", "'"), column
