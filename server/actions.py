@@ -3,8 +3,8 @@
 import re
 
 from sql_env.server.parsing.command import ActionType, Command
-from sql_env.server.parsing.replies import Reply, command_for
-from sql_env.server.parsing.sql_text import is_misspelt_sql, starts_sql
+from sql_env.server.parsing.replies import FENCE, Reply, command_for
+from sql_env.server.parsing.sql_text import find_end, is_misspelt_sql, starts_sql
 from sql_env.server.parsing.tables import asks_for_all, find_table, nearest_table
 
 __all__ = [
@@ -23,8 +23,7 @@ _KEYWORDS: tuple[tuple[ActionType, re.Pattern[str]], ...] = (
     ("sample", re.compile(r"\b(?:samples?|examples?|rows)\b", re.I)),
 )
 _WORDS = re.compile(r"[^\W\d_]")
-_EMPTY_COMMAND = re.compile(r"(?:\W|</?\w++>|query|answer|sql)*+", re.I)
-_FENCED = re.compile(r"\s*+```(?:[\w+-]*+[ \t\r]*+\n|(?i:sql(?:ite)?)\s)?(.*)", re.DOTALL)
+_EMPTY_COMMAND = re.compile(r"(?:</?\w++>|\W|query|answer|sql)*+", re.I)
 
 
 def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
@@ -40,14 +39,16 @@ def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
         return Command("query", prose)
     if not _WORDS.search(prose) or _EMPTY_COMMAND.fullmatch(prose):
         return None
-    action_type = next((name for name, keywords in _KEYWORDS if keywords.search(prose)), "query")
-    return Command(action_type, prose, plain=True)
+    for action_type, keywords in _KEYWORDS:
+        if keywords.search(prose):
+            return Command(action_type, prose, plain=True)
+    return Command("query", prose, plain=True)
 
 
 def typed_command(action_type: ActionType, text: str) -> Command:
     """The command of an action whose type is given. Only a fence around `text` is taken off."""
-    if fenced := _FENCED.match(text):
-        text = fenced[1].rstrip().removesuffix("```").strip()
+    if fence := FENCE.match(text, len(text) - len(text.lstrip())):
+        text = text[fence.end() : find_end(text, fence.end(), "```")[0]].strip()
     return command_for(action_type, text)
 
 

@@ -1,6 +1,7 @@
 """Turns plain language into SQL, or into a table's name, with any OpenAI-compatible model."""
 
 import json
+import re
 import time
 from collections.abc import Sequence
 
@@ -58,7 +59,7 @@ class Translator:
         """The one of `tables` that the request means, if the model names one."""
         reply = self._ask(_PICK_TABLE.format(tables="\n".join(tables)), request)
         choice = reply.rpartition("</think>")[2].strip()
-        if "<think>" in choice or choice.upper().split()[:1] in (["NONE"], ["NONE."], ["NONE,"]):
+        if "<think>" in choice or re.match(r"\W*none\b", choice, re.IGNORECASE):
             return None
         return find_table(choice, tables)
 

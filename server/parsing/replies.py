@@ -5,7 +5,6 @@ tag, fence or verb inside one of its strings opens nothing.
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -23,18 +22,23 @@ from sql_env.server.parsing.sql_text import (
 _THINK = r"<think(?:ing)?>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis"
 _END_THINK = r"</think(?:ing)?>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>"
 _END_OF_REASONING = re.compile(_END_THINK, re.IGNORECASE)
+_LINE_START = r"(?:^|(?<=think>)|(?<=thinking>)|(?<=THINK\])|(?<=\|>))"
+_VERB = "(?ai:describe|sample|query|answer)"
+_LANGUAGE = rf"(?!(?i:select|with|{_VERB})\b)[\w+-]++(?=[ \t\r]*+\n)|(?i:sql(?:ite)?)\b"
+FENCE = re.compile(rf"(?P<fence>```++)(?P<language>{_LANGUAGE})?")
 
 _OPENER = re.compile(
     rf"""(?P<think>(?i:{_THINK})) | (?P<end_think>(?i:{_END_THINK}))
-      | <(?P<tag>(?i:sql|solution|answer|tool_call))>
-      | (?P<fence>```++)(?:(?P<language>(?!(?i:select|with|describe|sample|query|answer)\b)
-            [\w+-]++(?=[ \t\r]*+\n)|(?i:sql(?:ite)?)\b))?
+      | <(?P<tag>(?ai:sql|solution|answer|tool_call))>
+      | {FENCE.pattern}
       | (?P<json>\{{\s*+")
-      | ^[ \t>\#*_`-]{{0,12}}+ (?:\d\.[ ][*`]*+)? (?i:final[ ])?
-        (?P<verb>(?i:describe|sample|query|answer))(?![^\W_]|_++[^\W_])
+      | {_LINE_START} (?:
+            [ \t>\#*_`-]{{0,12}}+ (?:\d\.[ ][*`]*+)? (?i:final[ ])?
+            (?P<verb>{_VERB}) (?!_*+[^\W_])
+          | [ \t]*+ (?P<line>) (?=--[^-]|/\*|\(|[A-Za-z])
+        )
       | \b(?P<inline_verb>DESCRIBE|SAMPLE|QUERY|ANSWER)\b
-      | ^[ \t]*+(?P<line>)(?=--[^-]|/\*|\(|[A-Za-z])
-      | (?P<inline>)(?:(?<=:[ ])|(?<=[`>])|(?=\bSELECT\b|\bWITH\b))(?=(?i:select|with)\b)
+      | (?:(?<=:[ ])|(?<=[`>])|\b(?=SELECT|WITH)) (?P<inline>) (?=(?i:select|with)\b)
     """,
     re.VERBOSE | re.MULTILINE,
 )
@@ -42,6 +46,7 @@ _AFTER_VERB = re.compile(r"(?:\*\*|__|`(?=[:\s]))?[ ]?(?P<colon>:)?(?:\*\*|__)?[
 _SPACE = re.compile(r"\s*+")
 _REST_OF_LINE = re.compile(r"[^\n<]*+")
 _TABLE_NAME = re.compile(r"""[\w.$*-]*+|"[^"]*+"|'[^']*+'|`[^`]*+`|\[[^\]]*+\]""")
+_NAME_ON_NEXT_LINE = re.compile(r"\r?\n(\w++)[ ;\r]*+$", re.MULTILINE)
 _CALLED = re.compile(r"""\(\s*+(?:\w++\s*+=\s*+)?(["']?)(.*)\1\s*+\)\s*+""", re.DOTALL)
 _SELECTS_SOMETHING = re.compile(r"(?i:\bfrom\b)|\A\w++\s++(?:[\d'(]|\w++\()")
 
@@ -49,8 +54,10 @@ _SELECTS_SOMETHING = re.compile(r"(?i:\bfrom\b)|\A\w++\s++(?:[\d'(]|\w++\()")
 _MAX_DEPTH = 3
 # Each failed attempt at JSON costs the length of the text.
 _MAX_JSON_ATTEMPTS = 8
-# A reply with more openers than this has lost its way, and reading on would only stall the server.
-_MAX_OPENERS = 2000
+# A reply with more than this outside its reasoning is stuck in a loop, and is read no further.
+_MAX_OPENERS = 5000
+_MAX_COMMANDS = 100
+_MAX_LINE = 1000
 
 
 class Form(IntEnum):
@@ -88,9 +95,7 @@ class Reply:
         self._prose_start = 0
         # A verb such as "ANSWER:" also governs SQL that comes after some more words.
         self._announced: ActionType | None = None
-        if thinking:
-            self._skip_reasoning(0, 0)
-        self._read()
+        self._read(self._skip_reasoning(0, 0) if thinking else 0)
 
     @property
     def prose(self) -> str:
@@ -105,37 +110,28 @@ class Reply:
         alike = [found for found in self._found if found.form == form]
         return alike[-1] if form == Form.FENCED else alike[0]
 
-    def _read(self) -> None:
-        position = 0
+    def _read(self, position: int) -> None:
+        openers = _OPENER.finditer(self._text, position)
         for _ in range(_MAX_OPENERS):
-            if self._prose_start == len(self._text):
-                return
-            if position < self._prose_start:
-                # What follows reasoning starts a line, whatever precedes it.
-                self._text = self._text[self._prose_start :]
-                position = self._prose_start = 0
-            opener = next(self._openers(position), None)
+            opener = next(openers, None)
             if opener is None:
                 return
-            position = self._open(opener)
-        self._prose, self._prose_start, self._found = [], len(self._text), []
-
-    def _openers(self, position: int) -> Iterator[re.Match[str]]:
-        for match in _OPENER.finditer(self._text, position):
-            if match["line"] is None or starts_sql(self._text, match.end(), glance=True):
-                yield match
+            if (position := self._open(opener)) > opener.end():
+                openers = _OPENER.finditer(self._text, position)
+            if len(self._found) > _MAX_COMMANDS:
+                break
+        # All that may yet prove to have been reasoning.
+        if ends := [end.end() for end in _END_OF_REASONING.finditer(self._text, position)]:
+            self._read(self._forget(ends[-1]))
 
     def _open(self, opener: re.Match[str]) -> int:
         """Read what `opener` opens, and return where to go on."""
         if opener["think"]:
-            self._skip_reasoning(*opener.span())
-            return opener.start()
+            return self._skip_reasoning(*opener.span())
         if opener["end_think"]:  # The prompt opened it, so all so far was reasoning.
-            self._found, self._prose, self._announced = [], [], None
-            self._prose_start = opener.end()
-            return opener.start()
-        if opener["tag"]:
-            return self._tag(opener["tag"].lower(), opener.end())
+            return self._forget(opener.end())
+        if tag := (opener["tag"] or "").lower():
+            return self._tool_call(opener) if tag == "tool_call" else self._tag(tag, opener.end())
         if opener["fence"]:
             return self._fence(opener)
         if opener["json"]:
@@ -144,14 +140,20 @@ class Reply:
             return self._verb(opener)
         return self._bare_sql(opener)
 
-    def _skip_reasoning(self, start: int, inside: int) -> None:
+    def _skip_reasoning(self, start: int, inside: int) -> int:
         end = _END_OF_REASONING.search(self._text, inside)
+        return self._not_prose(start, end.end() if end else len(self._text))
+
+    def _not_prose(self, start: int, end: int) -> int:
         self._prose.append(self._text[self._prose_start : start])
-        self._prose_start = end.end() if end else len(self._text)
+        self._prose_start = end
+        return end
+
+    def _forget(self, end: int) -> int:
+        self._found, self._prose, self._announced, self._prose_start = [], [], None, end
+        return end
 
     def _tag(self, tag: str, start: int) -> int:
-        if tag == "tool_call":
-            return self._tool_call(start)
         end, after = find_end(self._text, start, rf"(?i:</?{tag}>|</think>)")
         if self._text[end:after].lower() not in (f"</{tag}>", ""):
             return end  # Prose that only mentions the tag.
@@ -164,14 +166,14 @@ class Reply:
             self._add(Form.IN_PROSE if command.plain else Form.EXPLICIT, command, governed=True)
         return after
 
-    def _tool_call(self, start: int) -> int:
-        start = self._skip_space(start)
-        if self._text.startswith(("{", "[", "```"), start):
-            self._prose, self._prose_start = [], 0
-            return start
+    def _tool_call(self, opener: re.Match[str]) -> int:
+        start = self._skip_space(opener.end())
+        if (end := self._json(start)) > start:
+            return end
+        # What is left is XML, or broken JSON whose pieces must not pass for a command.
         end, after = find_end(self._text, start, "</tool_call>")
         self._add_call(tool_calls.read_xml(self._text[start:end]))
-        return after
+        return self._not_prose(opener.start(), after)
 
     def _fence(self, opener: re.Match[str]) -> int:
         end, after = find_end(self._text, opener.end(), "```++|(?=</think>)")
@@ -187,14 +189,14 @@ class Reply:
     def _json(self, start: int) -> int:
         self._json_attempts += 1
         if self._json_attempts > _MAX_JSON_ATTEMPTS:
-            return start + 1
+            return start
         call, end = tool_calls.read_json(self._text, start)
         self._add_call(call)
-        return end
+        return self._not_prose(start, end) if end > start else start
 
     def _verb(self, opener: re.Match[str]) -> int:
         verb = opener["verb"] or opener["inline_verb"]
-        action_type = ACTION_TYPES[verb.casefold()]
+        action_type = ACTION_TYPES[verb.lower()]
         after = _AFTER_VERB.match(self._text, opener.end())
         assert after is not None
         start = after.end()
@@ -204,12 +206,12 @@ class Reply:
         deliberate = bool(opener["verb"] and (verb.isupper() or after["colon"]))
 
         if self._text.startswith("(", opener.end()):
-            line = self._line(start)
-            if called := _CALLED.fullmatch(line[:4000]):
+            line = self._text[start : start + _MAX_LINE].partition("\n")[0]
+            if called := _CALLED.fullmatch(line):
                 self._add_call((action_type, called[2]))
                 return start + len(line)
         if action_type in ("describe", "sample"):
-            return self._table(action_type, start, mark, bool(opener["verb"]), deliberate)
+            return self._table(opener, start, mark)
 
         start = self._skip_space(start)
         if self._text.startswith(("```", "<sql>"), start):
@@ -217,26 +219,26 @@ class Reply:
             return start
         if not mark and self._text.startswith("`", start):
             mark, start = "`", start + 1
-        if starts_sql(self._text, start, glance=True) or (
-            deliberate and not is_plain(self._text[start : start + 400])
-        ):
+        line = self._line(start).strip()
+        if starts_sql(self._text, start, glance=True) or (deliberate and not is_plain(line)):
             sql, end = self._sql(start, mark)
             if sql:
                 sure = starts_sql(sql) or is_misspelt_sql(sql)
                 self._add(Form.EXPLICIT if sure else Form.IN_PROSE, Command(action_type, sql))
             return end
         if deliberate:
-            self._add(Form.IN_PROSE, command_for(action_type, self._line(start).strip()))
+            self._add(Form.IN_PROSE, command_for(action_type, line))
             self._announced = action_type
         return start
 
-    def _table(
-        self, action_type: ActionType, start: int, mark: str, opens_line: bool, deliberate: bool
-    ) -> int:
+    def _table(self, opener: re.Match[str], start: int, mark: str) -> int:
+        verb = opener["verb"] or opener["inline_verb"]
+        if verb.isupper() and (name := _NAME_ON_NEXT_LINE.match(self._text, start)):
+            start = name.start(1)
         line = self._line(start)
         text = line.partition(mark)[0] if mark else line
-        command = command_for(action_type, text.strip().removesuffix("."))
-        if opens_line and (command.argument or deliberate) and not command.plain:
+        command = command_for(ACTION_TYPES[verb.lower()], text.strip().removesuffix("."))
+        if opener["verb"] and (verb.isupper() or (command.argument and not command.plain)):
             self._add(Form.EXPLICIT, command)
             return start + len(line)
         self._add(Form.IN_PROSE, command)
@@ -245,14 +247,14 @@ class Reply:
     def _bare_sql(self, opener: re.Match[str]) -> int:
         start = opener.end()
         inline = opener["inline"] is not None
-        if inline and not starts_sql(self._text, start, glance=True):
-            return start + 1
+        if not starts_sql(self._text, start, glance=start > 0):
+            return start
         sql, end = self._sql(start, "`" if self._text[start - 1 : start] == "`" else "")
         if not inline:
             self._add(Form.BARE, Command("query", sql), governed=True)
         elif _SELECTS_SOMETHING.search(sql):
             self._add(Form.IN_PROSE, Command("query", sql.removesuffix(".")), governed=True)
-        return max(end, start + 1)
+        return end
 
     def _sql(self, start: int, mark: str) -> tuple[str, int]:
         """The SQL at `start`, up to `mark` if one was opened, and where it ends."""
@@ -280,7 +282,7 @@ class Reply:
             self._add(Form.EXPLICIT, command_for(action_type, argument))
 
     def _line(self, start: int) -> str:
-        line = _REST_OF_LINE.match(self._text, start, start + 4000)
+        line = _REST_OF_LINE.match(self._text, start, start + _MAX_LINE)
         return line[0] if line else ""
 
     def _skip_space(self, start: int) -> int:

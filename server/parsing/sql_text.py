@@ -50,7 +50,7 @@ _REQUEST = re.compile(
 
 def starts_sql(text: str, start: int = 0, *, glance: bool = False) -> bool:
     """Whether a statement begins at `start`. A `glance` gives up on very long comments."""
-    comments = _COMMENTS.match(text, start, start + 4 * _GLANCE if glance else len(text))
+    comments = _COMMENTS.match(text, start, start + _GLANCE if glance else len(text))
     assert comments is not None
     head = text[comments.end() : comments.end() + _GLANCE]
     if not _STATEMENT.match(head):
@@ -63,7 +63,7 @@ def starts_sql(text: str, start: int = 0, *, glance: bool = False) -> bool:
 
 def is_misspelt_sql(text: str) -> bool:
     first, *rest = text[:_GLANCE].lower().split(maxsplit=1) or [""]
-    close = SequenceMatcher(None, first, "select").ratio() >= 0.8
+    close = len(first) < 9 and 0.8 <= SequenceMatcher(None, first, "select").ratio() < 1
     return close and bool(rest) and not _ENGLISH.search(_QUOTED.sub("0", text[:_GLANCE]))
 
 
@@ -77,13 +77,11 @@ def is_plain(text: str) -> bool:
     if is_misspelt_sql(head):
         return False
     words = _QUOTED.sub("0", head)
-    if _SQL_SIGNS.search(words) and _SQL_CLAUSES.search(words) and not _ENGLISH.search(words):
-        return False
-    if _REQUEST.match(words) and not words.isupper():
-        return len(words.split()) > 1
     if _ENGLISH.search(words) or words.rstrip().endswith("?"):
         return True
-    return len(words.split()) > 2 and not _SQL_CLAUSES.search(words)
+    if _REQUEST.match(words) and not words.isupper():
+        return len(words.split()) > 1 and "*" not in words
+    return len(words.split()) > 2 and not _SQL_CLAUSES.search(words) and "(" not in words
 
 
 _LITERALS = r"""
@@ -105,7 +103,7 @@ _PROSE_PARAGRAPH = rf"(?!{_KEYWORD})[A-Z][a-z]++,?[ ](?!{_KEYWORD})[a-z]++[ ][a-
 _MARKUP = r"```|(?i:</?(?:think|thinking|sql|solution|answer|tool_call)>)|<\|\w++\|>"
 _NEXT_VERB = r"[*`]*+(?:QUERY|ANSWER)[*:\s]++(?=```|`?(?i:select|with)\b)"
 OPEN_ENDED = rf"""
-    {_MARKUP} | ; | (?<=[.:!\n])[ ]*+{_NEXT_VERB} | \n[ \t]*+(?:{_PROSE_LINE})
+    {_MARKUP} | ; | [.:!\n][ ]*+{_NEXT_VERB} | \n[ \t]*+(?:{_PROSE_LINE})
   | \n[ \t\r]*+\n(?:{_PROSE_PARAGRAPH})
 """
 """What ends SQL that no fence or tag encloses."""
@@ -113,12 +111,18 @@ OPEN_ENDED = rf"""
 
 @cache
 def _scanner(stop: str) -> re.Pattern[str]:
-    comment = rf"--(?:(?!(?:{_MARKUP})[ \t\r]*+(?:\n|\Z))[^\n])*+"
-    return re.compile(rf"(?P<stop>{stop}) | {_LITERALS} | {comment}", re.VERBOSE | re.DOTALL)
+    comment = rf"--(?:(?!</(?:sql|solution|answer)>|(?:{_MARKUP})[ \t\r]*+(?:\n|\Z))[^\n])*+"
+    # Every alternative starts with one of these marks, and testing that first is much faster.
+    marks = r"""(?=[-`<;*.:!'"\[/\n])"""
+    pattern = rf"{marks} (?: (?P<stop>{stop}) | {_LITERALS} | {comment} )"
+    return re.compile(pattern, re.VERBOSE | re.DOTALL)
 
 
 def find_end(text: str, start: int, stop: str) -> tuple[int, int]:
-    """The span of the first `stop` outside strings and comments, or else the end of the text."""
+    """The span of the first `stop` outside strings and comments, or else the end of the text.
+
+    `stop` is a verbose pattern that starts with punctuation or a newline.
+    """
     for match in _scanner(stop).finditer(text, start):
         if match["stop"] is None:
             continue

@@ -78,7 +78,9 @@ def _is_whole_name(words: list[str], start: int, end: int) -> bool:
     if after and not _is_filler(after):
         beyond = words[end + 1].casefold() if end + 1 < len(words) else "table"
         return beyond != "table"
-    return not before or _is_filler(before) or (start > 1 and after != "table")
+    if before and not _is_filler(before):
+        return start > 1 and words[start - 2].casefold() != "the" and after != "table"
+    return True
 
 
 def _is_filler(word: str) -> bool:

@@ -4,6 +4,7 @@ import json
 import re
 
 from sql_env.server.parsing.command import ACTION_TYPES, ActionType
+from sql_env.server.parsing.sql_text import starts_sql
 
 _NAME_KEYS = ("name", "action_type", "action", "tool", "tool_name", "function", "type")
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input", "action_input")
@@ -21,12 +22,12 @@ Call = tuple[ActionType, str]
 
 
 def read_json(text: str, start: int) -> tuple[Call | None, int]:
-    """The call in the JSON at `start`, if it is one, and where to read on."""
+    """The call in the JSON at `start`, if it is one, and where any valid JSON ends."""
     try:
         value, end = _DECODER.raw_decode(text, start)
         call = _call(value)
     except (ValueError, RecursionError):
-        return None, start + 1
+        return None, start
     # JSON can spell half a character, which neither SQLite nor a response can carry.
     return (None if call and _SURROGATE.search(call[1]) else call), end
 
@@ -50,6 +51,8 @@ def _call(value: object) -> Call | None:
             return _call(value[key])
     for key in _NAME_KEYS:
         if isinstance(name := value.get(key), str):
+            if starts_sql(name):  # As in the server's own shorthand, {"action": "SELECT ..."}.
+                return "query", name
             rest = {other: item for other, item in value.items() if other != key}
             return _named(name, _text(next((rest[k] for k in _ARGUMENTS_KEYS if k in rest), rest)))
     for key in ("sql", *ACTION_TYPES):
