@@ -27,7 +27,10 @@ _BYTE_SPELLING = {byte: 256 + n for n, byte in enumerate([*range(33), 127])}
 
 
 class BackendCodec:
-    """Never uses the batch methods: they start a thread pool, which a later fork breaks."""
+    """Remembers whole texts and, where the cut provably changes no id, their lines and words.
+
+    It never uses the backend's batch methods: they start a thread pool, which a later fork breaks.
+    """
 
     def __init__(self, backend: Tokenizer) -> None:
         config = json.loads(backend.to_str())
@@ -52,6 +55,10 @@ class BackendCodec:
         self._words = Memo(self._encode_word, _MEMO_BYTES)
         self._lines = Memo(self._encode_line, _MEMO_BYTES)
         self._texts = Memo(self._encode_text, _MEMO_BYTES)
+
+    def __reduce__(self) -> tuple[type["BackendCodec"], tuple[Tokenizer]]:
+        # A pickled backend forgets `encode_special_tokens`, so a copy is set up afresh.
+        return BackendCodec, (self._backend,)
 
     def encode(self, text: str) -> Packed:
         return self._texts[text]

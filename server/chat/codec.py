@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NewType, Protocol
 
 Packed = NewType("Packed", bytes)
@@ -25,7 +25,7 @@ def unpack(packed: Packed) -> "array[int]":
 
 class Codec(Protocol):
     vocab_size: int
-    controls: Mapping[int, str]
+    controls: dict[int, str]
     """The tokens that only a template or a model may write, each with its spelling."""
 
     def encode(self, text: str) -> Packed:

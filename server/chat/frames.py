@@ -31,12 +31,14 @@ class Frame:
         return join(parts)
 
 
-def compile_frame(text: str, codec: Codec, tokenize: Tokenize, *, first: bool = False) -> Frame:
-    """Compile the text that begins a transcript, if `first`, or else one that continues it."""
+def compile_frame(text: str, codec: Codec, tokenize: Tokenize, *, after: int | None) -> Frame:
+    """Compile text that follows the token `after`, or with `None` begins a transcript."""
+    control_before = "" if after is None else codec.controls.get(after, "")
+    runs = list(_runs(control_before + text, codec, tokenize))[bool(control_before) :]
     fixed: list[list[Packed]] = [[]]
     gaps = []
-    for n, (run, ids, control) in enumerate(_runs(text, codec, tokenize)):
-        if first or n > 0:
+    for n, (run, ids, control) in enumerate(runs):
+        if n > 0 or after is None or control_before:  # Else it goes on in mid-text.
             run = _as_tokenized(run, ids, codec)
         if PLACEHOLDER.search(run):
             gaps.append(tuple(filter(None, PLACEHOLDER.split(run))))

@@ -2,12 +2,17 @@
 
 import hashlib
 import json
+import os
+import pickle
 import re
+import subprocess
+import sys
 import threading
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +23,13 @@ from sql_env.server.chat.template import probe
 from sql_env.server.chat.transcript import Chat
 
 # Some templates print today's date, and an episode must not depend on when it is played.
+# transformers passes only data to a template, so its clock is shadowed by a macro.
 _TODAY = datetime(2025, 1, 1)
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format | replace('%-d', '1') | replace('%-m', '1')"
+    + "".join(f" | replace('%{code}', '{_TODAY:%{code}}')" for code in "YymdbBaAjHIMSpzZ")
+    + " }}{% endmacro %}\n"
+)
 _SPELLING_TEST = "SELECT Name,\n  x_1 FROM t WHERE a <> 'b' | 20"
 
 _loading = threading.Lock()
@@ -61,14 +72,50 @@ def _built_in() -> Chat:
 
 def _named(name: str) -> Chat:
     if name not in _by_name:
-        from transformers import AutoTokenizer  # Seconds to import, so only when it is needed.
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # The hub, the disk and each file format raise their own.
-            raise TokenizerError(f"Cannot load the tokenizer {name!r}: {error}") from error
-        _by_name[name] = _adapt(tokenizer, name)
+        source = os.path.expanduser(name)
+        if (os.path.isabs(source) or source.startswith(".")) and not os.path.isdir(source):
+            raise TokenizerError(f"Cannot load the tokenizer {name!r}: there is no such folder.")
+        _by_name[name] = _load(source) if "transformers" in sys.modules else _load_in_child(source)
     return _by_name[name]
+
+
+def _load(name: str) -> Chat:
+    from transformers import AutoTokenizer  # Seconds to import, so only when it is needed.
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The hub, the disk and each file format raise their own.
+        raise TokenizerError(f"Cannot load the tokenizer {name!r}: {error}") from error
+    return _adapt(tokenizer, name)
+
+
+def _load_in_child(name: str) -> Chat:
+    """A `Chat` needs transformers only to be built, and transformers imports torch wherever that
+    is installed. Left in the server, the two would hold over 600 MB."""
+    with TemporaryDirectory() as folder:
+        outcome = Path(folder, "chat.pickle")
+        code = f"import sys, {__name__} as module; module._save(*sys.argv[1:])"
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", code, name, outcome],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        if child.returncode:
+            last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            cause = last_words or f"the loader exited with status {child.returncode}"
+            raise TokenizerError(f"Cannot load the tokenizer {name!r}: {cause}")
+        loaded: Chat | TokenizerError = pickle.loads(outcome.read_bytes())
+    if isinstance(loaded, TokenizerError):
+        raise loaded
+    return loaded
+
+
+def _save(name: str, path: str) -> None:
+    try:
+        Path(path).write_bytes(pickle.dumps(_load(name)))
+    except TokenizerError as error:
+        Path(path).write_bytes(pickle.dumps(error))
 
 
 def _given(tokenizer: Any) -> Chat:
@@ -88,7 +135,10 @@ def _given(tokenizer: Any) -> Chat:
 def _adapt(tokenizer: Any, name: str) -> Chat:
     def render(messages: list[dict[str, Any]], prompt: bool) -> str:
         text: str = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
+            messages,
+            chat_template=_FIXED_CLOCK + tokenizer.get_chat_template(),
+            add_generation_prompt=prompt,
+            tokenize=False,
         )
         return text
 

@@ -43,11 +43,14 @@ class Chat:
         self.opens_thinking = template.opens_thinking
         self._codec = codec
         self._trims = template.trims
-        self._opening = compile_frame(template.opening, codec, tokenize, first=True)
-        self._reply = compile_frame(template.reply, codec, tokenize)
-        self._turn = compile_frame(template.turn, codec, tokenize)
-        self._final_turn = compile_frame(template.final_turn, codec, tokenize)
-        self._closing = compile_frame(template.closing, codec, tokenize)
+        self._opening = compile_frame(template.opening, codec, tokenize, after=None)
+        prompt_end = unpack(self._opening.fill(codec, {}))[-1]
+        self._reply = compile_frame(template.reply, codec, tokenize, after=prompt_end)
+        reply_end = unpack(codec.encode(REPLY))[-1]
+        self._turn, self._final_turn, self._closing = (
+            compile_frame(text, codec, tokenize, after=reply_end)
+            for text in (template.turn, template.final_turn, template.closing)
+        )
         # Some templates close the last reply with another token than the earlier ones.
         self._endings = [self._ending(self._turn), self._ending(self._closing)]
         self._closers = {ending[0] for ending in self._endings if ending}
