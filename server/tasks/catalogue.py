@@ -190,7 +190,10 @@ def _require_same_file(first: TaskFile, second: TaskFile) -> None:
 def _require_a_database(path: Path, entries: _Entries) -> None:
     first = entries[0]
     if isinstance(first, SkippedTask) and not _usable(entries):
-        raise DataError(f"No task in {path} has its database. {_why_skipped(first)}")
+        raise DataError(
+            f"No task in {path} has its database. {_why_skipped(first)}. Databases belong beside "
+            "the file, or in a folder there such as database/ or dev_databases/"
+        )
 
 
 def _warn_of_skips(entries: Mapping[str, _Entries]) -> None:

@@ -39,7 +39,10 @@ def detect_encoding(path: Path, stated: str | None = None) -> str:
             raise DataError(f"{path} is not a text file: it is {what}")
     declared = stated or _declared_encoding(start)
     encoding = declared or "utf-8"
-    line = _first_bad_line(path, encoding)
+    try:
+        line = _first_bad_line(path, encoding)
+    except UnicodeError:  # UTF-16 was stated, and the file lacks its mark.
+        line = 1
     if line is None:
         return encoding
     if declared:
@@ -72,7 +75,7 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
 
 
 # No text file holds NUL, so it can stand for whatever else does not belong in one.
-codecs.register_error("sql_env.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("sql_env.nul", lambda error: ("\0", error.end))
 
 
 def _accept_as_windows_text(path: Path) -> None:

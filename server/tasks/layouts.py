@@ -85,8 +85,8 @@ def _as_benchmark(path: Path) -> TaskFile | None:
         databases = folder / f"{bird[1].removeprefix('mini_')}_databases"
         if databases.is_dir():
             # Unzipping train_databases.zip by a double click nests the folder in itself.
-            folders = (databases, databases / databases.name, folder)
-            return TaskFile(f"bird-{bird[1].replace('_', '-')}", path, folders, benchmark=True)
+            places = (databases, databases / databases.name, folder)
+            return TaskFile(f"bird-{bird[1].replace('_', '-')}", path, places, benchmark=True)
         if databases.with_suffix(".zip").is_file():
             raise DataError(f"{databases}.zip holds BIRD's databases. Unpack it where it is")
     if split := SPIDER_SPLITS.get(path.name):

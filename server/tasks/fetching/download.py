@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -14,6 +15,8 @@ OnBytes = Callable[[int, int | None], None]
 _PAUSES = (0.0, 0.5, 2.0)
 """Seconds before each attempt. One that gains bytes starts the count again."""
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TIMEOUT = httpx.Timeout(60, connect=10)
+_trust = cache(httpx.create_ssl_context)  # Loading the certificates takes longer than a retry.
 
 
 class _Interrupted(Exception):
@@ -45,8 +48,9 @@ def shown(url: str) -> str:
 def _attempt(url: str, part: Path, max_bytes: int, on_bytes: OnBytes) -> None:
     have = _size(part)
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
-    timeout = httpx.Timeout(60, connect=10)
-    with httpx.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as reply:
+    with httpx.stream(
+        "GET", url, headers=headers, timeout=_TIMEOUT, verify=_trust(), follow_redirects=True
+    ) as reply:
         content_range = reply.headers.get("Content-Range", "")
         if reply.status_code == 416 and content_range == f"bytes */{have}":
             return

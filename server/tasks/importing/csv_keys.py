@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sql_env.server.sql.connection import quote
-from sql_env.server.tasks.importing.snapshot import ForeignKey, Table
+from sql_env.server.sql.schema import ForeignKey
+from sql_env.server.tasks.importing.snapshot import Table
 
 
 def with_keys(connection: sqlite3.Connection, tables: Sequence[Table]) -> list[Table]:

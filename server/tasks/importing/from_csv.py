@@ -1,11 +1,11 @@
 """CSV files to tables. Each file is read twice: once to learn its types, once for its rows."""
 
-import codecs
 import logging
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from sql_env.errors import DataError, UsageError
@@ -52,9 +52,14 @@ class CsvOptions:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise UsageError(f"--delimiter takes one character or `tab`, not {self.delimiter!r}")
         try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+            "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"--encoding does not know {self.encoding!r}") from None
+        for pattern in self.date_formats:
+            try:
+                datetime.strptime(datetime.now(UTC).strftime(pattern), pattern)
+            except (ValueError, re.error):
+                raise UsageError(f"--date-format {pattern!r} is no format like %d/%m/%Y") from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,10 +16,10 @@ from sqlalchemy.types import TypeEngine
 
 from sql_env.errors import DataError, UsageError
 from sql_env.server.sql.connection import connect
+from sql_env.server.sql.schema import ForeignKey
 from sql_env.server.tasks.databases import check_is_sqlite
 from sql_env.server.tasks.importing.snapshot import (
     Column,
-    ForeignKey,
     OnRows,
     Table,
     batch_rows,
@@ -47,12 +47,21 @@ def import_sqlite(
     path: Path, snapshot: sqlite3.Connection, selection: Selection, on_rows: OnRows
 ) -> None:
     check_is_sqlite(path)
-    with closing(connect(path)) as source:
+    with closing(_open_sqlite(path)) as source:
         if selection == Selection():
             source.backup(snapshot)  # Page by page, so views and collations come along.
         else:
             engine = sa.create_engine("sqlite://", creator=lambda: source, poolclass=sa.NullPool)
             _import(engine, snapshot, selection, on_rows)
+
+
+def _open_sqlite(path: Path) -> sqlite3.Connection:
+    with path.open("rb") as file:
+        in_wal_mode = file.read(19)[18:] == b"\x02"
+    if in_wal_mode:
+        return connect(path)
+    # `connect` takes no lock on such a file, and a writer could change it halfway through.
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
 
 
 def import_url(

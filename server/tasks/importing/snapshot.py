@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from sql_env.errors import DataError, UsageError
 from sql_env.server.sql.connection import quote
+from sql_env.server.sql.schema import ForeignKey
 
 Value = int | float | str | bytes | None
 OnRows = Callable[[str, int], None]
@@ -25,13 +26,6 @@ class Column:
     name: str
     type: str
     nullable: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class ForeignKey:
-    columns: tuple[str, ...]
-    parent: str
-    parent_columns: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +53,7 @@ def new_snapshot(out: Path, *, force: bool = False) -> Iterator[sqlite3.Connecti
                 connection.commit()
                 connection.execute("PRAGMA journal_mode = DELETE")  # A copy may have been in WAL.
         except sqlite3.Error as error:
-            raise DataError(f"{out} could not be written: {error}") from error
+            raise DataError(f"{out} could not be made: {error}") from error
         _check_destination(out, force)
         draft.replace(out)
 
@@ -85,7 +79,7 @@ def create_table(connection: sqlite3.Connection, table: Table, schema: str = "ma
     parts += [f"UNIQUE ({_listed(columns)})" for columns in table.unique]
     parts += [
         f"FOREIGN KEY ({_listed(key.columns)}) "
-        f"REFERENCES {quote(key.parent)} ({_listed(key.parent_columns)})"
+        f"REFERENCES {quote(key.table)} ({_listed(key.referred)})"
         for key in table.foreign_keys
     ]
     body = ",\n  ".join(parts)

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mssql, postgresql
+from sqlalchemy.dialects import mssql, mysql, postgresql
 from sqlalchemy.types import TypeEngine
 
 from sql_env.server.tasks.importing.snapshot import Value
@@ -17,13 +17,13 @@ logger = logging.getLogger(__name__)
 
 _SQLITE_TYPES: tuple[tuple[Any, str], ...] = (
     (sa.Boolean, "BOOLEAN"),
-    (sa.Integer, "INTEGER"),
+    ((sa.Integer, mysql.YEAR), "INTEGER"),
     # Not NUMERIC, which would store 10.00 as an integer, and then divide it as one.
     ((sa.Float, sa.Numeric, postgresql.MONEY, mssql.MONEY, mssql.SMALLMONEY), "REAL"),
     (sa.DateTime, "DATETIME"),
     (sa.Date, "DATE"),
     (sa.Time, "TIME"),
-    ((sa.LargeBinary, sa.BINARY, sa.VARBINARY), "BLOB"),
+    ((sa.LargeBinary, sa.BINARY, sa.VARBINARY, mysql.BIT), "BLOB"),
 )
 
 

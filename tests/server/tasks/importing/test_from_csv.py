@@ -12,8 +12,8 @@ from sql_env.server.tasks.importing.from_csv import CsvOptions
 
 @pytest.fixture
 def from_text(tmp_path, snapshot):
-    def load(text, encoding="utf-8", **options):
-        (tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    def load(text, saved_as="utf-8", **options):
+        (tmp_path / "t.csv").write_bytes(text.encode(saved_as))
         return snapshot(tmp_path / "t.csv", csv_options=CsvOptions(**options), force=True)
 
     return load
@@ -78,6 +78,15 @@ def test_options_settle_what_is_unclear(column, from_text):
     assert column(["1.10"], text_columns=("T.v",)) == ("TEXT", ["1.10"])
     with pytest.raises(UsageError, match="'w', which no file has"):
         column(["1"], text_columns=("w",))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"delimiter": "ab"}, {"encoding": "hex"}, {"encoding": "utf-16"}, {"date_formats": ("%d%d",)}],
+)
+def test_an_option_that_cannot_work_is_refused(from_text, options):
+    with pytest.raises((UsageError, DataError), match=r"^--|not valid UTF-16"):
+        from_text("a\n1\n", **options)
 
 
 def test_another_encoding_is_refused_until_it_is_named(tmp_path, from_text, snapshot):

@@ -184,3 +184,8 @@ def test_a_failure_names_its_cause_and_not_the_password(snapshot, url, tmp_path,
 def test_an_empty_schema_names_the_others(snapshot, url):
     with pytest.raises(DataError, match=r"typo has no tables.*public"):
         snapshot(url, selection=Selection(schema="typo"))
+
+
+def test_the_password_may_come_from_the_environment(snapshot, url, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    assert "customers" in snapshot(url.replace(f":{quote(PASSWORD, safe='')}@", "@")).tables()

@@ -18,6 +18,7 @@ NOON_IN_PARIS = datetime(2024, 1, 2, 12, tzinfo=timezone(timedelta(hours=1)))
         (mysql.DECIMAL(10, 2), Decimal("10.00"), ("REAL", 10.0)),
         (mysql.DECIMAL(18, 0), Decimal(10**17 + 1), ("INTEGER", 10**17 + 1)),
         (mysql.DOUBLE(), 0.5, ("REAL", 0.5)),
+        (mysql.YEAR(), 2024, ("INTEGER", 2024)),
         (mysql.LONGBLOB(), bytearray(b"\xff"), ("BLOB", b"\xff")),
         (mysql.DATE(), date(2024, 1, 2), ("DATE", "2024-01-02")),
         (mysql.TIME(), timedelta(hours=3, minutes=4), ("TIME", "03:04:00")),
