@@ -12,10 +12,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from sql_env.cli.data_check import data_check
 from sql_env.cli.data_fetch import data_fetch
 from sql_env.cli.data_generate import data_generate
 from sql_env.cli.data_import import data_import
 from sql_env.cli.data_list import data_list
+from sql_env.cli.grade import grade
 from sql_env.errors import DataError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
 
@@ -53,6 +55,8 @@ data_app = typer.Typer(help="Get, make and inspect tasks and databases.", no_arg
 app.add_typer(data_app, name="data")
 
 data_app.command("list")(data_list)
+data_app.command("check")(data_check)
+app.command()(grade)
 data_app.command("fetch")(data_fetch)
 data_app.command("import")(data_import)
 data_app.command("generate")(data_generate)

@@ -15,7 +15,7 @@ _MODES = {
     "practice": "Each query is scored, and a correct one ends the episode.",
     "exam": "Only ANSWER is scored, so you must end with it.",
 }
-_HIDDEN_DATA = "Your query is also checked on other data with this schema, so do not copy values from results into it."
+_HIDDEN_DATA = "Your query is also checked on other data, so a copied result will not pass."
 
 NO_ACTION = "No action found. Reply with DESCRIBE, SAMPLE, QUERY or ANSWER."
 NO_TRANSLATOR = "That is not SQL, and the translator is off. Write the query in SQL."

@@ -1,0 +1,55 @@
+"""`sql-env data check`."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from sql_env.cli.options import DataOption, JsonOption
+from sql_env.cli.terminal import progress_bar
+
+
+def data_check(
+    split: Annotated[
+        list[str] | None, typer.Option(help="A split to check, instead of all. May be repeated.")
+    ] = None,
+    data: DataOption = None,
+    as_json: JsonOption = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any fault.")] = False,
+) -> None:
+    """Audit each task's gold query."""
+    from sql_env.server.resources import load_resources, settings_for
+    from sql_env.server.tasks.audit import NEVER_DRAWN, audit
+
+    resources = load_resources(settings_for(data))
+    catalogue = resources.catalogue
+    names = split or [name for name, tasks in catalogue.splits.items() if tasks]
+    tasks = [task for name in names for task in catalogue.select(name)]
+
+    faulty = {}
+    with progress_bar("Checking", len(tasks)) as bar:
+        for task in tasks:
+            if findings := audit(resources.library, task):
+                faulty[task.id] = findings
+            bar.advance()
+    faults = [dict.fromkeys(finding.fault for finding in found) for found in faulty.values()]
+    counts = Counter(fault for found in faults for fault in found)
+    undrawn = sum(not found.keys().isdisjoint(NEVER_DRAWN) for found in faults)
+
+    if as_json:
+        details = {task_id: list(map(asdict, found)) for task_id, found in faulty.items()}
+        report = {"checked": len(tasks), "never_drawn": undrawn, "counts": counts, "tasks": details}
+        typer.echo(json.dumps(report, indent=2))
+    else:
+        for task_id, findings in faulty.items():
+            for finding in findings:
+                typer.echo(f"{task_id}  {finding.fault}: {finding.message}")
+        typer.echo(
+            f"Checked {len(tasks)} tasks: {len(faulty)} with a fault, {undrawn} never drawn."
+        )
+        for fault, count in counts.most_common():
+            typer.echo(f"{count:>7}  {fault}")
+    if strict and faulty:
+        raise typer.Exit(1)

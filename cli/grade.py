@@ -1,0 +1,92 @@
+"""`sql-env grade`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sql_env.cli.options import DataOption, JsonOption
+from sql_env.cli.terminal import console, progress_bar
+
+if TYPE_CHECKING:
+    from sql_env.server.predictions import Tally
+
+
+def grade(
+    predictions: Annotated[Path, typer.Argument(help="One query a line, in the split's order.")],
+    split: Annotated[str, typer.Option(help="The split that the lines answer.")] = "spider-dev",
+    data: DataOption = None,
+    as_json: JsonOption = False,
+    explain: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Show why the answer at position N, from 0, fails."),
+    ] = None,
+) -> None:
+    """Grade a file of answers under the robust, spider and bird rules."""
+    from sql_env.server.predictions import Tally, explanation, query_for, read_predictions
+    from sql_env.server.resources import load_resources, settings_for
+
+    resources = load_resources(settings_for(data))
+    catalogue, library = resources.catalogue, resources.library
+    lines = read_predictions(predictions, catalogue.size(split), split)
+    if explain is not None:
+        task = catalogue.at(split, explain)
+        text = explanation(library, task, query_for(task, lines))
+        typer.echo(json.dumps({"task_id": task.id, "explanation": text}) if as_json else text)
+        return
+
+    tally, tasks = Tally(), catalogue.select(split)
+    with progress_bar("Grading", len(tasks)) as bar:
+        for task in tasks:
+            tally.add(library, task, query_for(task, lines))
+            bar.advance()
+    skipped = len(lines) - tally.graded["all"]
+    if as_json:
+        typer.echo(json.dumps({"split": split, "skipped": skipped, **_figures(tally)}, indent=2))
+    else:
+        _print(tally, skipped)
+
+
+def _groups(tally: "Tally") -> list[str]:
+    from sql_env.server.tasks.task import DIFFICULTIES
+
+    return [group for group in (*DIFFICULTIES, "all") if tally.graded[group]]
+
+
+def _figures(tally: "Tally") -> dict[str, object]:
+    from sql_env.server.verifier import RULES
+
+    rules = {
+        rule: {
+            group: {
+                "tasks": tally.graded[group],
+                "correct": tally.correct[rule][group],
+                "accuracy": tally.correct[rule][group] / tally.graded[group],
+            }
+            for group in _groups(tally)
+        }
+        for rule in RULES
+    }
+    return {"graded": tally.graded["all"], "rules": rules, "lucky": tally.lucky}
+
+
+def _print(tally: "Tally", skipped: int) -> None:
+    from rich.table import Column, Table
+
+    from sql_env.server.verifier import RULES
+
+    headers = (Column(name, justify="right") for name in ("tasks", *RULES))
+    table = Table("difficulty", *headers, box=None, pad_edge=False)
+    for group in _groups(tally):
+        count = tally.graded[group]
+        passes = (tally.correct[rule][group] for rule in RULES)
+        table.add_row(group, str(count), *(f"{n} ({n / count:.1%})" for n in passes))
+    console().print(table)
+    if skipped:
+        typer.echo(f"\nNot graded, for a missing database or a gold that does not run: {skipped}")
+    if tally.lucky:
+        typer.echo(
+            f"\nRight on the real database only: {len(tally.lucky)}."
+            f" See one with --explain {tally.lucky[0]}"
+        )

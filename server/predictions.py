@@ -1,0 +1,103 @@
+"""Grading a file of answers, one query a line."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sql_env.errors import DataError
+from sql_env.server import verifier
+from sql_env.server.sql import render
+from sql_env.server.sql.connection import quote
+from sql_env.server.sql.database import Database
+from sql_env.server.sql.limits import Limits
+from sql_env.server.sql.result import QueryError, Result
+from sql_env.server.tasks.encoding import detect_encoding
+from sql_env.server.tasks.library import Library
+from sql_env.server.tasks.task import Task
+from sql_env.server.verifier import RULES, Rule
+
+_SHOWN = Limits(max_shown_rows=40)
+
+
+def read_predictions(path: Path, count: int, split: str) -> list[str]:
+    """A blank line is a missing answer, so only those past the last task are dropped."""
+    lines = path.read_text(detect_encoding(path)).removesuffix("\n").split("\n")
+    while len(lines) > count and not lines[-1].strip():
+        lines.pop()
+    if len(lines) != count:
+        raise DataError(
+            f"{path} has {len(lines)} lines, but {split} has {count} tasks. "
+            "Give one query a line, in the split's order, skipped tasks included"
+        )
+    return lines
+
+
+def query_for(task: Task, lines: list[str]) -> str:
+    """The task's line, without the database's name that Spider and BIRD put after a tab."""
+    suffix = rf"\t(----- bird -----\t)?{re.escape(task.database.name)}\s*$"
+    return re.sub(suffix, "", lines[task.index])
+
+
+@dataclass
+class Tally:
+    graded: Counter[str] = field(default_factory=Counter)
+    """By difficulty, and under "all"."""
+    correct: dict[Rule, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    lucky: list[int] = field(default_factory=list)
+    """Positions of answers that match on the real database only."""
+    broken_golds: int = 0
+
+    def add(self, library: Library, task: Task, sql: str) -> None:
+        try:
+            answer = verifier.run(library, task, sql)
+        except QueryError:
+            self.broken_golds += 1
+            return
+        groups = task.difficulty, "all"
+        self.graded.update(groups)
+        for rule in RULES:
+            verdict = verifier.verify(library, task, sql, answer, rule)
+            if verdict.mismatch is None:
+                self.correct[rule].update(groups)
+            elif verdict.mismatch.hidden:
+                self.lucky.append(task.index)
+
+
+def explanation(library: Library, task: Task, sql: str) -> str:
+    """Why an answer fails, for a person. It quotes the gold, so no agent may be shown it."""
+    lines = [f"{task.id}: {task.question}", f"Gold:   {task.gold}", f"Answer: {sql}", ""]
+    try:
+        answer = verifier.run(library, task, sql)
+    except QueryError as error:
+        return "\n".join([*lines, f"The gold does not run: {error}"])
+    verdict = verifier.verify(library, task, sql, answer)
+    mismatch = verdict.mismatch
+    if mismatch is None:
+        variants = render.counted(len(library.hidden(task)), "hidden variant")
+        return "\n".join([*lines, f"Correct, on the real database and {variants}."])
+
+    if mismatch.hidden is None:
+        lines.append(f"Wrong on the real database. Score: {verdict.score.total:.3f}")
+    else:
+        lines.append(
+            f"Right on the real database, but not on this one. Score: {verdict.score.total:.3f}"
+        )
+        for name in library.open(task.database).profile.tables:
+            if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", f"{task.gold} {sql}", re.IGNORECASE):
+                lines += _section(name, _rows_of(mismatch.hidden, name))
+    order = ", in this order" if mismatch.expected.ordered else ""
+    lines += _section(f"The gold returns{order}", mismatch.expected.gold)
+    lines += _section("The answer returns", mismatch.answer)
+    return "\n".join(lines)
+
+
+def _rows_of(database: Database, table: str) -> Result:
+    return database.run_trusted(f"SELECT * FROM {quote(table)}")
+
+
+def _section(title: str, result: Result | QueryError) -> list[str]:
+    text = (
+        f"Error: {result}" if isinstance(result, QueryError) else render.result_text(result, _SHOWN)
+    )
+    return ["", f"{title}:", *(f"  {line}" for line in text.split("\n"))]
