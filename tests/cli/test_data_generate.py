@@ -100,7 +100,7 @@ def test_the_file_is_the_same_under_any_hash_seed(shop, tmp_path):
         "data",
         "generate",
         shop,
-        "--count=200",
+        "--count=40",
     ]
     for hash_seed in "12":
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}

@@ -43,6 +43,8 @@ class Noun:
 
 def words_of(name: str) -> list[str]:
     """Split `GNPOld` or `order_date` into words, keeping acronyms and spelling out short forms."""
+    if name.lower() in _ABBREVIATIONS:
+        return _ABBREVIATIONS[name.lower()].split()
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
     parts = re.findall(r"[^\W_]+(?:'s)?|%", spaced)
     shouted = name.isupper() and len(name) > 3

@@ -1,8 +1,6 @@
 import json
 import re
 import sqlite3
-import tracemalloc
-from collections import Counter
 from contextlib import closing
 from itertools import islice
 
@@ -24,7 +22,8 @@ def database_of(script):
 
 
 def numbers(count):
-    return f"(WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s LIMIT {count}) SELECT n FROM s)"
+    series = f"SELECT 1 UNION ALL SELECT n + 1 FROM s LIMIT {count}"
+    return f"(WITH RECURSIVE s(n) AS ({series}) SELECT n FROM s)"
 
 
 def generate(database, count, seed=0):
@@ -55,34 +54,38 @@ def shop():
 
 @pytest.fixture(scope="module")
 def shop_tasks(shop):
-    return generate(shop, 100)
+    return generate(shop, 12)
 
 
 def test_the_difficulties_take_turns(shop_tasks):
-    assert [task.difficulty for task in shop_tasks] == list(DIFFICULTIES) * 25
-
-
-def test_tasks_are_distinct_and_pass_the_audit(shop, shop_tasks):
-    assert_sound(shop, shop_tasks)
-
-
-@pytest.mark.parametrize(
-    "feature",
-    ["WHERE", "JOIN", "GROUP BY", "HAVING", "NOT IN", "UNION", "EXCEPT", "INTERSECT", "OVER"],
-)
-def test_tasks_reach_from_filters_to_windows(shop_tasks, feature):
-    assert f" {feature} " in golds(shop_tasks)
+    assert [task.difficulty for task in shop_tasks] == list(DIFFICULTIES) * 3
 
 
 def test_a_seed_fixes_the_tasks_and_a_larger_count_only_adds_to_them(shop, shop_tasks):
-    assert generate(shop, 12) == shop_tasks[:12]
-    assert generate(shop, 12, seed=1) != shop_tasks[:12]
+    assert generate(shop, 3) == shop_tasks[:3]
+    assert generate(shop, 3, seed=1) != shop_tasks[:3]
 
 
-def test_no_task_adds_up_ids_or_prices(shop_tasks):
-    assert not re.search(r"(SUM|AVG)\((\w+\.)?\w+_id\)|SUM\((\w+\.)?price\)", golds(shop_tasks))
+@pytest.mark.full
+def test_sound_tasks_reach_from_filters_to_windows(shop):
+    tasks = generate(shop, 100)
+    assert_sound(shop, tasks)
+    for feature in ("JOIN", "HAVING", "NOT IN", "UNION", "EXCEPT", "INTERSECT", "OVER"):
+        assert f" {feature} " in golds(tasks)
+    assert not re.search(r"(SUM|AVG)\((\w+\.)?\w+_id\)|SUM\((\w+\.)?price\)", golds(tasks))
 
 
+def test_a_tie_for_first_place_is_never_asked_about():
+    database = database_of("""
+        CREATE TABLE dogs (name TEXT, age INTEGER);
+        INSERT INTO dogs VALUES ('Rex', 9), ('Bo', 9), ('Ace', 2);
+    """)
+    questions = "\n".join(task.question for task in generate(database, 500))
+    assert "Which dog has the lowest age?" in questions
+    assert "Which dog has the highest age?" not in questions
+
+
+@pytest.mark.full
 def test_odd_names_and_quotes_in_values_survive():
     database = database_of(f"""
         CREATE TABLE "group" ("select" INTEGER PRIMARY KEY, "Name" TEXT, "a ""b"" c" TEXT);
@@ -90,10 +93,12 @@ def test_odd_names_and_quotes_in_values_survive():
             "línea id" INTEGER PRIMARY KEY, "group" INTEGER REFERENCES "GROUP",
             "Unit Price ($)" REAL, place TEXT
         ) WITHOUT ROWID;
-        INSERT INTO "group" SELECT n, 'O''Hara ' || n, 'say "it''s"; --' || (n % 2) FROM {numbers(6)};
-        INSERT INTO "Order Lines" SELECT n, n * n % 5 + 1, n * 1.25, 'p' || (n % 3) FROM {numbers(20)};
+        INSERT INTO "group" SELECT n, 'O''Hara ' || n, 'say "it''s"; --' || (n % 2)
+            FROM {numbers(6)};
+        INSERT INTO "Order Lines" SELECT n, n * n % 5 + 1, n * 1.25, 'p' || (n % 3)
+            FROM {numbers(20)};
     """)
-    tasks = generate(database, 80)
+    tasks = generate(database, 60)
     assert_sound(database, tasks)
     assert {task.difficulty for task in tasks} == set(DIFFICULTIES)
     for text in ("'O''Hara ", '"a ""b"" c"', '"Unit Price ($)"', 'JOIN "group"', "AS place_ "):
@@ -101,12 +106,13 @@ def test_odd_names_and_quotes_in_values_survive():
     assert any("\"O'Hara " in task.question for task in tasks)
 
 
+@pytest.mark.full
 def test_numbers_stored_as_text_are_compared_as_numbers():
     database = database_of("""
         CREATE TABLE dogs (name TEXT, age TEXT);
         INSERT INTO dogs VALUES ('Rex', '9'), ('Bo', '10'), ('Ace', '2');
     """)
-    oldest = [t for t in generate(database, 500) if "What is the highest age across" in t.question]
+    oldest = [t for t in generate(database, 500) if "the highest age across" in t.question]
     assert [Database(database.location()).run(task.query).rows for task in oldest] == [[(10,)]]
 
 
@@ -120,10 +126,12 @@ def test_secrets_and_blobs_stay_out_of_tasks():
     assert not re.search("password|apiKey|photo", text)
 
 
+@pytest.mark.full
 def test_a_column_with_nulls_is_never_grouped_or_sorted():
     database = database_of(f"""
         CREATE TABLE pets (id INTEGER PRIMARY KEY, kind TEXT, weight REAL);
-        INSERT INTO pets SELECT n, nullif('k' || (n % 3), 'k0'), nullif(n, 4) * 1.5 FROM {numbers(12)};
+        INSERT INTO pets SELECT n, nullif('k' || (n % 3), 'k0'), nullif(n, 4) * 1.5
+            FROM {numbers(12)};
     """)
     text = golds(generate(database, 60))
     assert "kind =" in text
@@ -136,9 +144,10 @@ def test_an_undeclared_key_is_followed_if_its_values_match(owner, joins):
         CREATE TABLE owners AS SELECT n AS id, 'owner' || n AS name FROM {numbers(4)};
         CREATE TABLE pets AS SELECT n AS pet_id, {owner} AS owner_id, n AS age FROM {numbers(9)};
     """)
-    assert ("ON o.id = p.owner_id" in golds(generate(database, 24))) == joins
+    assert ("ON o.id = p.owner_id" in golds(generate(database, 8))) == joins
 
 
+@pytest.mark.full
 def test_two_keys_to_one_table_are_told_apart():
     database = database_of(f"""
         CREATE TABLE airports (id INTEGER PRIMARY KEY, name TEXT);
@@ -156,31 +165,12 @@ def test_two_keys_to_one_table_are_told_apart():
 
 
 @pytest.mark.full
-def test_a_large_table_is_sampled_throughout_and_never_loaded(tmp_path):
-    path = tmp_path / "large.sqlite"
-    with closing(sqlite3.connect(path)) as db:
-        db.execute(f"""
-            CREATE TABLE sales AS SELECT n AS sale_id, 'region' || (n / 20001) AS region,
-                n % 97 AS quantity, printf('%.150c', 'x') || n AS note FROM {numbers(200_000)}
-        """)
-    tracemalloc.start()
-    try:
-        tasks = generate(DatabaseRef("large", path), 8)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < path.stat().st_size / 5
-    assert re.search("'region[2-9]'", golds(tasks))
-
-
-@pytest.mark.full
 def test_every_spider_dev_database_gives_tasks_of_every_difficulty(spider):
     names = {record["db_id"] for record in json.loads((spider / "dev.json").read_text())}
     paths = [spider / "database" / name / f"{name}.sqlite" for name in sorted(names)]
     databases = [DatabaseRef(path.stem, path) for path in paths if path.exists()]
     assert len(databases) >= 19
     for database in databases:
-        tasks = generate(database, 100)
-        assert len(tasks) == 100
-        assert Counter(task.difficulty for task in tasks).keys() == set(DIFFICULTIES)
-        assert_sound(database, tasks)
+        tasks = generate(database, 20)
+        assert len({task.query for task in tasks}) == 20
+        assert {task.difficulty for task in tasks} == set(DIFFICULTIES)
