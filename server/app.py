@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 
 def create_app(**settings: Any) -> "FastAPI":
     """The app, set by the environment's variables and then by any settings given here."""
+    from sql_env.agents.heuristic import heuristic_reply
     from sql_env.server.api.build import build_app
     from sql_env.server.resources import load_resources
     from sql_env.server.settings import Settings
 
-    return build_app(load_resources(Settings.load(**settings)))
+    return build_app(load_resources(Settings.load(**settings)), baseline=heuristic_reply)
 
 
 def __getattr__(name: str) -> "FastAPI":

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -13,7 +14,7 @@ from starlette.routing import WebSocketRoute
 from sql_env.errors import DataError, UsageError
 from sql_env.server.api.episodes import PROBLEMS, StoredEpisodes, episode_routes
 from sql_env.server.api.failures import report
-from sql_env.server.api.gate import Gate, response_for
+from sql_env.server.api.gate import Gate, Lobby, response_for
 from sql_env.server.api.launch import SHARED_FOLDER
 from sql_env.server.api.service import Service
 from sql_env.server.api.sessions import Sessions
@@ -21,15 +22,35 @@ from sql_env.server.api.store import EpisodeStore
 from sql_env.server.validation import summary
 
 
-def stored_episodes(service: Service) -> StoredEpisodes:
+class ManagedEpisodes(StoredEpisodes):
+    """Stored episodes that a route can also read and close."""
+
+    def episode(self, episode_id: str | None, address: str = "") -> Any:
+        return self._store.get(episode_id, address).episode
+
+    def close(self, episode_id: str | None, address: str = "") -> None:
+        """Expire an episode now, which frees its place."""
+        found = self.episode(episode_id, address).id
+        with self._store._db as db:
+            db.execute("UPDATE episodes SET state = NULL WHERE id = ?", [found])
+
+
+def stored_episodes(service: Service) -> ManagedEpisodes:
     """HTTP episodes, in memory, or in a file when there are several workers."""
     folder, settings = os.getenv(SHARED_FOLDER), service.settings
     file = Path(folder, "episodes.sqlite") if folder else None
-    return StoredEpisodes(service, EpisodeStore(settings.max_sessions, settings.idle_seconds, file))
+    return ManagedEpisodes(
+        service, EpisodeStore(settings.max_sessions, settings.idle_seconds, file)
+    )
 
 
 def base_app(
-    service: Service, routers: Sequence[APIRouter] = (), episodes: StoredEpisodes | None = None
+    service: Service,
+    routers: Sequence[APIRouter] = (),
+    episodes: StoredEpisodes | None = None,
+    *,
+    sessions: Sessions | None = None,
+    lobby: Lobby | None = None,
 ) -> FastAPI:
     """Routes in `routers` take the place of OpenEnv's with the same path."""
     # The version is that of OpenEnv's HTTP standard, which its validator reads.
@@ -45,7 +66,7 @@ def base_app(
     ).register_routes(app)
     taken = {"/ws", *(getattr(route, "path", None) for router in own for route in router.routes)}
     app.router.routes[:] = [r for r in app.router.routes if getattr(r, "path", "") not in taken]
-    app.router.routes.insert(0, WebSocketRoute("/ws", Sessions(service)))
+    app.router.routes.insert(0, WebSocketRoute("/ws", sessions or Sessions(service)))
     for router in own:
         app.include_router(router)
 
@@ -58,7 +79,7 @@ def base_app(
 
     for kind in (UsageError, DataError, RequestValidationError, ConnectionAbortedError, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(Gate, service=service, lobby=lobby)
     return app
 
 

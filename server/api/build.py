@@ -7,12 +7,17 @@ from fastapi import FastAPI
 from sql_env.models import ResetOptions, SQLAction, SQLObservation, SQLState
 from sql_env.server.api.base import base_app, stored_episodes
 from sql_env.server.api.discovery import discovery_routes
+from sql_env.server.api.mcp.routes import mcp_routes
+from sql_env.server.api.mcp.sockets import McpSessions
 from sql_env.server.api.service import Service
+from sql_env.server.api.web.page import lobby, page_routes
+from sql_env.server.api.web.views import Baseline, view_routes
 from sql_env.server.resources import Resources
 from sql_env.server.sql_environment import SQLEnvironment
 
 
-def build_app(resources: Resources) -> FastAPI:
+def build_app(resources: Resources, baseline: Baseline | None = None) -> FastAPI:
+    """`baseline` is the policy that the web page offers to play."""
     service = Service(
         name="sql_env",
         settings=resources.settings,
@@ -24,7 +29,11 @@ def build_app(resources: Resources) -> FastAPI:
         text_field="action_description",
     )
     episodes = stored_episodes(service)
+    sessions = McpSessions(service, episodes)
     routers = [
         discovery_routes(resources.catalogue),
+        mcp_routes(sessions),
+        page_routes(),
+        view_routes(resources, episodes, baseline),
     ]
-    return base_app(service, routers, episodes)
+    return base_app(service, routers, episodes, sessions=sessions, lobby=lobby())

@@ -2,11 +2,13 @@
 
 import hmac
 import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from pydantic_core import from_json
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sql_env.errors import UsageError
@@ -16,14 +18,25 @@ from sql_env.server.api.service import Service
 _KEYLESS_PATHS = frozenset({"/health", "/schema", "/metadata", "/docs", "/redoc", "/openapi.json"})
 
 
+@dataclass(frozen=True, slots=True)
+class Lobby:
+    """What a browser may have before it has the API key."""
+
+    open_paths: frozenset[str] = frozenset()
+    sign_in_pages: Mapping[str, Response] = field(default_factory=dict)
+    """By path, the 401 for a request that accepts HTML."""
+
+
 def response_for(failure: Failure) -> JSONResponse:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(failure.status)
     return JSONResponse({"detail": failure.message, "code": failure.code}, failure.status, headers)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: Service, lobby: Lobby | None = None) -> None:
         self._app = app
+        self._lobby = lobby or Lobby()
+        self._keyless_paths = _KEYLESS_PATHS | self._lobby.open_paths
         self._service = service
         self._settings = service.settings
 
@@ -38,14 +51,20 @@ class Gate:
                 failure = report(self._service, error)
         if failure is None:
             return await self._app(scope, receive, send)
-        return await response_for(failure)(scope, receive, send)
+        return await self._response(scope, failure)(scope, receive, send)
+
+    def _response(self, scope: Scope, failure: Failure) -> Response:
+        page = self._lobby.sign_in_pages.get(_route(scope))
+        if page and failure.status == 401 and "text/html" in Headers(scope=scope).get("accept", ""):
+            return page
+        return response_for(failure)
 
     def _refusal(self, scope: Scope) -> Failure | None:
         headers = Headers(scope=scope)
         if "origin" in headers and not self._is_own_page(scope, headers):
             variable = self._settings.variable("allowed_origins")
             failure = Failure(403, "FORBIDDEN_ORIGIN", f"This page's origin is not in {variable}")
-        elif _route(scope) not in _KEYLESS_PATHS and not self._has_key(headers):
+        elif _route(scope) not in self._keyless_paths and not self._has_key(headers):
             failure = Failure(
                 401, "UNAUTHORIZED", "Send the API key as X-API-Key or a bearer token"
             )

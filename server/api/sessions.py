@@ -38,7 +38,11 @@ class Sessions:
         await receive()
         await send({"type": "websocket.accept"})
         with suppress(OSError):  # the client has gone
-            await _Session(self, receive, send).serve()
+            await self.session(scope, receive, send).serve()
+
+    def session(self, scope: Scope, receive: Receive, send: Send) -> "Session":
+        """A subclass may give a socket a kind of session that knows more messages."""
+        return Session(self, receive, send)
 
     def take_slot(self) -> Playable:
         limit = self.service.settings.max_sessions
@@ -54,7 +58,7 @@ class Sessions:
         self.service.metrics.sessions.dec()
 
 
-class _Session:
+class Session:
     def __init__(self, sessions: Sessions, receive: Receive, send: Send) -> None:
         self._sessions = sessions
         self._service = sessions.service
@@ -94,7 +98,7 @@ class _Session:
 
     async def _answer(self, raw: str | bytes) -> bytes | None:
         service = self._service
-        kind, data = _parse(raw, service.settings.max_message_bytes)
+        kind, data = parse(raw, service.settings.max_message_bytes)
         if kind == "step":
             if isinstance(data, str) and service.text_field:
                 data = {service.text_field: data}
@@ -108,9 +112,12 @@ class _Session:
         elif kind == "close":
             return None
         else:
-            raise UnknownTypeError("A message's type must be reset, step, state or close")
+            return await self._answer_other(kind, data)
         observation = await service.play(kind, work, self._departure)
         return b'{"type":"observation","data":{%b}}' % envelope_fields(observation)
+
+    async def _answer_other(self, kind: Any, data: Any) -> bytes:
+        raise UnknownTypeError("A message's type must be reset, step, state or close")
 
     async def _departure(self) -> None:
         """Return when the client has gone, keeping any messages that it sends until then."""
@@ -158,7 +165,7 @@ class _Session:
         self._environment = self._timer = None
 
 
-def _parse(raw: str | bytes, limit: int) -> tuple[Any, Any]:
+def parse(raw: str | bytes, limit: int) -> tuple[Any, Any]:
     raw = raw.encode() if isinstance(raw, str) else raw
     if len(raw) > limit:
         raise TooLargeError(f"The message is over {limit:,} bytes")

@@ -1,0 +1,1 @@
+"""The four actions as Model Context Protocol tools."""

@@ -1,0 +1,175 @@
+"""The tools, whatever carries them. Each action is one ordinary step of an episode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import Any, Protocol
+
+from mcp.types import CallToolResult, TextContent, Tool, ToolAnnotations
+from pydantic import BaseModel, ConfigDict, Field
+
+from sql_env.errors import NotFoundError, UsageError
+from sql_env.models import Message, SQLAction, SQLObservation
+from sql_env.server.tasks.task import Difficulty
+from sql_env.server.validation import validated
+
+_OUTCOME = {
+    "reward",
+    "done",
+    "task_id",
+    "steps_left",
+    "error",
+    "correct",
+    "reward_breakdown",
+    "final_score",
+    "stop_reason",
+}
+
+
+class Seat(Protocol):
+    """Wherever one client's episode is kept."""
+
+    async def reset(self, options: Mapping[str, Any]) -> SQLObservation: ...
+    async def step(self, action: SQLAction) -> SQLObservation: ...
+    def messages(self) -> list[Message]:
+        """The episode's messages, at least as far as the question."""
+
+
+class _Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid", title="Arguments")
+
+
+class _AnyTable(_Arguments):
+    table: str = Field("", description="A table's name. Leave it out for every table")
+
+
+class _Table(_Arguments):
+    table: str = Field(description="A table's name")
+
+
+class _Query(_Arguments):
+    sql: str = Field(description="One SELECT, in SQLite's dialect")
+
+
+class _Choice(_Arguments):
+    task_id: str | None = Field(None, description="One task, such as ecommerce/1")
+    split: str | None = Field(None, description="Draw from this split")
+    difficulty: Difficulty | None = Field(None, description="Draw a task of this difficulty")
+
+
+@dataclass(frozen=True)
+class _Tool:
+    arguments: type[_Arguments]
+    description: str
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return self.arguments.model_json_schema()
+
+
+_ACTIONS = {
+    "describe": _Tool(_AnyTable, "Show a table's columns, types, keys and size. Costs a step."),
+    "sample": _Tool(_Table, "Show a table's first rows. Costs a step."),
+    "query": _Tool(_Query, "Run a read-only query and show its result. Costs a step."),
+    "answer": _Tool(
+        _Query,
+        "Submit the query that answers the question. It is graded, and the episode ends. It may "
+        "also be checked on other data with this schema, so do not copy results into it.",
+    ),
+}
+_QUESTIONS = {
+    "question": _Tool(_Arguments, "Show the question and its database's tables. Costs no step."),
+    "next_question": _Tool(_Choice, "Leave this episode, start another, and show its question."),
+}
+
+
+class Actions:
+    """For an agent in training, whose trainer resets the episode: it cannot do so itself."""
+
+    instructions: str | None = None
+    _tools = _ACTIONS
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    def tools(self) -> list[Tool]:
+        harmless = ToolAnnotations(destructiveHint=False, openWorldHint=False)
+        return [
+            Tool(
+                name=name,
+                description=tool.description,
+                inputSchema=tool.schema,
+                annotations=harmless,
+            )
+            for name, tool in self._tools.items()
+        ]
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> CallToolResult:
+        """An agent's mistake is a result with `isError`. A caller's raises, and costs no step."""
+        if name not in self._tools:
+            raise NotFoundError(f"No tool {name[:80]!r}. Choose from: {', '.join(self._tools)}")
+        return await self._perform(name, validated(self._tools[name].arguments, arguments))
+
+    async def _perform(self, name: str, arguments: _Arguments) -> CallToolResult:
+        [text] = arguments.model_dump().values()
+        action = validated(SQLAction, {"action_type": name, "action_description": text})
+        observation = await self._seat.step(action)
+        last = observation.messages[-1]
+        # Past `max_tokens` there is no room for the environment's turn.
+        lines = [last["content"]] if last["role"] == "user" else []
+        if observation.done:
+            lines.append(f"The episode is over ({observation.stop_reason}).")
+        outcome = observation.model_dump(mode="json", include=_OUTCOME)
+        return _result("\n".join(lines), outcome, failed=observation.error is not None)
+
+
+class Quiz(Actions):
+    """For a client that has nothing but tools, so it reads and draws questions with two more."""
+
+    instructions = (
+        "Answer a question by writing SQL for a SQLite database. Call `question` to read it. "
+        "Explore with `describe`, `sample` and `query`, each of which costs a step, and finish "
+        "with `answer`. Then `next_question` starts another episode."
+    )
+    _tools = _ACTIONS | _QUESTIONS
+
+    def __init__(self, seat: Seat, options: Mapping[str, Any]) -> None:
+        """`options` are reset's. A `task_id` fixes the first task, and a `seed` every one."""
+        super().__init__(seat)
+        self._options = dict(options)
+
+    async def start(self, **choice: Any) -> None:
+        options = {"mode": "exam", **self._options, "view": "text"}
+        if "task_id" in choice:
+            options |= {"split": None, "difficulty": None}
+        await self._seat.reset(options | choice)
+        self._options.pop("task_id", None)
+        if (seed := self._options.get("seed")) is not None:
+            self._options["seed"] = Random(seed).getrandbits(48)
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> CallToolResult:
+        """The model is its own caller, so it is shown a caller's mistakes too."""
+        try:
+            return await super().call(name, arguments)
+        except UsageError as error:
+            return _result(str(error).replace("call reset", "call next_question"), failed=True)
+
+    async def _perform(self, name: str, arguments: _Arguments) -> CallToolResult:
+        if name in _ACTIONS:
+            return await super()._perform(name, arguments)
+        if name == "next_question":
+            await self.start(**arguments.model_dump(exclude_none=True))
+        _, question, *_ = self._seat.messages()
+        return _result(question["content"])
+
+
+def _result(
+    text: str, outcome: Mapping[str, Any] | None = None, *, failed: bool = False
+) -> CallToolResult:
+    # Some clients show a model only the structured content, so the text is in it too.
+    return CallToolResult(
+        content=[TextContent(type="text", text=text)],
+        structuredContent={"text": text, **(outcome or {})},
+        isError=failed,
+    )

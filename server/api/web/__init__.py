@@ -1,0 +1,1 @@
+"""The web page at `/web`: static files, and the few routes that only it needs."""

@@ -1,0 +1,31 @@
+// The task at the start of an episode, and the verdict at its end.
+
+import { byId, counted } from "./dom.js";
+
+const RULES = {
+  practice: "Each run is scored on its columns, rows and values. A correct one ends the episode.",
+  exam: "Runs only explore. Press Answer when you are sure: it is the one query that is scored.",
+};
+
+export function showQuestion({ task, mode }) {
+  byId("level").className = `level ${task.difficulty}`;
+  byId("level").textContent = task.difficulty;
+  byId("task-id").textContent = task.task_id;
+  byId("question").textContent = task.task_description;
+  byId("rules").textContent = RULES[mode];
+  byId("hint-text").textContent = task.hint ?? "";
+  Object.assign(byId("hint"), { hidden: !task.hint, open: false });
+  // An observation has BIRD's evidence only in its prompt.
+  const [evidence = ""] = task.messages[1].content.match(/^Evidence: .*/m) ?? [];
+  Object.assign(byId("evidence"), { hidden: !evidence, textContent: evidence });
+}
+
+export function showEnding({ done, latest, steps }, player) {
+  byId("ending").hidden = !done;
+  if (!done) return;
+  const title = latest.correct ? "Correct!" : latest.truncated ? "Out of steps." : "Not correct.";
+  byId("ending").classList.toggle("correct", latest.correct === true);
+  byId("ending-title").textContent = title;
+  byId("ending-text").textContent =
+    `${player} scored ${latest.final_score.toFixed(2)} in ${counted(steps.length, "step")}.`;
+}

@@ -1,0 +1,42 @@
+// The tables, each with its columns and its two looks.
+
+import { byId, counted, element, fill } from "./dom.js";
+
+const UNFOLDED_TABLES = 4;
+
+/** `onLook(actionType, table)` plays a step, and `onName(name)` takes a column's name. */
+export function showSchema(tables, { onLook, onName }) {
+  const open = tables.length <= UNFOLDED_TABLES && matchMedia("(min-width: 760px)").matches;
+  fill(byId("tables"), tables.map((table) => tableNode(table, open, onLook, onName)));
+}
+
+function tableNode({ name, row_count, columns }, open, onLook, onName) {
+  const size = element("small", {}, row_count === null ? "" : counted(row_count, "row"));
+  const looks = ["Describe", "Sample"].map((verb) => {
+    const click = () => onLook(verb.toLowerCase(), name);
+    return element("button", { class: "small", "aria-label": `${verb} ${name}`, click }, verb);
+  });
+  return element(
+    "div",
+    { class: "table" },
+    element(
+      "details",
+      { open },
+      element("summary", {}, size, name),
+      element("ul", {}, ...columns.map((column) => columnNode(column, onName))),
+    ),
+    element("div", { class: "looks" }, ...looks),
+  );
+}
+
+function columnNode({ name, sql_name, type, primary, references }, onName) {
+  const button = element(
+    "button",
+    { title: `Insert ${name} into the query`, click: () => onName(sql_name) },
+    element("span", {}, name),
+    primary ? element("b", { title: "Primary key" }, "PK") : null,
+    references ? element("b", { class: "foreign", title: `References ${references}` }, "FK") : null,
+    element("small", {}, type),
+  );
+  return element("li", {}, button);
+}

@@ -1,0 +1,130 @@
+"""What the page shows beyond an observation. It plays through `/reset` and `/step`, like curl."""
+
+import asyncio
+from collections.abc import Callable
+from itertools import groupby
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel
+
+from sql_env.errors import NotFoundError, UsageError
+from sql_env.models import Mode, SQLObservation
+from sql_env.server import blocking
+from sql_env.server.api.base import ManagedEpisodes
+from sql_env.server.episode import Episode, loss_mask_of, tokens_of
+from sql_env.server.observe import observation_of
+from sql_env.server.resources import Resources
+from sql_env.server.sql.render import name_text
+from sql_env.server.sql.schema import Table
+
+Baseline = Callable[[SQLObservation], str]
+"""A policy's next reply. It is given what any agent is, and never the task."""
+
+_EpisodeId = Annotated[str, Query(max_length=255)]
+
+
+class Setup(BaseModel):
+    splits: dict[str, int]
+    split: str
+    mode: Mode
+    tokenizer: str
+    has_baseline: bool
+
+
+class ColumnView(BaseModel):
+    name: str
+    sql_name: str
+    type: str
+    primary: bool
+    references: str | None
+
+
+class TableView(BaseModel):
+    name: str
+    sql_name: str
+    row_count: int | None
+    columns: list[ColumnView]
+
+
+class Run(BaseModel):
+    """Neighbouring tokens with the same loss mask, each as its text."""
+
+    trainable: bool
+    pieces: list[str]
+
+
+class Move(BaseModel):
+    reply: str
+
+
+def view_routes(
+    resources: Resources, episodes: ManagedEpisodes, baseline: Baseline | None
+) -> APIRouter:
+    router = APIRouter(prefix="/web", include_in_schema=False)
+    catalogue = resources.catalogue
+
+    @router.get("/setup")
+    async def setup() -> Setup:
+        return Setup(
+            splits={name: len(tasks) for name, tasks in catalogue.splits.items() if tasks},
+            split=catalogue.default_splits[0],
+            mode=resources.settings.mode,
+            # A tokenizer that was loaded from a folder is named by its path.
+            tokenizer=resources.chat.name.rstrip("/").rpartition("/")[2],
+            has_baseline=baseline is not None,
+        )
+
+    @router.get("/tables")
+    async def tables(episode_id: _EpisodeId) -> list[TableView]:
+        episode: Episode = episodes.episode(episode_id)
+        database = catalogue.get(episode.task_id).database
+        opened = await blocking.call(lambda: resources.library.open(database))
+        named_only = episode.options.schema == "tables"
+        return [_table_view(table, named_only) for table in opened.tables.values()]
+
+    @router.get("/transcript")
+    async def transcript(episode_id: _EpisodeId) -> list[Run]:
+        segments = episodes.episode(episode_id).segments
+        pieces = await asyncio.to_thread(resources.chat.pieces, tokens_of(segments))
+        masked = zip(loss_mask_of(segments), pieces, strict=True)
+        return [
+            Run(trainable=bool(mask), pieces=[piece for _, piece in run])
+            for mask, run in groupby(masked, key=lambda pair: pair[0])
+        ]
+
+    @router.get("/baseline")
+    async def baseline_move(episode_id: _EpisodeId) -> Move:
+        if baseline is None:
+            raise NotFoundError("This server has no baseline")
+        episode: Episode = episodes.episode(episode_id)
+        if episode.stop_reason:
+            raise UsageError(f"The episode is over ({episode.stop_reason})")
+        everything = len(episode.segments)
+        observation = await blocking.call(
+            lambda: observation_of(resources, episode, list, appended=everything)
+        )
+        return Move(reply=await asyncio.to_thread(baseline, observation))
+
+    return router
+
+
+def _table_view(table: Table, named_only: bool) -> TableView:
+    """An episode whose prompt holds only the tables' names is shown no more here."""
+    parents = {column: key.table for key in table.foreign_keys for column in key.columns}
+    columns = [
+        ColumnView(
+            name=column.name,
+            sql_name=name_text(column.name),
+            type=column.type,
+            primary=column.name in table.primary_key,
+            references=parents.get(column.name),
+        )
+        for column in (() if named_only else table.columns)
+    ]
+    return TableView(
+        name=table.name,
+        sql_name=name_text(table.name),
+        row_count=None if named_only else table.row_count,
+        columns=columns,
+    )
