@@ -1,6 +1,9 @@
 """Errors, named for where they arise."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # Every worker process imports this module, and most need no pydantic.
+    from pydantic import ValidationError
 
 
 class RetrievalError(ValueError):
@@ -23,7 +26,7 @@ class ToolError(RetrievalError):
     """A tool refused a call. The model sees the message and may try again."""
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """One line naming the fields at fault, without echoing values of unknown size."""
     problems = []
     for problem in error.errors(include_input=False)[:5]:

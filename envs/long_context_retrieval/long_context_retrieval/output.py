@@ -9,7 +9,7 @@ from long_context_retrieval.errors import ToolError
 
 MAX_VALUE_SIZE = 8_000_000
 MAX_VALUE_DEPTH = 32
-_ITEM_SIZE = 16
+_ITEM_SIZE = 64  # What an item of a list or dict counts as. This keeps the walk to a moment.
 _PLAIN_TYPES = {type(None), bool, int, float, str, bytes, list, tuple, set, frozenset, dict}
 
 

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 DEFAULT_COUNT = 60
 BLANK = "____"
+_SUM_QUESTION = "These sentences come from two papers. What is the sum of the two missing numbers?"
 
 # One sentence of prose. Formulas, code and tables rarely survive extraction as they looked.
 _PROSE = re.compile(r"[A-Z][a-z]* (?:[A-Za-z0-9 ,;:()%'\u2019-]|\.(?=\d)){60,280}(?<! [A-Z])\.")
@@ -45,12 +46,9 @@ class _Blank:
 def generate_questions(registry: Registry, count: int = DEFAULT_COUNT, seed: int = 0) -> list[Row]:
     """Up to `count` questions, spread over the kinds and the documents. A shorter list from the
     same seed is the start of a longer one, and no sentence is used twice."""
-    finder = _BlankFinder(registry, random.Random(seed))
-    kinds = [
-        _singles(finder.blanks(_NUMBER), "number"),
-        _sums(finder.blanks(_NUMBER, whole_numbers=True)),
-        _singles(finder.blanks(_NAME), "name"),
-    ]
+    writer = _QuestionWriter(registry, random.Random(seed))
+    # Sums choose first, because they are the hardest kind to find sentences for.
+    kinds = [writer.sums(), writer.singles("number", _NUMBER), writer.singles("name", _NAME)]
     if rows := list(islice(_in_turn(kinds), count)):
         return rows
     raise DatasetError(
@@ -59,33 +57,55 @@ def generate_questions(registry: Registry, count: int = DEFAULT_COUNT, seed: int
     )
 
 
-class _BlankFinder:
+class _QuestionWriter:
     def __init__(self, registry: Registry, shuffler: random.Random) -> None:
         self._registry = registry
         self._shuffler = shuffler
         documents = registry.documents()
         self._sha256 = {document.document_id: document.sha256 for document in documents}
         self._documents = list({doc.sha256: doc for doc in reversed(documents)}.values())
-        self._used: set[str] = set()
+        self._used: set[Evidence] = set()
 
-    def blanks(self, pattern: re.Pattern[str], whole_numbers: bool = False) -> Iterator[_Blank]:
-        documents = self._shuffled(self._documents)
-        return _in_turn([self._in_document(doc, pattern, whole_numbers) for doc in documents])
+    def singles(self, kind: str, pattern: re.Pattern[str]) -> Iterator[Row]:
+        for blank in self._blanks(pattern):
+            question = f'Which {kind} fills the blank in this sentence from "{blank.title}"?'
+            yield self._row(kind, question, blank.answer, [blank])
 
-    def _in_document(
-        self, document: Document, pattern: re.Pattern[str], whole_numbers: bool
-    ) -> Iterator[_Blank]:
+    def sums(self) -> Iterator[Row]:
+        if len(self._documents) < 2:
+            return
+        waiting: list[_Blank] = []  # All from one document, or two of them would have paired.
+        for blank in (each for each in self._blanks(_NUMBER) if "." not in each.answer):
+            waiting = [each for each in waiting if each.evidence not in self._used]
+            if not waiting or waiting[-1].evidence.path == blank.evidence.path:
+                waiting.append(blank)
+                continue
+            pair = [waiting.pop(), blank]
+            total = str(sum(int(each.answer.replace(",", "")) for each in pair))
+            if not any(states(each.masked, total) for each in pair):
+                yield self._row("cross-paper", _SUM_QUESTION, total, pair)
+
+    def _row(self, kind: str, question: str, answer: str, blanks: list[_Blank]) -> Row:
+        evidence = tuple(blank.evidence for blank in blanks)
+        self._used.update(evidence)
+        prompt = "\n".join([question, *(f"> {blank.masked}" for blank in blanks)])
+        key = f"{kind}-{hashlib.sha256(prompt.encode()).hexdigest()[:10]}"
+        return Row(id=key, prompt=prompt, answer=answer, info=Info(kind=kind, evidence=evidence))
+
+    def _blanks(self, pattern: re.Pattern[str]) -> Iterator[_Blank]:
+        streams = [self._blanks_in(doc, pattern) for doc in self._shuffled(self._documents)]
+        return (blank for blank in _in_turn(streams) if blank.evidence not in self._used)
+
+    def _blanks_in(self, document: Document, pattern: re.Pattern[str]) -> Iterator[_Blank]:
         for page in self._shuffled(range(1, document.page_count + 1)):
             # The first "sentence" of a page carries its heading, or began on the page before.
             for sentence in sentences(self._registry.page_text(document, page) or "")[1:]:
-                match = pattern.search(sentence) if _is_prose(sentence) else None
-                if match is None or sentence in self._used or (whole_numbers and "." in match[1]):
+                if not _is_prose(sentence) or (match := pattern.search(sentence)) is None:
                     continue
                 before, after = sentence[: match.start(1)], sentence[match.end(1) :]
                 if states(f"{document.title} {before} {after}", match[1]):
                     continue
                 if self._occurs_once(max(before, after, key=len), document, page):
-                    self._used.add(sentence)
                     evidence = Evidence(path=document.path, page=page, excerpt=sentence)
                     yield _Blank(document.title, evidence, f"{before}{BLANK}{after}", match[1])
 
@@ -103,32 +123,6 @@ def _is_prose(sentence: str) -> bool:
     if not _PROSE.fullmatch(sentence):
         return False
     return sum(map(str.islower, sentence)) >= _MIN_LOWERCASE_SHARE * len(sentence)
-
-
-def _singles(blanks: Iterator[_Blank], kind: str) -> Iterator[Row]:
-    for blank in blanks:
-        question = f'Which {kind} fills the blank in this sentence from "{blank.title}"?'
-        yield _row(kind, question, blank.answer, [blank])
-
-
-def _sums(blanks: Iterator[_Blank]) -> Iterator[Row]:
-    question = "These sentences come from two papers. What is the sum of the two missing numbers?"
-    for first, second in zip(blanks, blanks, strict=False):
-        if first.evidence.path == second.evidence.path:
-            return  # Documents take turns, so only one has blanks left.
-        total = str(sum(int(blank.answer.replace(",", "")) for blank in (first, second)))
-        if not states(f"{first.masked} {second.masked}", total):
-            yield _row("cross-paper", question, total, [first, second])
-
-
-def _row(kind: str, question: str, answer: str, blanks: list[_Blank]) -> Row:
-    prompt = "\n".join([question, *(f"> {blank.masked}" for blank in blanks)])
-    return Row(
-        id=f"{kind}-{hashlib.sha256(prompt.encode()).hexdigest()[:10]}",
-        prompt=prompt,
-        answer=answer,
-        info=Info(kind=kind, evidence=tuple(blank.evidence for blank in blanks)),
-    )
 
 
 def _in_turn(streams: Sequence[Iterator[T]]) -> Iterator[T]:
