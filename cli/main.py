@@ -17,7 +17,10 @@ from sql_env.cli.data_fetch import data_fetch
 from sql_env.cli.data_generate import data_generate
 from sql_env.cli.data_import import data_import
 from sql_env.cli.data_list import data_list
+from sql_env.cli.demos import demos
+from sql_env.cli.eval import evaluate
 from sql_env.cli.grade import grade
+from sql_env.cli.report import report
 from sql_env.errors import DataError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
 
@@ -60,6 +63,9 @@ app.command()(grade)
 data_app.command("fetch")(data_fetch)
 data_app.command("import")(data_import)
 data_app.command("generate")(data_generate)
+app.command("demos")(demos)
+app.command("eval")(evaluate)
+app.command()(report)
 
 
 def _show_version(wanted: bool) -> None:

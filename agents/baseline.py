@@ -1,0 +1,168 @@
+"""What `python inference.py` does. docs/evaluation.md lists the variables that it reads."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from sql_env.agents.connect import Target
+from sql_env.agents.endpoint import Endpoint
+from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord, Problem, Step
+from sql_env.agents.evaluation.runner import Job, open_player
+from sql_env.agents.evaluation.summary import summarize
+from sql_env.agents.evaluation.text_report import summary_text
+from sql_env.agents.local_server import local_server
+from sql_env.agents.log_lines import end_line, start_line, step_line
+from sql_env.agents.policies import EndpointPolicy, HeuristicPolicy, Policy
+from sql_env.data import BUILT_IN
+from sql_env.errors import DataError, ServerError, UsageError
+from sql_env.models import SQLObservation
+from sql_env.server.tasks.catalogue import load_catalogue
+
+RESULTS = Path("results.json")
+RESULTS_VERSION = 1
+
+_NO_MODEL = (
+    "API_BASE_URL and MODEL_NAME are not set, so no model plays: this is the heuristic policy, "
+    "which reads only the observations."
+)
+
+
+def main() -> int:
+    """The exit status is 0 when every episode was graded, whatever it scored."""
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        jobs, options, endpoint = _jobs(), _options(), Endpoint.from_environment()
+    except (UsageError, DataError) as error:
+        _say(f"Error: {error}")
+        return 2
+    policy = EndpointPolicy(endpoint) if endpoint else HeuristicPolicy()
+    if endpoint is None:
+        _say(_NO_MODEL)
+
+    log = _Log(policy.info().model, options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
+    try:
+        _play(jobs, policy, options, log)
+    except KeyboardInterrupt:
+        _say("Interrupted.")
+    finally:
+        log.abandon()
+
+    summary = summarize(log.episodes, options, len(jobs))
+    _say(summary_text(policy.info().model, summary))
+    results = {
+        "format": "sql-env-results",
+        "version": RESULTS_VERSION,
+        "policy": policy.info(),
+        "options": options,
+        "summary": summary,
+        "episodes": log.episodes,
+    }
+    try:
+        RESULTS.write_bytes(to_json(results, indent=2) + b"\n")
+    except OSError as error:
+        _say(f"Error: {RESULTS} cannot be written: {error.strerror}")
+        return 1
+    _say(f"Wrote {RESULTS}")
+    return 0 if summary.graded == len(jobs) else 1
+
+
+def _jobs() -> list[Job]:
+    named = [name.strip() for name in _variable("TASK_ID").split(",") if name.strip()]
+    seed, everything = _variable("EPISODE_SEED"), _variable("RUN_ALL_TASKS").lower()
+    if seed and not (seed.isdecimal() and len(seed) < 20):
+        raise UsageError(f"EPISODE_SEED must be a whole number of at least 0, not {seed!r}")
+    if everything not in ("", "0", "false", "no", "1", "true", "yes"):
+        raise UsageError(f"RUN_ALL_TASKS must be 1 or 0, not {everything!r}")
+    if everything in ("1", "true", "yes"):
+        if named:
+            raise UsageError("Set TASK_ID or RUN_ALL_TASKS, not both")
+        splits = load_catalogue().splits
+        return [Job(task.id) for split in BUILT_IN for task in splits[split]]
+    if named or seed:
+        return [Job(name, seed=int(seed) if seed else None) for name in named or [None]]
+    return [Job(f"ecommerce/{number}") for number in range(1, 9)]
+
+
+def _options() -> EpisodeOptions:
+    mode = _variable("SQL_ENV_MODE") or "practice"
+    if mode not in ("practice", "exam"):
+        raise UsageError(f"SQL_ENV_MODE must be practice or exam, not {mode!r}")
+    return EpisodeOptions(mode="exam" if mode == "exam" else "practice")
+
+
+def _play(jobs: Sequence[Job], policy: Policy, options: EpisodeOptions, log: "_Log") -> None:
+    async def play_each(url: str) -> None:
+        target = Target(url, _variable("SQL_ENV_API_KEY") or None)
+        async with open_player(target, policy, options) as play:
+            for job in jobs:
+                log.end(await play(job, log.watch))
+
+    with ExitStack() as stack:
+        try:
+            url = _variable("ENV_URL") or stack.enter_context(local_server("sql_env.server.app"))
+        except ServerError as error:
+            failure = Problem(kind="environment", message=str(error))
+            for job in jobs:
+                log.end(EpisodeRecord(task_id=job.name, failure=failure))
+        else:
+            asyncio.run(play_each(url))
+
+
+class _Log:
+    """Writes stdout, where every episode has its [START] and its [END], however it went."""
+
+    def __init__(self, model: str, options: EpisodeOptions) -> None:
+        self._model = model
+        self._rule = options.verifier
+        self._task_id: str | None = None
+        self._steps: list[Step] = []
+        self.episodes: list[EpisodeRecord] = []
+
+    def watch(self, observation: SQLObservation, step: Step | None) -> None:
+        if step is None:
+            self._start(observation.task_id)
+            return
+        self._steps.append(step)
+        error = step.error.message if step.error else None
+        print(
+            step_line(len(self._steps), step.reply, step.reward, observation.done, error),
+            flush=True,
+        )
+
+    def end(self, episode: EpisodeRecord) -> None:
+        if self._task_id is None:
+            self._start(episode.task_id)
+        rewards = [step.reward for step in episode.steps]
+        print(end_line(episode.is_correct(self._rule), sum(rewards), rewards), flush=True)
+        self._task_id, self._steps = None, []
+        self.episodes.append(episode)
+        if episode.failure:
+            _say(f"Error: {episode.task_id} was not graded: {episode.failure.message}")
+
+    def abandon(self) -> None:
+        """End the episode that is under way, if one is."""
+        if self._task_id is not None:
+            failure = Problem(kind="interrupted", message="The script was stopped")
+            self.end(
+                EpisodeRecord(task_id=self._task_id, steps=tuple(self._steps), failure=failure)
+            )
+
+    def _start(self, task_id: str) -> None:
+        self._task_id = task_id
+        print(start_line(task_id, "sql_env", self._model), flush=True)
+
+
+def _variable(name: str) -> str:
+    return os.getenv(name, "").strip()
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

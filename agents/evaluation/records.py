@@ -1,0 +1,74 @@
+"""What is kept of a run. docs/evaluation.md describes each field."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+
+from sql_env.agents.policies import PolicyInfo
+from sql_env.models import Message, Mode, StopReason
+from sql_env.server.verifier import RULES, Rule
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+UNPLAYABLE = "unplayable"
+"""The kind of failure of a task that cannot start, such as one whose gold query is broken."""
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeOptions:
+    """The reset options that every episode of a run shares."""
+
+    mode: Mode = "exam"
+    verifier: Rule = "robust"
+    schema: Literal["full", "tables"] = "full"
+    hints: bool = True
+    max_steps: int = 10
+
+
+class RunConfig(BaseModel, frozen=True):
+    """All that decides a run's results. A run resumes only under an equal one."""
+
+    split: str
+    difficulty: str | None = None
+    tasks: PositiveInt
+    tasks_digest: str
+    samples: PositiveInt = 1
+    policy: PolicyInfo
+    options: EpisodeOptions
+
+
+class Problem(BaseModel, frozen=True):
+    kind: str
+    message: str
+
+
+class Step(BaseModel, frozen=True):
+    reply: str
+    response: str
+    reward: Share
+    error: Problem | None = None
+
+
+class EpisodeRecord(BaseModel, frozen=True):
+    """An episode has either `verdicts` or a `failure`, which is neither right nor wrong."""
+
+    task_id: str
+    sample: NonNegativeInt = 0
+    difficulty: str = ""
+    question: str = ""
+    verdicts: dict[Rule, bool] | None = None
+    failure: Problem | None = None
+    score: Share = 0.0
+    stop_reason: StopReason | None = None
+    prompt: tuple[Message, ...] = ()
+    steps: tuple[Step, ...] = ()
+
+    @model_validator(mode="after")
+    def _is_graded_or_failed(self) -> Self:
+        if len(self.verdicts or ()) != (0 if self.failure else len(RULES)):
+            raise ValueError("an episode needs either a verdict under each rule, or a failure")
+        return self
+
+    def is_correct(self, rule: Rule) -> bool:
+        return bool(self.verdicts and self.verdicts[rule])

@@ -1,0 +1,172 @@
+"""A run on disk: JSON Lines, with a header and then an episode a line, appended as they end."""
+
+import codecs
+import fcntl
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import BinaryIO, Literal, TypeVar
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic_core import from_json
+
+from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig
+from sql_env.errors import DataError, UsageError
+from sql_env.server.validation import summary
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+
+_OPENING = b'{"format":"sql-env-run"'
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class _Stamp(BaseModel):
+    format: Literal["sql-env-run"]
+    version: PositiveInt
+
+
+class _Header(_Stamp):
+    written_by: str
+    config: RunConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    config: RunConfig
+    episodes: dict[tuple[str, int], EpisodeRecord]
+    """By task and sample. A later line takes the place of an earlier one's failure."""
+
+    def add(self, episode: EpisodeRecord) -> None:
+        self.episodes[episode.task_id, episode.sample] = episode
+
+
+def read_run(path: Path) -> Run:
+    """Read a run, even one that is unfinished or still being written."""
+    with path.open("rb") as file:
+        return _read(file, path)[0]
+
+
+class RunWriter:
+    def __init__(self, file: BinaryIO, run: Run) -> None:
+        self._file = file
+        self.run = run
+
+    def append(self, episode: EpisodeRecord) -> None:
+        _write(self._file, episode)
+        self.run.add(episode)
+
+
+@contextmanager
+def open_run(path: Path, config: RunConfig, *, restart: bool = False) -> Iterator[RunWriter]:
+    """Start a run at `path`, or go on with the one there if it has the same configuration."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another run is writing to {path}") from None
+        run = None if restart or _never_began(file) else _resume(file, path, config)
+        yield RunWriter(file, run or _begin(file, config))
+
+
+def _begin(file: BinaryIO, config: RunConfig) -> Run:
+    file.truncate(0)
+    writer = f"sql-env {version('openenv-sql-env')}"
+    _write(file, _Header(format="sql-env-run", version=VERSION, written_by=writer, config=config))
+    return Run(config, {})
+
+
+def _never_began(file: BinaryIO) -> bool:
+    """Whether the file is empty, or holds only a torn header."""
+    file.seek(0)
+    first = file.readline(1_000_000)
+    return _OPENING.startswith(first[: len(_OPENING)]) and _is_torn(first)
+
+
+def _resume(file: BinaryIO, path: Path, config: RunConfig) -> Run | None:
+    """None if nothing was graded: a misspelt model's run must not block the right one's."""
+    file.seek(0)
+    run, end = _read(file, path)
+    if all(episode.failure for episode in run.episodes.values()):
+        return None
+    was, now = dict(_settings(run.config.model_dump())), dict(_settings(config.model_dump()))
+    if changes := [
+        f"{key} was {was[key]!r}, not {now[key]!r}" for key in now if was[key] != now[key]
+    ]:
+        raise UsageError(
+            f"{path} holds a different run: {'; '.join(changes)}. "
+            "Choose another --out, or replace it with --force"
+        )
+    file.truncate(end)
+    file.seek(end - 1)
+    if file.read(1) != b"\n":
+        file.write(b"\n")
+    return run
+
+
+def _settings(config: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    for name, value in config.items():
+        yield from _settings(value) if isinstance(value, Mapping) else [(name, value)]
+
+
+def _write(file: BinaryIO, line: BaseModel) -> None:
+    file.write(line.model_dump_json().encode() + b"\n")
+    file.flush()
+
+
+def _read(file: BinaryIO, path: Path) -> tuple[Run, int]:
+    """The run, and where its last whole line ends."""
+    run, end = None, 0
+    for number, raw in enumerate(file, 1):
+        line, where = raw.removeprefix(codecs.BOM_UTF8), f"{path}, line {number}"
+        if line.isspace():
+            pass
+        elif run is None:
+            run = Run(_header(line, path).config, {})
+        elif _is_torn(line):
+            logger.warning("%s was cut short, and is left out", where)
+            break
+        else:
+            run.add(_parse(EpisodeRecord, line, where))
+        end += len(raw)
+    if run is None:
+        raise DataError(f"{path} is empty")
+    return run, end
+
+
+def _header(line: bytes, path: Path) -> _Header:
+    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise DataError(f"{path} is in UTF-16, but a run is UTF-8. Save it as that")
+    try:
+        stamp = _Stamp.model_validate_json(line)
+    except ValidationError:
+        raise DataError(f"{path} is not a run of `sql-env eval`: it has no header line") from None
+    if stamp.version > VERSION:
+        raise DataError(
+            f"{path} is a run of version {stamp.version}, and this sql-env reads up to version "
+            f"{VERSION}. Upgrade it"
+        )
+    return _parse(_Header, line, f"The header of {path}")
+
+
+def _parse(model: type[Model], line: bytes, where: str) -> Model:
+    try:
+        return model.model_validate_json(line)
+    except ValidationError as error:
+        raise DataError(f"{where} is damaged: {summary(error.errors())}") from None
+
+
+def _is_torn(line: bytes) -> bool:
+    if line.endswith(b"\n"):
+        return False
+    try:
+        from_json(line)
+    except ValueError:
+        return True
+    return False

@@ -1,0 +1,184 @@
+"""Playing episodes with a policy: the one loop behind `inference.py` and `sql-env eval`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import asdict, dataclass, field
+
+from sql_env.agents.connect import Connection, Target
+from sql_env.agents.endpoint import EndpointError
+from sql_env.agents.evaluation.records import (
+    UNPLAYABLE,
+    EpisodeOptions,
+    EpisodeRecord,
+    Problem,
+    Step,
+)
+from sql_env.agents.policies import Policy, Reply
+from sql_env.errors import DataError, NotFoundError, ReplayError, ServerError, UsageError
+from sql_env.models import SQLObservation
+from sql_env.server.verifier import RULES, Rule
+
+_ENVIRONMENT_ERRORS = (OSError, DataError, ReplayError, ServerError, UsageError)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """An episode to play. With no task, the seed draws one."""
+
+    task_id: str | None
+    sample: int = 0
+    seed: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.task_id or f"seed-{self.seed}"
+
+
+Play = Callable[[Job], Awaitable[EpisodeRecord]]
+Watch = Callable[[SQLObservation, Step | None], None]
+"""Told of the first observation, and then of each step."""
+
+
+@dataclass(slots=True)
+class _Progress:
+    """An episode as far as it has got, which is kept even if it then fails."""
+
+    job: Job
+    first: SQLObservation | None = None
+    last: SQLObservation | None = None
+    steps: list[Step] = field(default_factory=list)
+
+    def record(
+        self, verdicts: dict[Rule, bool] | None = None, failure: Problem | None = None
+    ) -> EpisodeRecord:
+        first = self.first or SQLObservation(task_id=self.job.name)
+        last = self.last or first
+        return EpisodeRecord(
+            task_id=first.task_id,
+            sample=self.job.sample,
+            difficulty=first.difficulty,
+            question=first.task_description,
+            verdicts=verdicts,
+            failure=failure,
+            score=last.final_score or 0.0,
+            stop_reason=last.stop_reason,
+            prompt=tuple(first.messages),
+            steps=tuple(self.steps),
+        )
+
+
+class Player:
+    """Plays any number of episodes at once. `open_player` makes one."""
+
+    def __init__(
+        self, target: Target, reply: Reply, options: EpisodeOptions, stack: AsyncExitStack
+    ) -> None:
+        self._target = target
+        self._reply = reply
+        self._options = options
+        self._stack = stack
+        self._idle: list[Connection] = []
+
+    async def __call__(self, job: Job, watch: Watch = lambda *_: None) -> EpisodeRecord:
+        """A failure of the endpoint or the server is recorded. A bug is raised."""
+        progress = _Progress(job)
+        try:
+            async with self._connection() as connection:
+                return progress.record(await self._play(connection, progress, watch))
+        except EndpointError as error:
+            failure = Problem(kind=error.kind, message=str(error))
+        except _ENVIRONMENT_ERRORS as error:
+            kind = UNPLAYABLE if progress.first is None and _is_refusal(error) else "environment"
+            failure = Problem(kind=kind, message=str(error) or type(error).__name__)
+        return progress.record(failure=failure)
+
+    async def _play(
+        self, connection: Connection, progress: _Progress, watch: Watch
+    ) -> dict[Rule, bool]:
+        observation = progress.first = await self._reset(connection, progress.job)
+        watch(observation, None)
+        best_reply = None
+        while not observation.done:
+            reply = await self._reply(observation)
+            observation = progress.last = await connection.step(reply)
+            progress.steps.append(step := _step(reply, observation))
+            watch(observation, step)
+            # A reward is a gain over the best score so far.
+            if observation.reward_breakdown and (step.reward or best_reply is None):
+                best_reply = reply
+
+        verdicts = dict.fromkeys(RULES, False)
+        verdicts[self._options.verifier] = bool(observation.correct)
+        # Playing the reply again gets the other rules' verdicts from any server, with no gold.
+        for rule in RULES:
+            if best_reply is not None and rule != self._options.verifier:
+                await self._reset(connection, Job(observation.task_id), verifier=rule)
+                verdicts[rule] = bool((await connection.step(best_reply)).correct)
+        return verdicts
+
+    async def _reset(self, connection: Connection, job: Job, **changes: str) -> SQLObservation:
+        options = asdict(self._options) | changes
+        return await connection.reset(task_id=job.task_id, seed=job.seed, view="text", **options)
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[Connection]:
+        if self._idle:
+            connection = self._idle.pop()
+        else:
+            connection = await self._stack.enter_async_context(self._target.connect())
+        try:
+            yield connection
+        finally:
+            self._idle.append(connection)
+
+
+@asynccontextmanager
+async def open_player(
+    target: Target, policy: Policy, options: EpisodeOptions
+) -> AsyncIterator[Player]:
+    async with policy.open() as reply, AsyncExitStack() as connections:
+        yield Player(target, reply, options, connections)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """The environment has the task and will not play it. A missing task or key can be put right."""
+    if isinstance(error, ServerError):
+        return error.code == "VALIDATION_ERROR"
+    return isinstance(error, UsageError) and not isinstance(error, NotFoundError)
+
+
+def _step(reply: str, observation: SQLObservation) -> Step:
+    last, error = observation.messages[-1], observation.error
+    return Step(
+        reply=reply,
+        response="" if last["role"] == "assistant" else last["content"],
+        reward=float(observation.reward or 0.0),
+        error=Problem(kind=error.kind, message=error.message) if error else None,
+    )
+
+
+async def play_all(
+    play: Play, jobs: Sequence[Job], concurrency: int, keep: Callable[[EpisodeRecord], None]
+) -> None:
+    """Hand each episode to `keep` as it ends. If `keep` raises, the rest are abandoned."""
+    unplayed = iter(jobs)
+
+    async def work() -> None:
+        for job in unplayed:
+            keep(await play(job))
+            await asyncio.sleep(0)  # An episode in process may never wait, and Ctrl-C needs a turn.
+
+    with first_error():
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(concurrency, len(jobs))):
+                group.create_task(work())
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Raise the error that broke a TaskGroup as itself, so that callers can catch it by type."""
+    try:
+        yield
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__

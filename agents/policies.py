@@ -1,0 +1,82 @@
+"""The policies that can be evaluated. Each is a small value, which another process can open."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from sql_env.agents.endpoint import ChatClient, Endpoint
+from sql_env.agents.heuristic import heuristic_reply
+from sql_env.agents.local_model import LocalChat
+from sql_env.models import SQLObservation
+
+Reply = Callable[[SQLObservation], Awaitable[str]]
+"""All that a policy is given is the observation. It raises EndpointError if it has no reply."""
+
+
+class PolicyInfo(BaseModel, frozen=True):
+    """What decides a policy's replies. An address or a key does not, and is never stored."""
+
+    kind: Literal["heuristic", "endpoint", "transformers"]
+    model: str
+    temperature: float | None = None
+    max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class HeuristicPolicy:
+    def info(self) -> PolicyInfo:
+        return PolicyInfo(kind="heuristic", model="heuristic")
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Reply]:
+        async def reply(observation: SQLObservation) -> str:
+            return heuristic_reply(observation)
+
+        yield reply
+
+
+@dataclass(frozen=True, slots=True)
+class EndpointPolicy:
+    endpoint: Endpoint
+
+    def info(self) -> PolicyInfo:
+        return PolicyInfo(
+            kind="endpoint",
+            model=self.endpoint.model,
+            temperature=self.endpoint.temperature,
+            max_new_tokens=self.endpoint.max_tokens,
+        )
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Reply]:
+        async with ChatClient(self.endpoint) as chat:
+            yield lambda observation: chat.reply(observation.messages)
+
+
+@dataclass(frozen=True, slots=True)
+class TransformersPolicy:
+    model: str
+    temperature: float
+    max_new_tokens: int
+
+    def info(self) -> PolicyInfo:
+        return PolicyInfo(
+            kind="transformers",
+            model=self.model,
+            temperature=self.temperature,
+            max_new_tokens=self.max_new_tokens,
+        )
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Reply]:
+        chat = await asyncio.to_thread(
+            LocalChat.load, self.model, self.temperature, self.max_new_tokens
+        )
+        yield lambda observation: chat.reply(observation.messages)
+
+
+Policy = HeuristicPolicy | EndpointPolicy | TransformersPolicy

@@ -1,0 +1,184 @@
+"""`sql-env eval`."""
+
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from sql_env.cli.options import DataOption
+from sql_env.cli.terminal import progress_bar
+from sql_env.errors import UsageError
+
+if TYPE_CHECKING:
+    from sql_env.agents.policies import Policy
+
+PolicyKind = Literal["heuristic", "endpoint", "transformers"]
+
+
+def evaluate(
+    split: Annotated[str, typer.Option(metavar="NAME", help="The tasks to play.")] = "ecommerce",
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The run's file. If it exists, the run resumes.")
+    ] = Path("run.jsonl"),
+    policy: Annotated[PolicyKind, typer.Option(help="Who plays.")] = "heuristic",
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The endpoint's model (default: MODEL_NAME), or a Hugging Face name or folder.",
+        ),
+    ] = None,
+    base_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The OpenAI-compatible endpoint. Default: API_BASE_URL."),
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, max=100, metavar="T", help="Default: 0, or 1 with several samples."),
+    ] = None,
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The longest reply.")
+    ] = 1024,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, metavar="SECONDS", help="For one request to the endpoint.")
+    ] = 120,
+    retries: Annotated[
+        int, typer.Option(min=0, max=100, metavar="N", help="After a request fails.")
+    ] = 4,
+    samples: Annotated[
+        int, typer.Option(min=1, max=10_000, metavar="K", help="Episodes a task, for pass@k.")
+    ] = 1,
+    difficulty: Annotated[
+        Literal["easy", "medium", "hard", "expert"] | None, typer.Option(help="Only these tasks.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the first N tasks.")
+    ] = None,
+    mode: Annotated[
+        Literal["exam", "practice"], typer.Option(help="In practice, the agent sees its scores.")
+    ] = "exam",
+    verifier: Annotated[
+        Literal["robust", "spider", "bird"], typer.Option(help="The rule that sets the score.")
+    ] = "robust",
+    schema: Annotated[
+        Literal["full", "tables"], typer.Option(help="How much of it the prompt shows.")
+    ] = "full",
+    hints: Annotated[bool, typer.Option(help="Show each task's hint.")] = True,
+    max_steps: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="An episode's.")
+    ] = 10,
+    data: DataOption = None,
+    url: Annotated[
+        str | None,
+        typer.Option("--url", metavar="URL", help="Play on this server, not in this process."),
+    ] = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, max=100_000, metavar="N", help="Episodes at once, in all.")
+    ] = 8,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help='Spread episodes over a Ray cluster, or "local".'),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Start again, not resume.")] = False,
+) -> None:
+    """Run a policy on a split, and report its accuracy."""
+    import asyncio
+
+    from pydantic_core import to_json
+
+    from sql_env.agents.connect import Target
+    from sql_env.agents.evaluation.plan import digest_of, list_tasks
+    from sql_env.agents.evaluation.records import EpisodeOptions, RunConfig
+    from sql_env.agents.evaluation.run import jobs_left, play_run, summary_of, title_of
+    from sql_env.agents.evaluation.run_file import open_run
+    from sql_env.agents.evaluation.runner import open_player
+    from sql_env.agents.evaluation.text_report import summary_text
+    from sql_env.integrations.ray_eval import open_ray_players
+
+    if temperature is None:
+        temperature = 0.0 if samples == 1 else 1.0
+    if math.isnan(temperature + timeout):
+        raise UsageError("--temperature and --timeout must be numbers")
+    agent = _policy(policy, model, base_url, temperature, max_new_tokens, timeout, retries)
+    options = EpisodeOptions(mode, verifier, schema, hints, max_steps)
+    paths = [path.expanduser().absolute() for path in data or ()]
+    if url and os.getenv("SQL_ENV_DATA"):
+        paths = []  # That variable is the server's concern.
+    target = Target(url, os.getenv("SQL_ENV_API_KEY"), paths)
+    tasks = list_tasks(target, split, difficulty)[:limit]
+    config = RunConfig(
+        split=split,
+        difficulty=difficulty,
+        tasks=len(tasks),
+        tasks_digest=digest_of(tasks),
+        samples=samples,
+        policy=agent.info(),
+        options=options,
+    )
+    players = (
+        open_ray_players(ray, target, agent, options, concurrency)
+        if ray
+        else open_player(target, agent, options)
+    )
+
+    with open_run(out.expanduser(), config, restart=force) as writer:
+        jobs, planned = jobs_left(writer.run, tasks), len(tasks) * samples
+        if writer.run.episodes:
+            typer.echo(f"Resuming {out}: {len(jobs)} of {planned} episodes are left", err=True)
+        try:
+            with progress_bar(title_of(writer.run), planned) as bar:
+                bar.advance(planned - len(jobs))
+                if jobs:
+                    asyncio.run(play_run(players, jobs, writer, concurrency, bar.advance))
+        except KeyboardInterrupt:
+            typer.echo(f"Interrupted. The same command resumes from {out}", err=True)
+            raise typer.Exit(130) from None
+
+    summary = summary_of(writer.run)
+    typer.echo(
+        to_json(summary, indent=2) if as_json else summary_text(title_of(writer.run), summary)
+    )
+    if not summary.is_complete:
+        typer.echo("The run is not complete. The same command plays what it lacks", err=True)
+        raise typer.Exit(1)
+
+
+def _policy(
+    kind: PolicyKind,
+    model: str | None,
+    base_url: str | None,
+    temperature: float,
+    max_new_tokens: int,
+    timeout: float,
+    retries: int,
+) -> "Policy":
+    from dataclasses import replace
+
+    from sql_env.agents.endpoint import Endpoint
+    from sql_env.agents.policies import EndpointPolicy, HeuristicPolicy, TransformersPolicy
+
+    if kind == "endpoint":
+        endpoint = Endpoint.from_environment(base_url, model)
+        if endpoint is None:
+            raise UsageError("Give --base-url and --model, or set API_BASE_URL and MODEL_NAME")
+        return EndpointPolicy(
+            replace(
+                endpoint,
+                temperature=temperature,
+                max_tokens=max_new_tokens,
+                timeout_s=timeout,
+                retries=retries,
+            )
+        )
+    if base_url:
+        raise UsageError("--base-url needs --policy endpoint")
+    if kind == "transformers":
+        if not model:
+            raise UsageError("--policy transformers needs --model: a Hugging Face name or folder")
+        return TransformersPolicy(model, temperature, max_new_tokens)
+    if model:
+        raise UsageError("--model needs --policy endpoint or --policy transformers")
+    return HeuristicPolicy()

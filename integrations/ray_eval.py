@@ -1,0 +1,124 @@
+"""An evaluation's episodes, played by actors on a Ray cluster."""
+
+import asyncio
+import logging
+import os
+import pickle
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from sql_env.errors import DataError, TokenizerError, UsageError
+from sql_env.integrations.ray_cluster import ray_cluster
+from sql_env.startup import skip_stock_web_ui
+
+# An actor imports this module before it can skip OpenEnv's web page, so these wait.
+if TYPE_CHECKING:
+    from sql_env.agents.connect import Target
+    from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord
+    from sql_env.agents.evaluation.runner import Job, Play
+    from sql_env.agents.policies import Policy
+
+logger = logging.getLogger(__name__)
+
+_DEATHS_PER_EPISODE = 3
+
+
+@asynccontextmanager
+async def open_ray_players(
+    address: str, target: "Target", policy: "Policy", options: "EpisodeOptions", concurrency: int
+) -> AsyncIterator["Play"]:
+    """As `open_player`, with an actor on each CPU, or on each GPU for a local model."""
+    from sql_env.agents.evaluation.runner import first_error
+
+    with ray_cluster(address), first_error():
+        import ray
+
+        resources = ray.cluster_resources()
+        on_gpus = policy.info().kind == "transformers" and resources.get("GPU", 0) >= 1
+        actors = max(1, min(concurrency, int(resources.get("GPU" if on_gpus else "CPU", 0))))
+        worker = ray.remote(num_cpus=1, num_gpus=int(on_gpus), max_concurrency=concurrency)(_Worker)
+        async with asyncio.TaskGroup() as group:
+            pool = _Pool(worker, pickle.dumps((target, policy, options)), group)
+            for _ in range(actors):
+                pool.hire(seats=-(-concurrency // actors))
+            try:
+                yield pool.play
+            finally:
+                pool.stop_hiring()
+
+
+class _Worker:
+    async def start(self, setup: bytes, variables: Mapping[str, str]) -> None:
+        skip_stock_web_ui()
+        os.environ.update(variables)
+        from sql_env.agents.evaluation.runner import open_player
+        from sql_env.server.resources import load_resources, settings_for
+
+        target, policy, options = pickle.loads(setup)
+        if target.url is None:  # A node without the data must stop the run, not fail its episodes.
+            load_resources(settings_for(target.data))
+        self._stack = AsyncExitStack()  # never closed: it lasts as long as the process
+        self._play = await self._stack.enter_async_context(open_player(target, policy, options))
+
+    async def play(self, job: "Job") -> "EpisodeRecord":
+        return await self._play(job)
+
+
+class _Pool:
+    """An actor takes episodes only once it has started, so none waits on a node that is full.
+
+    Ray's own restarts would hold a dead actor's episodes until it had somewhere to run again.
+    """
+
+    def __init__(self, worker: Any, setup: bytes, group: asyncio.TaskGroup) -> None:
+        self._worker = worker
+        self._setup = setup
+        self._group = group
+        self._hiring: list[asyncio.Task[None]] = []
+        self._seats: dict[Any, int] = {}
+        """Each living actor, and how many episodes it plays at once."""
+        self._free: asyncio.Queue[Any] = asyncio.Queue()
+
+    def hire(self, seats: int) -> None:
+        self._hiring.append(self._group.create_task(self._hire(seats)))
+
+    def stop_hiring(self) -> None:
+        for task in self._hiring:
+            task.cancel()
+
+    async def _hire(self, seats: int) -> None:
+        from ray.exceptions import RayTaskError
+
+        # Limits and caches are set by these, and must be as they would be in this process.
+        variables = {k: v for k, v in os.environ.items() if k.startswith("SQL_ENV_")}
+        actor = self._worker.remote()
+        try:
+            await actor.start.remote(self._setup, variables)
+        except RayTaskError as error:
+            if isinstance(error.cause, (UsageError, DataError, TokenizerError)):
+                raise type(error.cause)(f"On a Ray worker: {error.cause}") from error
+            raise
+        self._seats[actor] = seats
+        for _ in range(seats):
+            self._free.put_nowait(actor)
+
+    async def play(self, job: "Job") -> "EpisodeRecord":
+        from ray.exceptions import OutOfMemoryError, RayActorError
+
+        from sql_env.agents.evaluation.records import EpisodeRecord, Problem
+
+        for _ in range(_DEATHS_PER_EPISODE):
+            while (actor := await self._free.get()) not in self._seats:
+                pass
+            try:
+                episode = await actor.play.remote(job)
+            except (RayActorError, OutOfMemoryError):
+                if seats := self._seats.pop(actor, 0):
+                    logger.warning("A Ray worker died. Its episodes will be played again")
+                    self.hire(seats)
+            else:
+                self._free.put_nowait(actor)
+                return episode
+        failure = Problem(kind="environment", message="Each Ray worker that played it died")
+        return EpisodeRecord(task_id=job.name, sample=job.sample, failure=failure)
