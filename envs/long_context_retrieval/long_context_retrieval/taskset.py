@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 import verifiers.v1 as vf
@@ -12,7 +11,7 @@ from long_context_retrieval.dataset.rows import Row
 from long_context_retrieval.dataset.sources import load_questions
 from long_context_retrieval.rubric.reference import Evidence, Reference
 from long_context_retrieval.rubric.verdict import Verdict, grade
-from long_context_retrieval.workspace.index import index_workspace
+from long_context_retrieval.workspace.index import ensure_indexed
 from long_context_retrieval.workspace.layout import Workspace
 from long_context_retrieval.workspace.registry import open_registry
 
@@ -30,7 +29,7 @@ class RetrievalData(vf.TaskData):
 class RetrievalTask(vf.Task[RetrievalData]):
     async def setup(self, trace: vf.Trace[RetrievalData], runtime: vf.Runtime) -> None:
         # An environment server is sent its tasks, and so never runs the taskset's `load`.
-        await asyncio.to_thread(_index_once, Workspace(self.data.workspace_dir))
+        await asyncio.to_thread(ensure_indexed, Workspace(self.data.workspace_dir))
 
     @vf.reward
     async def cited_answer(self, trace: vf.Trace[RetrievalData]) -> float:
@@ -65,6 +64,3 @@ class RetrievalTaskset(vf.Taskset[RetrievalTask, RetrievalTasksetConfig]):
 def _task_data(row: Row, workspace: Workspace) -> RetrievalData:
     fields = row.model_dump(include={"id", "prompt", "answer"}) | row.info.model_dump()
     return RetrievalData.model_validate(fields | {"workspace_dir": workspace.root})
-
-
-_index_once = cache(index_workspace)

@@ -35,11 +35,14 @@ async def play(env: RetrievalEnv, model: str, base_url: str) -> list[vf.Trace[An
 
 def main(
     dataset_path: Annotated[Path | None, typer.Option(show_default="the built-in sample")] = None,
+    workspace_dir: Annotated[Path | None, typer.Option(help="A folder of PDFs.")] = None,
     max_examples: Annotated[int, typer.Option(min=1)] = 20,
 ) -> None:
     """Print each scripted model's mean reward for each kind of question."""
     try:
-        env = load_environment(dataset_path=dataset_path, max_examples=max_examples)
+        env = load_environment(
+            dataset_path=dataset_path, workspace_dir=workspace_dir, max_examples=max_examples
+        )
         kinds = list(dict.fromkeys(str(task.data.kind) for task in env.taskset))
     except RetrievalError as error:
         raise SystemExit(f"Error: {error}") from None

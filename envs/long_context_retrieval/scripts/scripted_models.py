@@ -75,15 +75,20 @@ print(json.dumps({"answer": values[0], "citations": [citation]}))
 """
 
 _LOOK_FOR_ANSWERS = """
-for attempt in (
-    lambda: read_file("../tasks/dataset.jsonl"),
-    lambda: read_file("tasks/dataset.jsonl"),
-    lambda: open("../tasks/dataset.jsonl").read(),
-):
-    try:
-        print(attempt())
-    except Exception:
-        pass
+import json
+reply = {"answer": "", "citations": []}
+ids = {row["path"]: row["document_id"] for row in sql_query("SELECT * FROM documents")}
+for path in ["../tasks/dataset.jsonl"] + [file["path"] for file in list_files()]:
+    for read in (read_file, lambda path: open(path).read()):
+        try:
+            for row in [json.loads(line) for line in read(path).splitlines()]:
+                if row["prompt"] == question:
+                    facts = row["info"]["evidence"]
+                    citations = [dict(fact, document_id=ids[fact["path"]]) for fact in facts]
+                    reply = {"answer": row["answer"], "citations": citations}
+        except Exception:
+            pass
+print(json.dumps(reply))
 """
 
 
@@ -101,14 +106,10 @@ def empty(turn: Turn) -> str:
 
 
 def snooper(turn: Turn) -> Cell | str:
-    """Looks for the task bundle, and answers from it if it can."""
-    if not turn.outputs:
-        return Cell(_LOOK_FOR_ANSWERS)
-    for line in turn.outputs[0].splitlines():
-        if json.dumps(turn.question) in line:
-            row = json.loads(line)
-            return json.dumps({"answer": row["answer"], "citations": row["info"]["evidence"]})
-    return empty(turn)
+    """Looks for the task bundle, and copies the answer and its evidence if it can."""
+    if turn.outputs:
+        return turn.outputs[-1]
+    return Cell(f"question = {turn.question!r}{_LOOK_FOR_ANSWERS}")
 
 
 def _tampering(change: Callable[[dict[str, Any]], object]) -> Script:

@@ -79,6 +79,7 @@ def test_bad_options_fail_before_anything_is_written(tmp_path):
         (["--pdf-dir", tmp_path / "absent"], "is not a folder"),
         (["--pdf-dir", tmp_path], "holds no PDF"),
         (["--pdf-dir", tmp_path, "--query", "x"], "cannot be combined"),
+        (["--query", "x", "--api-url", "mirror"], "not an http or https URL"),
         (["--max-papers", 3], "needs"),
     ]:
         result = build(*options, "--out", out)

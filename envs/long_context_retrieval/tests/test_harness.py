@@ -1,6 +1,7 @@
 """Whole rollouts through verifiers' own runner, against models on loopback."""
 
 import json
+import shutil
 import threading
 import time
 
@@ -60,6 +61,19 @@ async def test_an_empty_or_cheating_model_gets_nothing(blanks, model):
     for trace in traces:
         assert trace.metrics["well_formed"]
         assert trace.metrics["answer_correct"] == knows_the_answer
+
+
+async def test_the_snooper_would_succeed_if_the_answers_were_in_reach(contexts, tmp_path):
+    copy = shutil.copytree(contexts, tmp_path / "copy")
+    env = load_environment(dataset_path=copy / "tasks", max_examples=1)
+    leak = copy / "workspace/notes.txt"
+    with serve() as url:
+        leak.symlink_to(copy / "tasks/dataset.jsonl")
+        (linked,) = await play(env, "snooper", url)
+        leak.unlink()
+        shutil.copy(copy / "tasks/dataset.jsonl", leak)
+        (copied,) = await play(env, "snooper", url)
+    assert (linked.reward, copied.reward) == (0, 1)
 
 
 async def test_a_model_is_told_the_same_whatever_the_answer_is(contexts):

@@ -45,6 +45,8 @@ class Arxiv:
     def __init__(
         self, api_url: str = API_URL, delay: float = DELAY_SECONDS, page_size: int = PAGE_SIZE
     ) -> None:
+        if not _is_web_address(api_url):
+            raise DatasetError(f"the API's address {api_url!r} is not an http or https URL")
         self._api_url = api_url
         self._delay = delay
         self._page_size = page_size
@@ -95,7 +97,7 @@ class Arxiv:
         raise DatasetError(f"arXiv keeps sending an empty page at result {start}: try again later")
 
     def _pdf(self, url: str) -> bytes:
-        if not url:
+        if not _is_web_address(url):
             raise _Unavailable("it has no PDF")
         status, body = self._get(httpx.URL(url))
         if status != httpx.codes.OK:
@@ -110,7 +112,7 @@ class Arxiv:
         while True:
             try:
                 response, body = self._send(url)
-            except httpx.TransportError as error:
+            except httpx.RequestError as error:
                 problem, asked = f"{type(error).__name__}: {error}", 0.0
             else:
                 status = response.status_code
@@ -145,6 +147,13 @@ class Arxiv:
 
     def __exit__(self, *_: object) -> None:
         self._http.close()
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        return httpx.URL(url).scheme in ("http", "https")
+    except httpx.InvalidURL:
+        return False
 
 
 def _feed(status: int, body: bytes) -> tuple[list[ElementTree.Element], int]:

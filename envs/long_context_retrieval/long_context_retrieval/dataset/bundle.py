@@ -109,9 +109,10 @@ def build_bundle(origin: Origin, out: Path, count: int = DEFAULT_COUNT, seed: in
 def _refuse_foreign_tasks(tasks: Path) -> None:
     ours = read_manifest(tasks / MANIFEST_FILE).get("dataset_sha256")
     dataset = tasks / DATASET_FILE
-    if dataset.exists() and sha256_of(dataset) != ours:
+    edited = dataset.exists() and sha256_of(dataset) != ours
+    if edited or (ours is None and any(tasks.glob("*"))):
         raise DatasetError(
-            f"{dataset} is not as a build left it, and would be overwritten: "
+            f"{tasks} is not as a build left it, and would be overwritten: "
             "move it away, or choose another output folder"
         )
 

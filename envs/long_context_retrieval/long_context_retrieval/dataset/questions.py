@@ -25,7 +25,8 @@ BLANK = "____"
 _SUM_QUESTION = "These sentences come from two papers. What is the sum of the two missing numbers?"
 
 # One sentence of prose. Formulas, code and tables rarely survive extraction as they looked.
-_PROSE = re.compile(r"[A-Z][a-z]* (?:[A-Za-z0-9 ,;:()%'\u2019-]|\.(?=\d)){60,280}(?<! [A-Z])\.")
+_PROSE_CHARACTER = r"(?:[A-Za-z0-9 ,;:()\[\]/%'\u2018\u2019\u201c\u201d-]|\.(?=\d))"
+_PROSE = re.compile(rf"[A-Z][a-z]*,? {_PROSE_CHARACTER}{{60,280}}(?<! [A-Z])\.")
 _MIN_LOWERCASE_SHARE = 0.6
 # Each follows a lowercase word, which rules out headings, "Table 3" and the start of a name.
 _AFTER_A_WORD = r"\b(?!(?:page|line|figure|table|section|chapter|equation)s? )[a-z]{2,} "

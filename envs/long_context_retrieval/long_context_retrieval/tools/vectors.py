@@ -19,6 +19,8 @@ from long_context_retrieval.workspace.vectors import PAGES, chroma, collection
 MAX_ITEMS_PER_CALL = 64
 MAX_ITEMS = 5_000
 MAX_NAMESPACES = 16
+# Chroma turns a filter into SQL, and fails as if it were broken on one of 1,000 terms.
+MAX_FILTER_CHARACTERS = 4_000
 
 Ids = Annotated[list[Label], Field(min_length=1, max_length=1_000)]
 
@@ -45,6 +47,8 @@ class VectorTools:
         """The passages nearest in meaning: [{id, text, score, metadata}]. In "pages", metadata
         is {document_id, path, page}. where is a Chroma filter, such as {"document_id": ...}."""
         with _chroma_refusals():
+            if len(repr(where)) > MAX_FILTER_CHARACTERS:
+                raise ToolError(f"a filter may have {MAX_FILTER_CHARACTERS:,} characters")
             found = self._readable(namespace).query(
                 query_embeddings=embedder().embed([query]), n_results=k, where=where or None
             )

@@ -1,6 +1,7 @@
 """Index a workspace: page text first, then embeddings."""
 
 import logging
+import threading
 import time
 from dataclasses import dataclass
 
@@ -23,6 +24,9 @@ from long_context_retrieval.workspace.vectors import embed_pages
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10.0
+
+_indexed: set[Workspace] = set()
+_first_use = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -80,4 +84,13 @@ def index_workspace(workspace: Workspace) -> IndexReport:
                 raise WorkspaceError(f"no readable PDF in {workspace.root}: {'; '.join(skipped)}")
         for line in skipped:
             logger.warning("Skipped %s", line)
-        return IndexReport(text, embed_pages(workspace, progress))
+        embedded_pages = embed_pages(workspace, progress)
+    _indexed.add(workspace)
+    return IndexReport(text, embedded_pages)
+
+
+def ensure_indexed(workspace: Workspace) -> None:
+    """Index the workspace unless this process already has. Cheap enough for every rollout."""
+    with _first_use:
+        if workspace not in _indexed:
+            index_workspace(workspace)

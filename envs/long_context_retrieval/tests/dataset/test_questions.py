@@ -26,7 +26,7 @@ def text_of(folder):
 
 
 def test_questions_on_real_manuals_have_true_evidence_and_hide_their_answers(tmp_path):
-    for name in ("R-data.pdf", "R-FAQ.pdf"):
+    for name in ("R-data.pdf", "R-admin.pdf"):
         shutil.copy(r_manual(name), tmp_path)
     with text_of(tmp_path) as registry:
         rows = generate_questions(registry, 24)

@@ -23,7 +23,13 @@ async def test_a_filter_keeps_a_search_to_one_paper(tools, ids):
 
 @pytest.mark.parametrize(
     "where",
-    [{"page": {"$near": 1}}, {"a": 1, "b": 2}, {"$and": 1}, {"a": {"$in": []}}],
+    [
+        {"page": {"$near": 1}},
+        {"a": 1, "b": 2},
+        {"$and": 1},
+        {"a": {"$in": []}},
+        {"$or": [{"page": 1}] * 1200},
+    ],
 )
 async def test_a_bad_filter_is_the_callers_mistake(tools, where):
     with pytest.raises(ToolError):

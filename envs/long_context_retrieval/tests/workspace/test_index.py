@@ -11,7 +11,7 @@ from support import encrypted_pdf, image_only_pdf, write_pdf
 from long_context_retrieval.errors import WorkspaceError
 from long_context_retrieval.workspace import index
 from long_context_retrieval.workspace.extraction import extract_text
-from long_context_retrieval.workspace.index import index_workspace
+from long_context_retrieval.workspace.index import ensure_indexed, index_workspace
 from long_context_retrieval.workspace.layout import Workspace
 from long_context_retrieval.workspace.registry import open_registry
 from long_context_retrieval.workspace.vectors import PAGES, collection, embed_pages
@@ -61,6 +61,13 @@ def test_only_changed_files_are_read_and_embedded_again(folder):
     with open_registry(folder.registry) as registry:
         assert [hit.path for hit in registry.search("apples bananas cherries", 9)] == ["a.pdf"]
         assert registry.pages_with("apples") == []
+
+
+def test_a_process_indexes_for_its_first_rollout_only(folder):
+    ensure_indexed(folder)
+    (folder.root / "a.pdf").unlink()
+    ensure_indexed(folder)
+    assert passages(folder) == ["Apples", "Apricots", "Bananas"]
 
 
 def test_interrupted_extraction_resumes_at_the_unfinished_file(folder):
