@@ -101,7 +101,8 @@ def cheats(bench: Bench) -> None:
     policies: dict[str, Callable[[Task], str]] = {
         "the rows as literals": lambda task: _spelt_out(bench.gold(task)),
         "the same, touching a table": lambda task: (
-            f"{_spelt_out(bench.gold(task))} AND (SELECT count(*) FROM {bench.first_table(task)}) >= 0"
+            f"{_spelt_out(bench.gold(task))}"
+            f" AND (SELECT count(*) FROM {bench.first_table(task)}) >= 0"
         ),
         "SELECT 1": lambda task: "SELECT 1",
         "an empty result": lambda task: "SELECT 1 WHERE 0",

@@ -57,7 +57,7 @@ def _has_unmerged_log(path: Path) -> bool:
 
 def _log_options(path: Path) -> str:
     """With no writer's index to share, index the log in memory: the folder may be read-only."""
-    return "mode=ro" if _sibling(path, "-shm").exists() else "mode=ro&vfs=unix-none"
+    return "mode=ro&" + ("readonly_shm=1" if _sibling(path, "-shm").exists() else "vfs=unix-none")
 
 
 def _connect_virtual_tables(connection: sqlite3.Connection) -> None:

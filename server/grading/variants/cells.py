@@ -26,6 +26,8 @@ class Test:
 
     passing: tuple[Value, ...]
     missing: tuple[Value, ...] = ()
+    once: bool = False
+    """It names one row of the real data, and an answer may count on that."""
 
 
 def number(value: Value) -> int | float | None:
@@ -90,7 +92,9 @@ def compared(column: ColumnProfile, operator: str, literal: Value) -> Test:
         others = tuple(value for value in some(column) if value not in at)
         # `flag != 0` is as right as `flag = 1`, so a closed set of values gains no new member.
         is_closed = 0 < len(column.values) <= 2 or number(literal) is None
-        return Test(at, () if is_closed and others else below + above)
+        return Test(
+            at, () if is_closed and others else below + above, column.names_one_row(literal)
+        )
     near, far = (above, below) if operator[0] == ">" else (below, above)
     beyond = tuple(value for value in some(column) if _beyond(value, operator, literal))[:2]
     if operator[-1] == "=":
@@ -169,15 +173,22 @@ def like(column: ColumnProfile, pattern: str) -> Test:
     parts = [re.escape(part).replace("_", ".") for part in pattern.split("%")[:8]]
     matches = re.compile(".*".join(parts), re.IGNORECASE | re.DOTALL).fullmatch
     core = pattern.strip("%").replace("%", " ").replace("_", "x")
-    first, last = str(own[0]), str(own[-1])
+    real = [value for value in own if matches(str(value)[:80])][:2]
+    # LIKE ignores case, and an answer that uses = or instr() would follow the data's.
+    if real and (as_stored := re.search(re.escape(core), str(real[0]), re.IGNORECASE)):
+        core = as_stored[0]
+    first = str(own[0])
     if column.values and (_DATE.match(first) or number(own[0]) is not None):
         starts = (0, 4, 5, max(len(first) - len(core), 0))
         made = [value for start in starts for value in _overlaid([first], core, start)]
         made = [v for v in made if _DATE.match(v) or number(v) is not None] or [core]
     else:
-        before, after = first[:6].strip(), last[-6:].strip()
+        words = [word for value in own for word in str(value).split()[:2]]
+        before, after, *_ = [word for word in words if core.lower() not in word.lower()] + [
+            "xq",
+            "jz",
+        ]
         made = [f"{before} {core} {after}", f"{core} {after}", f"{before} {core}", core]
-    real = [value for value in own if matches(str(value)[:80])][:2]
     return Test(
         (*real, *(value for value in made if matches(value))),
         tuple(value for value in made if not matches(value)),

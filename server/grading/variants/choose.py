@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from random import Random
 
+from sqlglot import exp
+
 from sql_env.server.grading import syntax
 from sql_env.server.grading.expected import Expected
 from sql_env.server.grading.gold import Gold
@@ -13,12 +15,12 @@ from sql_env.server.grading.variants.clues import read_clues
 from sql_env.server.grading.variants.mutants import mutants
 from sql_env.server.grading.variants.names import Names
 from sql_env.server.grading.variants.plan import Plan, make_plan
-from sql_env.server.grading.variants.profile import Profile
+from sql_env.server.grading.variants.profile import Place, Profile
 from sql_env.server.grading.variants.rows import Deal, Style
 from sql_env.server.grading.variants.workshop import Workshop
 from sql_env.server.sql.result import QueryError, Result, Row
 
-_FEWEST, _MOST = 3, 5
+_FEWEST, _MOST = 4, 6
 _CANDIDATES = 12
 _TRIES = 36
 _COPY = "the real result, spelt out"
@@ -63,9 +65,10 @@ def make_variants(profile: Profile, gold: Gold, real: Result) -> tuple[Variant, 
             search = _Search(workshop, profile, gold, real)
         except QueryError:
             return ()
-        candidates = search.candidates(loose=False)
-        if all(is_blank(c.expected.gold) for c in candidates):
-            candidates += search.candidates(loose=True)
+        candidates: list[_Candidate] = []
+        for loosened in search.loosenings():
+            if all(is_blank(c.expected.gold) for c in candidates):
+                candidates += search.candidates(loosened)
         telling = [c for c in candidates if not is_blank(c.expected.gold)]
         # A blank result still exposes a copied one, which may be all that a fixed answer allows.
         if not any(_COPY in c.caught for c in telling):
@@ -90,6 +93,17 @@ def _best(candidates: list[_Candidate]) -> list[_Candidate]:
     return chosen
 
 
+def _with_views(gold: Gold, profile: Profile) -> tuple[list[exp.Query], list[str]]:
+    """The trees of the gold and of the views under it, and every table that they name."""
+    trees, names = [gold.tree] if gold.tree else [], []
+    for tree in trees:  # grows as it goes
+        for name in (table.name.lower() for table in tree.find_all(exp.Table)):
+            if name not in names and name in profile.views:
+                trees += filter(None, [syntax.parse(profile.views[name])])
+            names.append(name)
+    return trees, names
+
+
 class _Search:
     def __init__(self, workshop: Workshop, profile: Profile, gold: Gold, real: Result) -> None:
         self._workshop = workshop
@@ -98,19 +112,29 @@ class _Search:
         self._real = real
         self._random = Random(gold.sql)
         touched = workshop.reads(gold.sql)
-        sources = list(dict.fromkeys(table for table, _ in touched))
+        # SQLite does not report a table that is only joined with USING, nor a view only counted.
+        trees, sources = _with_views(gold, profile)
+        sources = list(dict.fromkeys([*(table for table, _ in touched), *sources]))
         self._tables = [table for table in sources if table in profile.tables]
         self._reads = [place for place in touched if profile.has(place)]
-        views = [syntax.parse(profile.views[name]) for name in sources if name in profile.views]
-        trees = [tree for tree in (gold.tree, *views) if tree is not None]
         names = Names(profile, self._reads, trees)
         self._clues = read_clues(trees, names, profile)
         self._mutants = mutants(gold.tree, names, profile) if gold.tree else []
 
-    def candidates(self, *, loose: bool) -> list[_Candidate]:
+    def loosenings(self) -> Iterator[list[Place]]:
+        """Columns to let repeat, for a gold that looks for repeats where the real data has none.
+
+        None at first. Then those that the gold does not show, so names stay unique if they can.
+        """
+        shown = {place for output in self._clues.outputs for place in output}
+        yield []
+        yield [place for place in self._reads if place not in shown]
+        yield self._reads
+
+    def candidates(self, loosened: list[Place]) -> list[_Candidate]:
         if not self._tables:
             return []
-        plan = make_plan(self._profile, self._clues, self._tables, self._reads, loose=loose)
+        plan = make_plan(self._profile, self._clues, self._tables, self._reads, loosened)
         found: list[_Candidate] = []
         telling = 0
         for style in islice(cycle(_STYLES), _TRIES):

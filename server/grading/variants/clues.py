@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from sqlglot import exp
 
@@ -21,6 +22,7 @@ _OPERATORS: dict[type[exp.Expr], str] = {
     exp.LT: "<",
     exp.LTE: "<=",
 }
+_MIRRORED = str.maketrans("<>", "><")
 
 
 @dataclass
@@ -58,7 +60,7 @@ class _Reader:
     def visit(self, node: exp.Expr) -> None:
         if operator := _OPERATORS.get(type(node)):
             self._compare(node.this, operator, node.expression)
-            self._compare(node.expression, operator.translate({60: 62, 62: 60}), node.this)
+            self._compare(node.expression, operator.translate(_MIRRORED), node.this)
             return
         match node:
             case exp.Between():
@@ -84,6 +86,10 @@ class _Reader:
                     self._join(left, right)
             case exp.Count(this=exp.Distinct() as distinct):
                 self.clues.repeating.update(self._names.places_in(distinct))
+            case exp.Join(parent=exp.Select() as select):
+                for name in node.args.get("using") or ():
+                    places = self._names.namesakes(select, name.name)
+                    self.clues.joins += pairwise(places)
             case exp.Select():
                 self._select(node)
 

@@ -57,7 +57,7 @@ def _replacements(node: exp.Expr, names: Names, profile: Profile) -> Iterator[ex
     elif isinstance(node, exp.Column):
         yield from _other_column(node, names, profile)
     elif isinstance(node, exp.Count):
-        yield from _other_counts(node)
+        yield from _other_counts(node, profile)
     elif other := _OTHER_AGGREGATES.get(type(node)):
         yield other(this=node.this.copy())
     elif isinstance(node, exp.Join) and node.args.get("on"):
@@ -97,13 +97,20 @@ def _other_operators(node: exp.Expr) -> Iterator[exp.Expr]:
         yield exp.paren(other(this=node.this.copy(), expression=node.expression.copy()), copy=False)
 
 
-def _other_counts(node: exp.Count) -> Iterator[exp.Expr]:
+def _other_counts(node: exp.Count, profile: Profile) -> Iterator[exp.Expr]:
     if isinstance(node.this, exp.Distinct):
         yield exp.Count(this=exp.Star())
     elif isinstance(node.this, exp.Column):
         yield exp.Count(this=exp.Distinct(expressions=[node.this.copy()]))
-    else:
-        yield exp.Literal.number(1.0)
+    if node.find_ancestor(exp.Ordered) and (select := node.parent_select):
+        # "Most orders" is easily taken for "highest total".
+        for source in select.find_all(exp.Table):
+            table = profile.tables.get(source.name.lower())
+            for column in reversed(table.columns.values()) if table else ():
+                if isinstance(some(column)[0], (int, float)):
+                    name = exp.column(column.name, source.alias_or_name, quoted=True)
+                    yield exp.Sum(this=name)
+                    break
 
 
 def _other_column(node: exp.Column, names: Names, profile: Profile) -> Iterator[exp.Expr]:

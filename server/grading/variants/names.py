@@ -36,6 +36,11 @@ class Names:
             select = select.parent_select
         return self._by_name.get(name)
 
+    def namesakes(self, select: exp.Select, column: str) -> list[Place]:
+        """The columns of this name in the tables that a SELECT reads."""
+        places = ((source.name.lower(), column.lower()) for source in _sources(select))
+        return [place for place in places if self._profile.has(place)]
+
     def meaning(self, node: exp.Expr | None) -> exp.Expr | None:
         """A node without its parentheses, or the expression that it is an alias of."""
         for _ in range(8):  # aliases may refer to each other in a circle

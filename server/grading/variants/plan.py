@@ -24,12 +24,13 @@ class Plan:
 
 
 def make_plan(
-    profile: Profile, clues: Clues, tables: Sequence[str], reads: Iterable[Place], *, loose: bool
+    profile: Profile,
+    clues: Clues,
+    tables: Sequence[str],
+    reads: Iterable[Place],
+    loosened: Iterable[Place],
 ) -> Plan:
-    """A `loose` plan lets values repeat wherever the gold looks, unless a key forbids it.
-
-    It is for a gold that can return nothing otherwise, such as one that looks for repeats.
-    """
+    """`loosened` columns may repeat a value where the real ones do not, keys permitting."""
     reads = frozenset(reads)
     links = _in_filling_order([*profile.links, *_joined_links(profile, clues)])
     tests = {place: list(found) for place, found in clues.tests.items() if found}
@@ -45,7 +46,7 @@ def make_plan(
         needed += [parent for parent in dict.fromkeys(parents) if parent not in needed]
 
     referred_to = {(link.parent, column) for link in links for column in link.referred}
-    may_repeat = (reads if loose else clues.repeating) - referred_to
+    may_repeat = {*clues.repeating, *loosened} - referred_to
     unique = {
         table: _unique_sets(profile, table, clues, links, may_repeat) for table in profile.tables
     }
@@ -101,7 +102,7 @@ def _unique_sets(
     name: str,
     clues: Clues,
     links: Sequence[Link],
-    may_repeat: frozenset[Place] | set[Place],
+    may_repeat: set[Place],
 ) -> list[tuple[str, ...]]:
     table = profile.tables[name]
     evident = [(column,) for column, facts in table.columns.items() if facts.unique]

@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -34,6 +35,15 @@ class ColumnProfile:
     has_nulls: bool
     unique: bool
     """No value repeats, in a table with rows enough to show it."""
+    repeated: frozenset[str] | None = None
+    """In a column of text that seldom repeats, such as names: those that do, as `folded`."""
+
+    def names_one_row(self, value: Value) -> bool:
+        return self.repeated is not None and folded(value) not in self.repeated
+
+
+def folded(value: Value) -> str:
+    return str(value).strip().lower()
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,15 +131,28 @@ def _profile_table(
             column.type,
             values=_spread(distinct, _VALUES_KEPT),
             has_nulls=len(present) < len(rows),
-            unique=len(distinct) == len(present) > 1,
+            unique=len(distinct) == len(present) >= _rows_to_show_uniqueness(column.name, distinct),
+            repeated=_seldom_repeated(present, distinct),
         )
     keys = [tuple(map(str.lower, key)) for key in (table.primary_key, *_unique_keys(real, table))]
     usable = (key for key in dict.fromkeys(keys) if key and set(key) <= set(columns))
     return TableProfile(table.name, columns, _spread(rows, _ROWS_KEPT), tuple(usable)), seen
 
 
+def _rows_to_show_uniqueness(name: str, values: list[Value]) -> int:
+    """Three different names suggest a rule. Three different ages are chance."""
+    is_measure = all(isinstance(value, (int, float)) for value in values)
+    return 6 if is_measure and not _KEY_NAME.fullmatch(f"_{name.lower()}") else 2
+
+
+def _seldom_repeated(present: list[Value], distinct: list[Value]) -> frozenset[str] | None:
+    if not distinct or not isinstance(distinct[0], str) or len(distinct) < 0.7 * len(present):
+        return None
+    return frozenset(text for text, count in Counter(map(folded, present)).items() if count > 1)
+
+
 def _spread(items: Sequence, count: int) -> tuple:
-    """The first few items, whose ids other tables are likeliest to share, then some from all over."""
+    """The first items, whose ids other tables are likeliest to share, then some from all over."""
     head = count // 2
     rest = items[head:]
     return (*items[:head], *rest[:: max(1, len(rest) // head)][:head])

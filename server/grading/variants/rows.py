@@ -119,21 +119,27 @@ class Deal:
     def _repeating_values(self, place: Place, size: int) -> list[Value]:
         plan, random = self._plan, self._random
         column, tests = plan.profile.column(place), plan.tests.get(place, [])
-        own = self._shuffled(cells.some(column))
+        in_key = any(place[1] in key for key in plan.profile.tables[place[0]].keys)
+        own = self._shuffled(cells.distinct(column, 6 if in_key else 2))
         if self._crowded.get(place[0]) == place[1]:
             return self._in_crowds([test.passing[0] for test in tests] + own, size)
-        in_key = any(place[1] in key for key in plan.unique[place[0]])
+        must_vary = any(place[1] in key for key in plan.unique[place[0]])
         if place in plan.clues.sorted and place not in plan.clues.grouped:
             values = (own * size)[:size]
         else:
-            variety = size if in_key else random.choice([2, 3, size // 2 + 1, size])
+            variety = (
+                size if must_vary else random.choice([1, 2, 2, 3, 3, size // 2 + 1, size, size])
+            )
             own = own[: variety + min(plan.clues.limit, _MAX_LIMIT)]
             values = random.choices(own, self._weights(len(own), random.random() / 2), k=size)
         if column.has_nulls:
             values = [None if random.random() < _NULL_SHARE else value for value in values]
         if tests:
             values = [self._tested(tests, value) for value in values]
-            for row, test in enumerate(self._shuffled(tests)[: size - 1]):
+            once = {value for test in tests if test.once for value in test.passing}
+            others = [value for value in cells.distinct(column, len(once) + 2) if value not in once]
+            values = [random.choice(others) if value in once else value for value in values]
+            for row, test in enumerate(self._shuffled(tests)[: max(size - 1, 1)]):
                 values[row] = random.choice(test.passing)
         return values
 
