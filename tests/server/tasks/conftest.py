@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.fixture
-def make_database():
+def write_database():
     def make(path, script="CREATE TABLE t(n); INSERT INTO t VALUES (1)"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path)) as connection:
@@ -17,12 +17,12 @@ def make_database():
 
 
 @pytest.fixture
-def make_spider(make_database):
+def make_spider(write_database):
     """Write a folder in Spider's layout, in which the first dev task has no database."""
 
     def make(folder):
-        make_database(folder / "database/pets/pets.sqlite")
-        make_database(folder / "test_database/zoo/zoo.sqlite")
+        write_database(folder / "database/pets/pets.sqlite")
+        write_database(folder / "test_database/zoo/zoo.sqlite")
         for name, databases in {
             "train_spider": ["pets", "pets"],
             "dev": ["lost", "pets"],

@@ -11,11 +11,11 @@ BUILT_IN = ("ecommerce", "school")
 
 
 @pytest.fixture
-def write_tasks(tmp_path, make_database):
+def write_tasks(tmp_path, write_database):
     def write(name, db="shop.sqlite"):
         path = tmp_path / name
         if not (path.parent / "shop.sqlite").exists():
-            make_database(path.parent / "shop.sqlite")
+            write_database(path.parent / "shop.sqlite")
         path.write_text(json.dumps({"db": db, "question": "N?", "query": "SELECT n FROM t"}))
         return path
 
@@ -161,11 +161,11 @@ def test_a_path_that_cannot_be_used_says_why(tmp_path, write_tasks):
             load_catalogue(paths)
 
 
-def test_bird_mini_dev_loads_with_evidence_and_descriptions(shared, tmp_path, make_database):
+def test_bird_mini_dev_loads_with_evidence_and_descriptions(shared, tmp_path, write_database):
     folder = tmp_path / "minidev/MINIDEV"
     records = json.loads((shared / "bird/mini_dev_sqlite.json").read_text())
     for name in {record["db_id"] for record in records}:
-        make_database(folder / f"dev_databases/{name}/{name}.sqlite")
+        write_database(folder / f"dev_databases/{name}/{name}.sqlite")
         (folder / f"dev_databases/{name}/database_description").mkdir()
     for dialect in ("sqlite", "mysql"):
         (folder / f"mini_dev_{dialect}.json").write_text(json.dumps(records))
@@ -180,10 +180,10 @@ def test_bird_mini_dev_loads_with_evidence_and_descriptions(shared, tmp_path, ma
     assert {task.database.descriptions.name for task in tasks} == {"database_description"}
 
 
-def test_birds_train_and_dev_load_from_their_parent(tmp_path, make_database):
+def test_birds_train_and_dev_load_from_their_parent(tmp_path, write_database):
     task = json.dumps([{"db_id": "a", "question": "N?", "evidence": "", "SQL": "SELECT n FROM t"}])
-    make_database(tmp_path / "train/train_databases/train_databases/a/a.sqlite")
-    make_database(tmp_path / "dev_20240627/dev_databases/a/a.sqlite")
+    write_database(tmp_path / "train/train_databases/train_databases/a/a.sqlite")
+    write_database(tmp_path / "dev_20240627/dev_databases/a/a.sqlite")
     (tmp_path / "train/train.json").write_text(task)
     (tmp_path / "dev_20240627/dev.json").write_text(task)
     catalogue = load_catalogue([tmp_path])

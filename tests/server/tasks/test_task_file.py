@@ -41,10 +41,10 @@ def read(tmp_path):
     return read
 
 
-def test_a_version_1_file_always_reads_the_same(tmp_path, make_database):
+def test_a_version_1_file_always_reads_the_same(tmp_path, write_database):
     """The fixture is frozen: a later format gets a file of its own."""
     path = Path(shutil.copy(Path(__file__).parent / "fixtures/version_1.jsonl", tmp_path))
-    shop = make_database(tmp_path / "dbs/shop.sqlite")
+    shop = write_database(tmp_path / "dbs/shop.sqlite")
     assert read_task_file(*find_task_files(path)) == (
         Task(
             id="version_1/first",
@@ -175,6 +175,6 @@ def test_a_database_that_is_not_sqlite_is_named(read, tmp_path, content, cause):
 
 
 @pytest.mark.parametrize("name", ["my dbs/a?#.sqlite", r"my dbs\\a?#.sqlite"])
-def test_a_database_path_is_relative_to_the_file(read, tmp_path, make_database, name):
-    path = make_database(tmp_path / "my dbs/a?#.sqlite")
+def test_a_database_path_is_relative_to_the_file(read, tmp_path, write_database, name):
+    path = write_database(tmp_path / "my dbs/a?#.sqlite")
     assert read("jsonl", GOOD.replace("school", name))[0].database.location == path

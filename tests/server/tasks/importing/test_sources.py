@@ -26,8 +26,8 @@ def rows(tmp_path):
 
 
 @pytest.fixture
-def shop(tmp_path, make_database):
-    return make_database(tmp_path / "shop.sqlite", SHOP)
+def shop(tmp_path, write_database):
+    return write_database(tmp_path / "shop.sqlite", SHOP)
 
 
 @pytest.fixture

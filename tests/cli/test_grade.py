@@ -1,0 +1,63 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from sql_env.cli.main import app
+
+SCRIPT = "CREATE TABLE t (n INT); INSERT INTO t VALUES (1), (1), (3)"
+GOLDS = [
+    "SELECT count(*) FROM t",
+    "SELECT DISTINCT n FROM t",
+    "SELECT max(n) FROM t",
+    "SELECT nope",
+]
+ANSWERS = "SELECT 3\nSELECT n FROM t\nSELECT n FROM t ORDER BY n DESC LIMIT 1\tdb\n\n"
+
+
+@pytest.fixture(scope="module")
+def tasks(make_tasks):
+    return make_tasks(SCRIPT, *GOLDS)
+
+
+@pytest.fixture
+def grade(tasks, tmp_path):
+    def run(content, *flags):
+        (tmp_path / "answers.sql").write_bytes(content)
+        arguments = ["grade", str(tmp_path / "answers.sql"), "--split=own", f"--data={tasks}"]
+        return CliRunner().invoke(app, [*arguments, *flags])
+
+    return run
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_each_rule_is_counted_however_the_file_was_saved(grade, encoding, newline):
+    report = json.loads(grade(ANSWERS.replace("\n", newline).encode(encoding), "--json").stdout)
+    counts = {rule: groups["all"]["correct"] for rule, groups in report["rules"].items()}
+    assert counts == {"robust": 1, "spider": 2, "bird": 3}
+    assert (report["graded"], report["skipped"], report["lucky"]) == (3, 1, [0])
+
+
+def test_the_table_points_to_a_lucky_answer_and_explain_shows_its_counterexample(grade):
+    assert "--explain 0" in grade(ANSWERS.encode()).stdout
+    explained = grade(ANSWERS.encode(), "--explain=0").stdout
+    assert "Right on the real database, but not on this one" in explained
+    assert "\nt:\n  n\n" in explained and "The gold returns" in explained
+    assert "Wrong on the real database" in grade(ANSWERS.encode(), "--explain=1").stdout
+
+
+def test_a_wrong_number_of_lines_is_an_error(grade):
+    result = grade(b"SELECT 1\n")
+    assert result.exit_code == 1
+    assert "has 1 lines, but own has 4 tasks" in result.stderr
+
+
+def test_data_check_lists_faults_and_fails_only_when_strict(tasks):
+    check = ["data", "check", "--split=own", f"--data={tasks}"]
+    result = CliRunner().invoke(app, check)
+    assert result.exit_code == 0
+    assert "own/3  broken: it does not run: no such column: nope" in result.stdout
+    strict = CliRunner().invoke(app, [*check, "--strict", "--json"])
+    assert strict.exit_code == 1
+    assert json.loads(strict.stdout)["counts"] == {"broken": 1}

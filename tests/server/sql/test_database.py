@@ -1,0 +1,195 @@
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from sql_env.errors import DataError
+from sql_env.server.sql import clock, quick
+from sql_env.server.sql.database import Database
+from sql_env.server.sql.limits import Limits
+from sql_env.server.sql.result import QueryError
+
+TIGHT = Limits(vm_steps=1_000_000, cpu_seconds=2.0, query_memory_bytes=32_000_000)
+COUNT_TO = "WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c {})"
+DOUBLING = "".join(f", a{n + 1} AS (SELECT p.x FROM a{n} p, a{n} q)" for n in range(30))
+
+
+@pytest.fixture(scope="module")
+def path(make_database, small):
+    return make_database(
+        f"{small} CREATE TABLE big AS {COUNT_TO.format('LIMIT 2000')} SELECT x FROM c"
+    )
+
+
+@pytest.mark.parametrize(
+    ("sql", "kind"),
+    [
+        ("WITH x AS (SELECT 1) DELETE FROM t", "forbidden"),
+        ("DROP TABLE t", "forbidden"),
+        ("CREATE TEMP TABLE t (x)", "forbidden"),
+        ("UPDATE sqlite_master SET sql = ''", "forbidden"),
+        ("BEGIN", "forbidden"),
+        ("ATTACH '{folder}/new.db' AS other", "forbidden"),
+        ("VACUUM INTO '{folder}/copy.db'", "forbidden"),
+        ("PRAGMA hard_heap_limit=1000", "forbidden"),
+        ("PRAGMA query_only=OFF", "forbidden"),
+        ("SELECT load_extension('{folder}/x')", "forbidden"),
+        ("SELECT * FROM pragma_database_list", "forbidden"),
+        ("SELECT random()", "forbidden"),
+        ("SELECT 1; SELECT 2", "forbidden"),
+        ("SELECT 1 \0", "sql"),
+        ("-- only a comment", "sql"),
+        (COUNT_TO.format("") + " SELECT count(*) FROM c", "limit"),
+        (COUNT_TO.format("") + " SELECT x FROM c", "limit"),
+        (COUNT_TO.format("") + " SELECT zeroblob(900000) FROM c", "limit"),
+        (COUNT_TO.format("") + " SELECT x, hex(zeroblob(400000)) FROM c ORDER BY 1 DESC", "limit"),
+        ("SELECT count(*) FROM big a, big b, big c", "limit"),
+        ("SELECT zeroblob(400000000)", "limit"),
+        ("SELECT length(printf('%.*c', 2000000000, 'a'))", "limit"),
+        ("SELECT instr(printf('%.*c', 900000, 'a'), printf('%.*c', 450000, 'a') || 'b')", "limit"),
+        (
+            "SELECT printf('%.*c', 200000, 'a') LIKE '%' || printf('%.*c', 20000, 'a') || 'b'",
+            "limit",
+        ),
+        (f"WITH a0 AS (SELECT 1 AS x){DOUBLING} SELECT * FROM a30", "limit"),
+        ("SELECT 1" + " " * 50_000, "limit"),
+    ],
+    ids=lambda value: value[-40:].strip().replace("\0", ""),
+)
+def test_a_harmful_query_is_refused_and_changes_nothing(path, sql, kind):
+    database, before = Database(path, TIGHT), path.read_bytes()
+    with pytest.raises(QueryError) as refusal:
+        database.run(sql.replace("{folder}", str(path.parent)))
+    assert refusal.value.kind == kind
+    assert str(path.parent) not in str(refusal.value)
+    assert (os.listdir(path.parent), path.read_bytes()) == ([path.name], before)
+    assert database.run("SELECT count(*), trim(' a') FROM t").rows == [(3, "a")]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "PRAGMA table_info(t)",
+        "SELECT * FROM pragma_table_info('t')",
+        "SELECT sql FROM sqlite_master",
+        "SELECT * FROM json_each('[1]')",
+        'SELECT n FROM t WHERE name = "a";',
+    ],
+)
+def test_ordinary_exploration_works(path, sql):
+    assert Database(path).run(sql).rows
+
+
+def test_earlier_statements_cannot_be_read_back(path):
+    database = Database(path)
+    database.run_trusted("SELECT 'the gold'")
+    for sql in ("SELECT sql FROM sqlite_stmt", "SELECT count(*) FROM SQLITE_STMT"):
+        with pytest.raises(QueryError):
+            database.run(sql)
+
+
+def test_a_comment_and_dashes_in_a_string_are_left_alone(path):
+    assert Database(path).run("-- note\nSELECT 'a--b';").rows == [("a--b",)]
+
+
+def test_the_clock_stands_still_however_it_is_read(path):
+    sql = (
+        "SELECT datetime('now'), datetime(), current_timestamp, datetime('N' || 'ow', 'localtime')"
+    )
+    assert Database(path).run(sql).rows == [(clock.NOW,) * 4]
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["date('2024-02-29', '+1 year')", "strftime('%j', 2460000.5)", "date(NULL)", "time('x')"],
+)
+def test_other_dates_are_sqlites_own(path, call):
+    with closing(sqlite3.connect(":memory:")) as stock:
+        assert (
+            Database(path).run(f"SELECT {call}").rows == stock.execute(f"SELECT {call}").fetchall()
+        )
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT x'ff00fe', CAST(x'41ff' AS TEXT), 1e999, 9223372036854775807, date('now')",
+        "SELECT * FROM t ORDER BY n",
+        "SELECT nope FROM t",
+        "DELETE FROM t",
+    ],
+)
+def test_a_sandbox_gives_what_the_quick_lane_gives(path, sql, monkeypatch):
+    def outcome():
+        try:
+            result = Database(path).run(sql)
+        except QueryError as error:
+            return error.kind, error.message
+        return result.columns, result.rows
+
+    in_process = outcome()
+    monkeypatch.setattr(quick, "MAX_DATABASE_BYTES", 0)
+    assert outcome() == in_process
+
+
+def test_an_answer_may_cost_a_multiple_of_a_heavy_gold(path):
+    database = Database(path, TIGHT)
+    heavy = "SELECT count(*) FROM big a, big b WHERE a.x + b.x > 0"
+    with pytest.raises(QueryError, match="too much work"):
+        database.run(heavy)
+    gold = database.run_trusted(heavy)
+    assert database.run(heavy, database.budget_beside(gold)).rows == [(4_000_000,)]
+
+
+def test_a_full_text_table_can_be_searched(make_database):
+    path = make_database("CREATE VIRTUAL TABLE d USING fts5(body); INSERT INTO d VALUES ('a b')")
+    assert Database(path).run("SELECT body FROM d WHERE d MATCH 'b'").rows == [("a b",)]
+
+
+@pytest.mark.parametrize("name", ["a b.sqlite", "a?mode=rw.sqlite", "a#b%20.sqlite"])
+def test_an_odd_path_opens(path, tmp_path, name):
+    shutil.copy(path, tmp_path / name)
+    assert Database(tmp_path / name).run("SELECT count(*) FROM t").rows == [(3,)]
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize("left_behind", [(), ("-wal",), ("-wal", "-shm")])
+def test_a_wal_database_is_read_whole_and_left_as_it_was(tmp_path, left_behind):
+    live, folder = tmp_path / "live.sqlite", tmp_path / "copy"
+    folder.mkdir()
+    with closing(sqlite3.connect(live)) as writer:
+        writer.executescript(
+            "PRAGMA journal_mode=WAL; CREATE TABLE t (x); INSERT INTO t VALUES (1)"
+        )
+        if not left_behind:
+            writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        for suffix in ("", *left_behind):
+            shutil.copy(f"{live}{suffix}", folder / f"db{suffix}")
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    folder.chmod(0o555)
+    database = Database(folder / "db")
+    assert (
+        database.run("SELECT x FROM t").rows
+        == database.run("SELECT trim(x) + 0 FROM t").rows
+        == [(1,)]
+    )
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_a_file_that_is_not_sqlite_is_our_fault_and_is_named(tmp_path):
+    (tmp_path / "notes.sqlite").write_text("not a database " * 100)
+    with pytest.raises(DataError, match=r"notes\.sqlite"):
+        Database(tmp_path / "notes.sqlite").run("SELECT 1")
+
+
+def test_a_program_that_used_a_sandbox_exits_quietly(path):
+    program = (
+        "import pathlib, sys; from sql_env.server.sql.database import Database;"
+        "print(Database(pathlib.Path(sys.argv[1])).run('SELECT trim(1)').rows)"
+    )
+    done = subprocess.run([sys.executable, "-PX", "dev", "-c", program, path], capture_output=True)
+    assert (done.stdout, done.stderr) == (b"[('1',)]\n", b"")

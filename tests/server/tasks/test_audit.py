@@ -1,0 +1,63 @@
+import pytest
+
+from sql_env import SQLEnvironment
+from sql_env.errors import NotFoundError, UsageError
+from sql_env.server.tasks.audit import audit
+from sql_env.server.tasks.catalogue import load_catalogue
+from sql_env.server.tasks.library import Library
+
+GOLDS = {
+    "SELECT name FROM t WHERE n > 1": set(),
+    "SELECT name FROM t WHERE name != 'now' AND date('2020-01-01') > '2019'": set(),
+    "SELECT max(CAST(code AS INT)) FROM u": set(),
+    "SELECT nope FROM t": {"broken"},
+    "SELECT n FROM t WHERE name = 'z'": {"empty"},
+    "SELECT count(*) FROM t WHERE name = 'z'": {"zero"},
+    "SELECT max(n) FROM t WHERE name = 'z'": {"null"},
+    "SELECT n FROM t WHERE n > 2 AND n < 1": {"empty", "always_empty", "no_variants"},
+    "SELECT n, date('now') FROM t": {"clock"},
+    "SELECT n, strftime('%Y', 'now') FROM t": {"clock"},
+    "SELECT n, julianday() FROM t": {"clock"},
+    "SELECT n, current_date FROM t": {"clock"},
+    "SELECT name FROM t ORDER BY random() LIMIT 1": {"random", "no_variants"},
+    "SELECT name FROM t ORDER BY n LIMIT 1": {"tie"},
+    "SELECT n FROM t WHERE name = (SELECT name FROM t ORDER BY n LIMIT 1)": {"tie"},
+    "SELECT name FROM t ORDER BY value LIMIT 1": {"null_minimum"},
+    "SELECT name FROM t GROUP BY n": {"arbitrary"},
+    "SELECT code FROM u ORDER BY code": {"text_numbers"},
+    "SELECT code FROM u WHERE code > 50": {"text_numbers"},
+    "SELECT 1": {"no_variants"},
+}
+
+
+@pytest.fixture(scope="module")
+def file(make_tasks, small):
+    return make_tasks(f"{small} CREATE TABLE u (code TEXT); INSERT INTO u VALUES (9), (10)", *GOLDS)
+
+
+@pytest.mark.parametrize("gold", GOLDS)
+def test_the_audit_finds_a_golds_faults_and_no_others(file, gold):
+    task = load_catalogue([file]).at("own", list(GOLDS).index(gold))
+    assert {finding.fault for finding in audit(Library(), task)} == GOLDS[gold]
+
+
+def test_draws_leave_out_only_broken_volatile_and_always_empty_golds(file):
+    env = SQLEnvironment(data=file)
+    drawn = {env.reset(seed=seed).task_id for seed in range(150)}
+    unfair = {"broken", "clock", "random", "always_empty"}
+    assert drawn == {f"own/{n}" for n, faults in enumerate(GOLDS.values()) if not faults & unfair}
+
+
+def test_by_id_only_a_broken_gold_is_refused_and_it_says_why(file):
+    env = SQLEnvironment(data=file)
+    for n, faults in enumerate(GOLDS.values()):
+        if "broken" in faults:
+            with pytest.raises(UsageError, match="no such column: nope"):
+                env.reset(task_id=f"own/{n}")
+        else:
+            assert not env.reset(task_id=f"own/{n}").done
+
+
+def test_a_draw_among_broken_golds_alone_says_so(make_tasks, small):
+    with pytest.raises(NotFoundError, match="data check"):
+        SQLEnvironment(data=make_tasks(small, "SELECT nope")).reset()
