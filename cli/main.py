@@ -20,6 +20,8 @@ from sql_env.cli.data_list import data_list
 from sql_env.cli.demos import demos
 from sql_env.cli.eval import evaluate
 from sql_env.cli.grade import grade
+from sql_env.cli.mcp import mcp
+from sql_env.cli.play import play
 from sql_env.cli.report import report
 from sql_env.errors import DataError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
@@ -57,6 +59,8 @@ app = typer.Typer(
 data_app = typer.Typer(help="Get, make and inspect tasks and databases.", no_args_is_help=True)
 app.add_typer(data_app, name="data")
 
+app.command()(play)
+app.command()(mcp)
 data_app.command("list")(data_list)
 data_app.command("check")(data_check)
 app.command()(grade)

@@ -7,24 +7,22 @@ conventions. Here a session is a stored episode, which any worker can pick up.
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any, Literal
 
 from mcp import types
 from mcp.shared.version import SUPPORTED_PROTOCOL_VERSIONS
-from pydantic import BaseModel, Field, StrictInt, StrictStr
+from pydantic import BaseModel, StrictInt, StrictStr
 from pydantic_core import from_json, to_json
 
 from sql_env.errors import UsageError
 from sql_env.models import Name, ResetOptions
 from sql_env.server.api.failures import MalformedError, TooLargeError, report
 from sql_env.server.api.mcp.seats import StoredSeat
-from sql_env.server.api.mcp.tools import Actions
+from sql_env.server.api.mcp.tools import SERVER, Actions
 from sql_env.server.api.service import CapacityError, Service
 from sql_env.server.validation import validated
 
 _SERVER_ERROR = -32000
-_SERVER = types.Implementation(name="sql_env", version=version("openenv-sql-env"))
 
 
 class InvalidRequestError(UsageError):
@@ -64,7 +62,7 @@ class _Named(BaseModel):
 class _ToolCall(BaseModel):
     name: Name
     arguments: dict[str, Any] | None = None
-    session_id: Name | None = Field(None, description="OpenEnv's; any stored episode's id will do")
+    session_id: Name | None = None
 
 
 def decode(raw: str | bytes, limit: int) -> object:
@@ -139,7 +137,7 @@ class Caller:
         return types.InitializeResult(
             protocolVersion=str(agreed),
             capabilities=types.ServerCapabilities(tools=types.ToolsCapability()),
-            serverInfo=_SERVER,
+            serverInfo=SERVER,
             instructions=self.own.instructions,
         )
 

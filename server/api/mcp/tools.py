@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from random import Random
 from typing import Any, Protocol
 
-from mcp.types import CallToolResult, TextContent, Tool, ToolAnnotations
+from mcp.types import CallToolResult, Implementation, TextContent, Tool, ToolAnnotations
 from pydantic import BaseModel, ConfigDict, Field
 
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import Message, SQLAction, SQLObservation
 from sql_env.server.tasks.task import Difficulty
 from sql_env.server.validation import validated
+
+SERVER = Implementation(name="sql_env", version=version("openenv-sql-env"))
 
 _OUTCOME = {
     "reward",

@@ -1,0 +1,113 @@
+"""How the terminal game looks."""
+
+import re
+from collections.abc import Mapping
+
+from rich.box import SIMPLE_HEAD
+from rich.table import Column, Table
+from rich.text import Text
+
+from sql_env.cli.terminal import console
+from sql_env.models import RewardBreakdown, SQLObservation
+from sql_env.server.sql.render import counted, literal
+
+_BAR_CELLS = 20
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LEVEL_STYLES = {"easy": "green", "medium": "blue", "hard": "yellow", "expert": "red"}
+_RULES = {
+    "practice": "Each query is scored, and a correct one ends the episode.",
+    "exam": "Only `answer SQL` is scored.",
+}
+
+
+def show_task(observation: SQLObservation) -> None:
+    level = observation.difficulty
+    _print()
+    _print(_text(observation.task_id, "bold"), _text(level, _LEVEL_STYLES.get(level, "")))
+    for line in observation.schema.splitlines():
+        table = _text(line, "dim")
+        table.highlight_regex(r"^.+?(?= \(|:)", "not dim cyan")
+        _print(table)
+    _print()
+    _print(_text(observation.task_description, "bold"))
+    # An observation has BIRD's evidence only in its prompt.
+    for evidence in re.findall(r"^Evidence: .*", observation.messages[1]["content"], re.M):
+        show_note(evidence)
+    _print()
+
+
+def show_welcome(mode: str) -> None:
+    show_note(f"Type SQL, `describe TABLE`, `sample TABLE` or /help. {_RULES[mode]}")
+
+
+def show_help(usages: Mapping[str, str]) -> None:
+    for usage, meaning in usages.items():
+        _print(_text(f"{usage:15}", "cyan"), _text(meaning))
+
+
+def show_note(note: str) -> None:
+    _print(_text(note, "dim"))
+
+
+def show_problem(message: str) -> None:
+    _print(_text(message, "red"))
+
+
+def show_move(player: str, line: str) -> None:
+    _print(_text(f"{player}>", "bold"), _text(line))
+
+
+def show_step(observation: SQLObservation) -> None:
+    if observation.error:
+        show_problem(f"Error: {observation.error.message}")
+    elif observation.result_columns is None:
+        _print(_text(observation.messages[-1]["content"]))
+    else:
+        _show_rows(observation)
+    if observation.reward_breakdown:
+        _show_score(observation.reward_breakdown, "green" if observation.correct else "blue")
+    if observation.done:
+        title = "Out of steps." if observation.truncated else "Not correct."
+        verdict = ("Correct!", "bold green") if observation.correct else (title, "bold yellow")
+        advice = f"Final score {observation.final_score:.2f}. Type /next, /retry or /quit."
+        _print(_text(*verdict), _text(advice))
+    _print()
+
+
+def show_transcript(observation: SQLObservation) -> None:
+    for message in observation.messages:
+        _print(_text(f"[{message['role']}]", "cyan"))
+        _print(_text(message["content"], "yellow" if message["role"] == "assistant" else "dim"))
+    trainable = _text(f"{sum(observation.loss_mask):,} trainable", "yellow")
+    _print(trainable, _text(f"of {len(observation.tokens):,} tokens"))
+
+
+def _show_rows(observation: SQLObservation) -> None:
+    rows, total = observation.result_preview or [], observation.result_row_count or 0
+    headers = [Column(_text(name), overflow="fold") for name in observation.result_columns or ()]
+    table = Table(*headers, box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(_text(literal(value)) for value in row.values()))
+    console().print(table)
+    show_note((f"first {len(rows)} of " if len(rows) < total else "") + counted(total, "row"))
+
+
+def _show_score(score: RewardBreakdown, colour: str) -> None:
+    for name, value, most in (
+        ("Columns", score.column_score, 0.3),
+        ("Rows", score.row_score, 0.3),
+        ("Values", score.value_score, 0.4),
+        ("Score", score.total_reward, 1.0),
+    ):
+        full = round(_BAR_CELLS * value / most)
+        bar = Text.assemble(("█" * full, colour), ("·" * (_BAR_CELLS - full), "dim"))
+        _print(_text(f"{name:7}"), bar, _text(f"{value:.2f}", "bold"), _text(f"/ {most}", "dim"))
+
+
+def _text(content: str, style: str = "") -> Text:
+    """Text from a database or a task file must not reach the terminal as a control sequence."""
+    return Text(_CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", content), style)
+
+
+def _print(*parts: Text) -> None:
+    console().print(*parts)

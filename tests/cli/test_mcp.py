@@ -1,0 +1,59 @@
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from mcp import ClientSession, StdioServerParameters, stdio_client
+from typer.testing import CliRunner
+
+from sql_env.cli.main import app
+
+RIGHT = "SELECT count(*) FROM orders WHERE status = 'completed' AND order_date LIKE '2024%'"
+
+
+async def play_two_episodes(*flags):
+    command = StdioServerParameters(
+        command=str(Path(sys.executable).with_name("sql-env")),
+        args=["mcp", "--task=ecommerce/1", "--max-steps=3", *flags],
+        env=dict(os.environ),
+    )
+    async with stdio_client(command, sys.__stderr__) as pipes, ClientSession(*pipes) as session:
+
+        async def call(name, **arguments):
+            result = await session.call_tool(name, arguments)
+            return result.structuredContent | {"failed": result.isError}
+
+        assert "`question`" in (await session.initialize()).instructions
+        assert len((await session.list_tools()).tools) == 6
+        assert "How many orders" in (await call("question"))["text"]
+        assert (await call("query", query=RIGHT))["failed"]  # and costs no step
+
+        explored, refused = await asyncio.gather(
+            call("query", sql=RIGHT), call("query", sql="DROP TABLE orders")
+        )
+        assert (explored["failed"], explored["correct"], explored["reward"]) == (False, None, 0)
+        assert (refused["failed"], refused["error"]["kind"]) == (True, "forbidden")
+        assert {explored["steps_left"], refused["steps_left"]} == {2, 1}
+        assert (await call("answer", sql=RIGHT))["final_score"] == 1
+        assert "call next_question" in (await call("describe"))["text"]
+
+        assert "No split 'nope'" in (await call("next_question", split="nope"))["text"]
+        assert "Students" in (await call("next_question", split="school"))["text"]
+        assert (await call("describe"))["steps_left"] == 2
+
+
+@pytest.mark.full
+def test_a_real_client_plays_in_process():
+    asyncio.run(play_two_episodes())
+
+
+@pytest.mark.full
+def test_a_real_client_plays_against_a_server(server):
+    asyncio.run(play_two_episodes(f"--url={server.url}"))
+
+
+def test_a_wrong_option_stops_it_before_it_serves():
+    result = CliRunner().invoke(app, ["mcp", "--split", "nope"])
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "No split 'nope'" in result.stderr
