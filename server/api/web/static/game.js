@@ -14,7 +14,9 @@ import { showTranscript } from "./transcript.js";
 const BASELINE_PAUSE_MS = 700; // long enough to see each step land
 
 let episode = null;
+let schemaOf = null;
 let player = "You";
+let baselineSql = "";
 let queue = Promise.resolve();
 let waiting = 0;
 let stepping = false;
@@ -59,7 +61,10 @@ export const playBaseline = () =>
     // It gives way as soon as the visitor does anything else.
     while (!episode.done && waiting === 1) {
       const reply = await episode.baselineReply();
-      await step({ action_description: reply });
+      const [, sql] = reply.match(/^(?:QUERY|ANSWER) ([^]*)/) ?? [];
+      // Its query is left in the editor to be improved on, but never in place of the visitor's.
+      if (sql && ["", baselineSql].includes(readSql())) writeSql((baselineSql = sql));
+      await step(reply);
       if (!episode.done) await new Promise((resolve) => setTimeout(resolve, BASELINE_PAUSE_MS));
     }
   });
@@ -77,16 +82,16 @@ async function play(action_type, action_description) {
 }
 
 async function start(choice) {
-  const previous = episode?.task.task_id;
   episode = await Episode.start(choice, byId("mode").value);
   const { task_id } = episode.task;
   history.replaceState(null, "", `#${encodeURI(task_id)}`);
   showQuestion(episode);
-  if (task_id !== previous) {
+  if (task_id !== schemaOf) {
     writeSql("");
     const tables = await episode.tables();
     showSchema(tables, { onLook: play, onName: insertName });
     suggestTable(tables.at(-1)?.sql_name ?? "sqlite_master");
+    schemaOf = task_id;
   }
   await Promise.all([showMenus(), redraw()]);
 }

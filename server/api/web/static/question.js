@@ -1,6 +1,6 @@
 // The task at the start of an episode, and the verdict at its end.
 
-import { byId, counted } from "./dom.js";
+import { byId, counted, element } from "./dom.js";
 
 const RULES = {
   practice: "Each run is scored on its columns, rows and values. A correct one ends the episode.",
@@ -11,7 +11,9 @@ export function showQuestion({ task, mode }) {
   byId("level").className = `level ${task.difficulty}`;
   byId("level").textContent = task.difficulty;
   byId("task-id").textContent = task.task_id;
-  byId("question").textContent = task.task_description;
+  // What follows the first sentence is about the answer's form, and is set lighter.
+  const [, question, rest] = task.task_description.match(/^([^]*?(?:[?.](?= [A-Z])|$))([^]*)/);
+  byId("question").replaceChildren(question, element("span", {}, rest));
   byId("rules").textContent = RULES[mode];
   byId("hint-text").textContent = task.hint ?? "";
   Object.assign(byId("hint"), { hidden: !task.hint, open: false });

@@ -22,7 +22,8 @@ export function showScore({ steps, mode }, count) {
   const card = byId("bars").parentElement;
   card.classList.toggle("ungraded", !score);
   card.classList.toggle("correct", steps[last]?.observation.correct === true);
-  byId("total").textContent = score?.total_reward.toFixed(2) ?? "–";
+  byId("total").textContent = score?.total_reward.toFixed(2) ?? (mode === "exam" ? "?" : "0.00");
+  byId("scaled").hidden = !(score?.total_reward > 0 && !steps[last].observation.correct);
   if (score) {
     const best = Math.max(...scores.map((each) => each?.total_reward ?? 0));
     byId("score-note").textContent = `Step ${last + 1} · best so far ${best.toFixed(2)}`;

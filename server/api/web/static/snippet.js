@@ -29,13 +29,18 @@ export function showSnippet({ task, mode, steps }) {
     ...(usesKey() ? ['key = os.environ["SQL_ENV_API_KEY"]'] : []),
     `with SQLEnvClient(url${usesKey() ? ", api_key=key" : ""}).sync() as env:`,
     ...call("env.reset(", { task_id: task.task_id, mode }, ")"),
-    ...steps.flatMap(({ action }) => call("env.step(SQLAction(", action, "))")),
+    ...steps.flatMap(({ action }) => stepLines(action)),
     "",
     "obs = result.observation",
     "print(obs.final_score, len(obs.tokens))",
   ];
   fill(view, coloured(lines.join("\n"), PYTHON));
 }
+
+const stepLines = (action) =>
+  typeof action === "string"
+    ? [`    result = env.step(${literal(action)})`]
+    : call("env.step(SQLAction(", action, "))");
 
 const call = (opening, fields, closing) => [
   `    result = ${opening}`,

@@ -21,7 +21,7 @@ export function showTranscript(latest) {
   paint();
   // Bring the newest reply to the top, with what came back below it.
   const reply = [...view.querySelectorAll("mark")].at(-1);
-  view.scrollTop = reply ? reply.offsetTop - view.offsetTop - 48 : 0;
+  view.scrollTop = reply ? reply.offsetTop - view.offsetTop - 24 : 0;
 }
 
 function paint() {
