@@ -1,6 +1,5 @@
 """`sql-env eval`."""
 
-import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -100,8 +99,6 @@ def evaluate(
 
     if temperature is None:
         temperature = 0.0 if samples == 1 else 1.0
-    if math.isnan(temperature + timeout):
-        raise UsageError("--temperature and --timeout must be numbers")
     agent = _policy(policy, model, base_url, temperature, max_new_tokens, timeout, retries)
     options = EpisodeOptions(mode, verifier, schema, hints, max_steps)
     paths = [path.expanduser().absolute() for path in data or ()]

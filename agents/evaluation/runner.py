@@ -98,23 +98,22 @@ class Player:
     ) -> dict[Rule, bool]:
         observation = progress.first = await self._reset(connection, progress.job)
         watch(observation, None)
-        best_reply = None
+        last_graded = None
         while not observation.done:
             reply = await self._reply(observation)
             observation = progress.last = await connection.step(reply)
             progress.steps.append(step := _step(reply, observation))
             watch(observation, step)
-            # A reward is a gain over the best score so far.
-            if observation.reward_breakdown and (step.reward or best_reply is None):
-                best_reply = reply
+            if observation.correct is not None:
+                last_graded = reply
 
         verdicts = dict.fromkeys(RULES, False)
         verdicts[self._options.verifier] = bool(observation.correct)
         # Playing the reply again gets the other rules' verdicts from any server, with no gold.
         for rule in RULES:
-            if best_reply is not None and rule != self._options.verifier:
+            if last_graded is not None and rule != self._options.verifier:
                 await self._reset(connection, Job(observation.task_id), verifier=rule)
-                verdicts[rule] = bool((await connection.step(best_reply)).correct)
+                verdicts[rule] = bool((await connection.step(last_graded)).correct)
         return verdicts
 
     async def _reset(self, connection: Connection, job: Job, **changes: str) -> SQLObservation:

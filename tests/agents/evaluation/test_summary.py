@@ -1,0 +1,58 @@
+from itertools import combinations
+from random import Random
+from statistics import fmean
+
+import pytest
+
+from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord, Problem
+from sql_env.agents.evaluation.summary import rate_of, summarize
+from sql_env.server.verifier import RULES
+
+
+def graded(task, *outcomes, difficulty="easy"):
+    return [
+        EpisodeRecord(
+            task_id=task, sample=n, difficulty=difficulty, verdicts=dict.fromkeys(RULES, right)
+        )
+        for n, right in enumerate(outcomes)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("right", "total", "low", "high"),
+    [(81, 263, 0.2553, 0.3662), (15, 148, 0.0624, 0.1605), (0, 20, 0, 0.1611)],
+)
+def test_intervals_are_wilsons(right, total, low, high):
+    rate = rate_of([1] * right + [0] * (total - right))
+    assert (rate.low, rate.high) == pytest.approx((low, high), abs=1e-4)
+
+
+def test_repeating_each_task_does_not_narrow_the_interval():
+    def accuracy(samples):
+        episodes = graded("a", *[True] * samples) + graded("b", *[False] * samples)
+        return summarize(episodes, EpisodeOptions(), len(episodes)).accuracy
+
+    assert accuracy(1) == accuracy(50)
+
+
+def test_pass_at_k_is_the_mean_over_every_choice_of_k_samples():
+    random = Random(0)
+    for _ in range(30):
+        outcomes = [random.random() < 0.3 for _ in range(6)]
+        pass_at = summarize(graded("a", *outcomes), EpisodeOptions(), 6).pass_at
+        assert {k: rate.value for k, rate in pass_at.items()} == pytest.approx(
+            {k: fmean(map(any, combinations(outcomes, k))) for k in (1, 2, 4, 6)}
+        )
+
+
+def test_a_task_weighs_the_same_however_many_of_its_samples_failed():
+    failed = EpisodeRecord(task_id="b", sample=1, failure=Problem(kind="timeout", message=""))
+    episodes = [*graded("a", True, True), *graded("b", False, difficulty="hard"), failed]
+    summary = summarize(episodes, EpisodeOptions(), planned=6)
+    assert summary.accuracy["robust"].value == 0.5
+    assert {name: rates["robust"].value for name, rates in summary.by_difficulty.items()} == {
+        "easy": 1,
+        "hard": 0,
+    }
+    assert (summary.graded, summary.failed, summary.unplayed) == (3, 1, 2)
+    assert summary.pass_at[2].tasks == 1

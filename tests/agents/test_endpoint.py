@@ -1,0 +1,106 @@
+import asyncio
+import socket
+
+import pytest
+
+from sql_env.agents.endpoint import ChatClient, Endpoint, EndpointError
+from sql_env.errors import UsageError
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+
+
+def ask(url, **settings):
+    async def chat():
+        endpoint = Endpoint(url, "m", **{"retries": 2, "first_pause_s": 0.001} | settings)
+        async with ChatClient(endpoint) as client:
+            return await client.reply(MESSAGES)
+
+    return asyncio.run(chat())
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/chat/completions"])
+def test_a_request_carries_the_model_the_messages_and_the_key(model_server, ending):
+    model_server.script("Hi")
+    assert ask(model_server.url + ending, api_key="k") == "Hi"
+    [request] = model_server.requests
+    assert request["path"] == "/v1/chat/completions"
+    assert (request["model"], request["messages"]) == ("m", MESSAGES)
+    assert request["headers"]["Authorization"] == "Bearer k"
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind", "requests"),
+    [
+        ((429, "slow down", {}), "rate_limit", 3),
+        ((503, "", {}), "server_error", 3),
+        (" \n", "empty_reply", 3),
+        (None, "empty_reply", 3),
+        ((200, '{"choices": []}', {}), "empty_reply", 3),
+        ((200, "<html>", {}), "empty_reply", 3),
+        ((400, "the prompt is too long", {}), "rejected", 1),
+        ((401, "wrong key", {}), "no_access", 1),
+    ],
+)
+def test_only_a_failure_that_may_pass_is_retried(model_server, reply, kind, requests):
+    model_server.script(reply)
+    with pytest.raises(EndpointError) as failure:
+        ask(model_server.url)
+    assert (failure.value.kind, len(model_server.requests)) == (kind, requests)
+
+
+def test_pauses_grow_and_honour_retry_after(model_server, monkeypatch):
+    pauses = []
+
+    async def sleep(seconds):
+        if seconds:
+            pauses.append(seconds)
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    busy = [(429, "", {"Retry-After": wait}) for wait in ("7", "soon", "86400")]
+    model_server.script(*busy, "Hi")
+    assert ask(model_server.url, retries=3, first_pause_s=1) == "Hi"
+    assert pauses == [7, pytest.approx(1.5, abs=0.5), 60]
+
+
+def test_silence_is_a_timeout(model_server):
+    model_server.script(model_server.SILENCE)
+    with pytest.raises(EndpointError) as failure:
+        ask(model_server.url, timeout_s=0.05, retries=1)
+    assert failure.value.kind == "timeout"
+
+
+def test_a_closed_port_is_a_connection_failure():
+    with socket.socket() as unused, pytest.raises(EndpointError) as failure:
+        unused.bind(("127.0.0.1", 0))
+        ask(f"http://127.0.0.1:{unused.getsockname()[1]}/v1")
+    assert failure.value.kind == "connection"
+
+
+def test_the_key_is_kept_out_of_errors(model_server):
+    model_server.script((401, "sk-secret is not a key", {}))
+    with pytest.raises(EndpointError, match=r"HTTP 401: \*\*\* is not a key"):
+        ask(model_server.url, api_key="sk-secret")
+
+
+def test_the_length_limit_takes_its_new_name_when_asked_to(model_server):
+    model_server.script((400, "Use 'max_completion_tokens' instead", {}), "Hi")
+    assert ask(model_server.url, max_tokens=9, retries=0) == "Hi"
+    assert model_server.requests[1]["max_completion_tokens"] == 9
+    assert "max_tokens" not in model_server.requests[1]
+
+
+def test_variables_name_an_endpoint_only_when_both_are_set(no_variables, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "second")
+    assert Endpoint.from_environment() is None
+    monkeypatch.setenv("API_BASE_URL", "http://localhost/v1")
+    with pytest.raises(UsageError, match="MODEL_NAME is not set"):
+        Endpoint.from_environment()
+    monkeypatch.setenv("MODEL_NAME", "m")
+    assert Endpoint.from_environment() == Endpoint("http://localhost/v1", "m", "second")
+    monkeypatch.setenv("HF_TOKEN", "first\n")
+    assert Endpoint.from_environment().api_key == "first"
+
+
+def test_an_address_needs_its_scheme():
+    with pytest.raises(UsageError, match="must start with http"):
+        Endpoint("localhost:8000/v1", "m")

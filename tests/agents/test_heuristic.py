@@ -1,0 +1,89 @@
+import json
+from random import Random
+
+import pytest
+
+from sql_env import SQLEnvironment
+from sql_env.agents.heuristic import heuristic_reply
+
+ZOO = """
+CREATE TABLE keepers (keeper_id INTEGER PRIMARY KEY, name TEXT, "shift, (usual)" TEXT);
+CREATE TABLE animals (
+    animal_id INTEGER PRIMARY KEY, name TEXT, species TEXT, BodyWeight DECIMAL(5, 1),
+    keeper_id INT REFERENCES keepers(keeper_id)
+);
+CREATE TABLE "order" ("group" TEXT);
+INSERT INTO keepers VALUES (1, 'K1', 'day'), (2, 'K2', 'night');
+INSERT INTO animals VALUES
+    (1, 'A', 'lion', 190, 1), (2, 'B', 'lion', 150, 2), (3, 'C', 'o''possum | x', 4, 2);
+INSERT INTO "order" VALUES ('hay');
+"""
+QUESTIONS = {
+    "How many animals are there?": "SELECT count(*) FROM animals",
+    "How many different species are there?": "SELECT count(DISTINCT species) FROM animals",
+    "List the names of lion animals.": "SELECT name FROM animals WHERE species = 'lion'",
+    "Name the o'possum | x animals.": "SELECT name FROM animals WHERE species = 'o''possum | x'",
+    "Which species have a body weight above 100?": (
+        "SELECT species FROM animals WHERE BodyWeight > 100"
+    ),
+    "What is the average body weight for each species?": (
+        "SELECT species, avg(BodyWeight) FROM animals GROUP BY species"
+    ),
+    "Give the name of the animal with the lowest body weight.": (
+        "SELECT name FROM animals ORDER BY BodyWeight LIMIT 1"
+    ),
+    "What is the most common species?": (
+        "SELECT species FROM animals GROUP BY species ORDER BY count(*) DESC LIMIT 1"
+    ),
+    "Show each animal's species and the shift (usual) of its keeper.": (
+        'SELECT species, "shift, (usual)" FROM animals JOIN keepers USING (keeper_id)'
+    ),
+    "Show the group of all orders.": 'SELECT "group" FROM "order"',
+}
+
+
+@pytest.fixture(scope="module")
+def zoo(make_database):
+    file = make_database(ZOO).with_name("zoo.jsonl")
+    tasks = [{"db": "db.sqlite", "question": q, "query": gold} for q, gold in QUESTIONS.items()]
+    file.write_text("\n".join(map(json.dumps, tasks)))
+    return SQLEnvironment(data=file, return_tensors=None)
+
+
+def play(environment, index, **options):
+    observation = environment.reset(split="zoo", index=index, verifier="spider", **options)
+    while not observation.done:
+        observation = environment.step(heuristic_reply(observation))
+    return observation
+
+
+@pytest.mark.parametrize("schema", ["full", "tables"])
+@pytest.mark.parametrize("index", range(len(QUESTIONS)), ids=list(QUESTIONS))
+def test_it_answers_simple_questions_about_any_database(zoo, index, schema):
+    assert play(zoo, index, mode="exam", schema=schema).correct
+
+
+@pytest.mark.parametrize("max_steps", [1, 2, 3])
+@pytest.mark.parametrize("schema", ["full", "tables"])
+def test_it_answers_before_its_steps_run_out(zoo, max_steps, schema):
+    assert play(zoo, 0, mode="exam", schema=schema, max_steps=max_steps).stop_reason == "answered"
+
+
+def test_any_question_gets_a_query_that_runs(zoo):
+    random = Random(0)
+    words = [
+        *" ".join(QUESTIONS).split(),
+        "'",
+        '"x"',
+        "2020",
+        "top 3",
+        "sorted by",
+        "(",
+        "\\",
+        "名",
+    ]
+    for _ in range(200):
+        observation = zoo.reset(split="zoo", index=0, max_steps=1, verifier="bird")
+        observation.task_description = " ".join(random.choices(words, k=random.randrange(15)))
+        reply = heuristic_reply(observation)
+        assert zoo.step(reply).error is None, (observation.task_description, reply)

@@ -1,0 +1,55 @@
+import socket
+
+import pytest
+from typer.testing import CliRunner
+
+from sql_env.agents.evaluation.run_file import read_run
+from sql_env.cli.main import app
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("API_BASE_URL", "MODEL_NAME"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def evaluate(*flags):
+    return CliRunner().invoke(app, ["eval", *flags], catch_exceptions=False)
+
+
+def test_a_server_gives_the_run_that_this_process_does(server, tmp_path):
+    flags = ["--policy", "heuristic", "--split", "ecommerce", "--difficulty", "easy", "--limit=3"]
+    here = evaluate(*flags, "--out", "here.jsonl")
+    there = evaluate(*flags, "--out", "new/there.jsonl", "--url", server.url)
+    assert "heuristic on ecommerce (easy), exam mode: 3 of 3 episodes graded" in here.stdout
+    assert (there.exit_code, there.stdout) == (0, here.stdout)
+    assert read_run(tmp_path / "here.jsonl") == read_run(tmp_path / "new/there.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--split", "shcool"], "Did you mean school?"),
+        (["--model", "m"], "--model needs --policy"),
+        (["--policy", "transformers"], "needs --model"),
+        (["--policy", "endpoint"], "Give --base-url and --model"),
+        (["--temperature", "nan"], "--temperature"),
+        (["--samples", "0"], "--samples"),
+    ],
+)
+def test_a_mistake_is_named_before_a_file_is_made(flags, message, tmp_path):
+    result = evaluate(*flags)
+    assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
+    assert message in result.stderr
+
+
+def test_a_server_names_the_splits_that_it_has(server):
+    assert "Choose from: ecommerce, school" in evaluate("--url", server.url, "--split=x").stderr
+
+
+def test_a_server_that_is_down_is_named():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        assert f"{url} cannot be reached" in evaluate("--url", url).stderr
