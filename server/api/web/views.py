@@ -21,6 +21,8 @@ from sql_env.server.sql.schema import Table
 Baseline = Callable[[SQLObservation], str]
 """A policy's next reply. It is given what any agent is, and never the task."""
 
+_MAX_TOKENS = 250_000  # each is decoded on its own, and becomes a string in the reply
+
 _EpisodeId = Annotated[str, Query(max_length=255)]
 
 
@@ -64,6 +66,13 @@ def view_routes(
     router = APIRouter(prefix="/web", include_in_schema=False)
     catalogue = resources.catalogue
 
+    def whole(episode_id: str) -> Episode:
+        """An episode that is short enough to be read from end to end."""
+        episode: Episode = episodes.episode(episode_id)
+        if episode.token_count > _MAX_TOKENS:
+            raise UsageError(f"The page shows no transcript of over {_MAX_TOKENS:,} tokens")
+        return episode
+
     @router.get("/setup")
     async def setup() -> Setup:
         return Setup(
@@ -85,7 +94,7 @@ def view_routes(
 
     @router.get("/transcript")
     async def transcript(episode_id: _EpisodeId) -> list[Run]:
-        segments = episodes.episode(episode_id).segments
+        segments = whole(episode_id).segments
         pieces = await asyncio.to_thread(resources.chat.pieces, tokens_of(segments))
         masked = zip(loss_mask_of(segments), pieces, strict=True)
         return [
@@ -97,7 +106,7 @@ def view_routes(
     async def baseline_move(episode_id: _EpisodeId) -> Move:
         if baseline is None:
             raise NotFoundError("This server has no baseline")
-        episode: Episode = episodes.episode(episode_id)
+        episode = whole(episode_id)
         if episode.stop_reason:
             raise UsageError(f"The episode is over ({episode.stop_reason})")
         everything = len(episode.segments)

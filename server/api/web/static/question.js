@@ -11,6 +11,7 @@ export function showQuestion({ task, mode }) {
   byId("level").className = `level ${task.difficulty}`;
   byId("level").textContent = task.difficulty;
   byId("task-id").textContent = task.task_id;
+  byId("spider-credit").hidden = !/^spider-(train|others|dev|test)\//.test(task.task_id);
   // What follows the first sentence is about the answer's form, and is set lighter.
   const [, question, rest] = task.task_description.match(/^([^]*?(?:[?.](?= [A-Z])|$))([^]*)/);
   byId("question").replaceChildren(question, element("span", {}, rest));

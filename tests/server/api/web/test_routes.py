@@ -83,15 +83,17 @@ def test_the_baseline_is_the_heuristic_and_no_view_reveals_the_gold(http):
         move = http.get("/web/baseline", params=episode).json()["reply"]
         assert move == heuristic_reply(SQLObservation(**reply["observation"]))
         reply = http.post("/step", json={"action": move, **episode}).json()
-    seen += "".join(run_text(http, episode))
+    runs = http.get("/web/transcript", params=episode).json()
+    seen += "".join(piece for run in runs for piece in run["pieces"])
     assert "unit price" in seen
     assert not re.search("secret|hidden_name", seen)
     assert http.get("/web/baseline", params=episode).status_code == 422
 
 
-def run_text(http, episode):
-    for run in http.get("/web/transcript", params=episode).json():
-        yield from run["pieces"]
+def test_a_transcript_past_the_pages_limit_is_refused(http):
+    episode = start(http, view="text")
+    http.post("/step", json={"action": " " * 250_000, **episode})
+    assert "250,000 tokens" in http.get("/web/transcript", params=episode).json()["detail"]
 
 
 @pytest.mark.parametrize("path", VIEWS)
