@@ -9,6 +9,38 @@ port: 7860
 action: SQLAction
 observation: SQLObservation
 
+# Reset with one of these ids as `task_id` to draw a task of that difficulty. `graders` are the
+# values of reset's `verifier`, and `built_in` counts the tasks that need no download.
+tasks:
+  - id: easy
+    difficulty: easy
+    built_in: 23
+    grader: true
+    grader_callable: sql_env.server.verifier:verify
+    graders: [robust, spider, bird]
+    score_range: [0.0, 1.0]
+  - id: medium
+    difficulty: medium
+    built_in: 26
+    grader: true
+    grader_callable: sql_env.server.verifier:verify
+    graders: [robust, spider, bird]
+    score_range: [0.0, 1.0]
+  - id: hard
+    difficulty: hard
+    built_in: 22
+    grader: true
+    grader_callable: sql_env.server.verifier:verify
+    graders: [robust, spider, bird]
+    score_range: [0.0, 1.0]
+  - id: expert
+    difficulty: expert
+    built_in: 19
+    grader: true
+    grader_callable: sql_env.server.verifier:verify
+    graders: [robust, spider, bird]
+    score_range: [0.0, 1.0]
+
 validation:
   reward:
     range: [0.0, 1.0]
@@ -24,5 +56,7 @@ validation:
       kind: reward_channel
     rubric_tree: true
     task_api: true
+    declared_tools: [describe, sample, query, answer]
+    declared_task_count: {ecommerce: 40, school: 50}
   types:
     tags: [sql, text-to-sql]
