@@ -1,0 +1,1 @@
+"""The simulated cache, its graders and its routes."""
