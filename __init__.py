@@ -7,13 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sql_env.agents.generation import TransformersGenerate
+    from sql_env.agents.rollouts import Rollouts, rollout
     from sql_env.client import SqlEnv, SQLEnvClient
     from sql_env.models import SQLAction, SQLObservation, SQLState
     from sql_env.server.sql_environment import SQLEnvironment
 
-__all__ = ["SQLAction", "SQLEnvClient", "SQLEnvironment", "SQLObservation", "SQLState", "SqlEnv"]
+__all__ = [
+    "Rollouts",
+    "SQLAction",
+    "SQLEnvClient",
+    "SQLEnvironment",
+    "SQLObservation",
+    "SQLState",
+    "SqlEnv",
+    "TransformersGenerate",
+    "rollout",
+]
 
 _HOMES = {
+    "rollout": "sql_env.agents.rollouts",
+    "Rollouts": "sql_env.agents.rollouts",
+    "TransformersGenerate": "sql_env.agents.generation",
     "SQLAction": "sql_env.models",
     "SQLObservation": "sql_env.models",
     "SQLState": "sql_env.models",

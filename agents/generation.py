@@ -75,7 +75,7 @@ class TransformersGenerate:
         stop_ids, limits = self._stop_ids(), [self._room_after(prompt) for prompt in prompts]
         distinct = list(dict.fromkeys(prompts))
         ids, mask = _left_padded(distinct, self.model.device)
-        cache = None
+        carried: dict[str, Any] = {}
 
         replies = [Completion([], []) for _ in prompts]
         unfinished = list(range(len(prompts)))
@@ -85,9 +85,9 @@ class TransformersGenerate:
                 input_ids=ids,
                 attention_mask=mask,
                 position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-                past_key_values=cache,
                 use_cache=True,
                 logits_to_keep=1,
+                **carried,
             )
             tokens, logprobs = self._choose(output.logits[sources, -1])
             going_on = []
@@ -102,9 +102,10 @@ class TransformersGenerate:
                 return replies
 
             unfinished, sources = map(list, zip(*going_on, strict=True))
-            cache = output.past_key_values
+            name = "cache" if "cache" in output else "past_key_values"  # Renamed within version 5.
+            carried = {name: output[name]}
             if sources != list(range(len(mask))):
-                cache.reorder_cache(torch.tensor(sources, device=mask.device))
+                carried[name].reorder_cache(torch.tensor(sources, device=mask.device))
                 mask, sources = mask[sources], list(range(len(sources)))
             ids = ids.new_tensor([replies[n].ids[-1:] for n in unfinished])
             mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
