@@ -1,0 +1,50 @@
+"""Which of a split's tasks can be trained on."""
+
+import logging
+from collections.abc import Sequence
+
+from anyio.from_thread import start_blocking_portal
+
+from sql_env.agents.connect import Target
+from sql_env.agents.evaluation.plan import ListedTask, list_tasks
+from sql_env.errors import NotFoundError, RefusedError
+from sql_env.server.resources import load_resources, settings_for
+
+logger = logging.getLogger(__name__)
+
+
+def trainable_tasks(
+    target: Target, split: str, difficulty: str | None, db_id: str | None
+) -> list[ListedTask]:
+    listed = [task for task in list_tasks(target, split, difficulty) if db_id in (None, task.db_id)]
+    if not listed:
+        raise NotFoundError(f"No {difficulty or 'usable'} task in {split} is on {db_id!r}")
+    if target.url is None:
+        kept = _fair(target, listed)
+    else:
+        with start_blocking_portal() as portal:
+            kept = portal.call(_playable, target, listed)
+    if not kept:
+        raise NotFoundError(f"No matching task in {split} has a sound gold query")
+    if left_out := len(listed) - len(kept):
+        logger.warning("Left out %d of %d tasks for an unsound gold query", left_out, len(listed))
+    return kept
+
+
+def _fair(target: Target, tasks: Sequence[ListedTask]) -> list[ListedTask]:
+    resources = load_resources(settings_for(target.data))
+    is_fair, get = resources.library.is_fair, resources.catalogue.get
+    return [task for task in tasks if is_fair(get(task.task_id))]
+
+
+async def _playable(target: Target, tasks: Sequence[ListedTask]) -> list[ListedTask]:
+    """A server tells nothing of a gold query, except by refusing a task whose gold fails."""
+    playable = []
+    async with target.connect() as connection:
+        for task in tasks:
+            try:
+                await connection.reset(task_id=task.task_id, view="text")
+            except RefusedError:
+                continue
+            playable.append(task)
+    return playable

@@ -1,0 +1,139 @@
+"""The four actions as tools, for TRL's `environment_factory`."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from sql_env.agents.connect import Target
+from sql_env.errors import UsageError
+from sql_env.models import ActionType, SQLAction, SQLObservation
+from sql_env.server.resources import Paths
+
+T = TypeVar("T")
+
+# The environment's own system prompt teaches the text commands, which are not the way here.
+_INSTRUCTIONS = (
+    "Answer the question by writing SQL for a SQLite database. Explore it with the tools if you "
+    "need to, and end by calling `answer`. Your query must hold for any data with this schema."
+)
+_OVER = "The episode is over. Call no more tools."
+
+
+class SQLToolEnv:
+    """Pass this class, or a `functools.partial` of it, as `environment_factory`.
+
+    TRL makes a tool of every public method but `reset` and `get_reward`, and shows the model its
+    docstring.
+
+    Args:
+        url: The server to play on. By default episodes are played in this process.
+        api_key: That server's key.
+        data: In process, Spider or BIRD folders, or task files.
+        **options: Reset options for every episode. `mode` is "exam" unless given.
+    """
+
+    def __init__(
+        self,
+        *,
+        url: str | None = None,
+        api_key: str | None = None,
+        data: Paths | None = None,
+        **options: Any,
+    ) -> None:
+        self._options = {"mode": "exam", **options, "view": "text"}
+        self._done = True
+        self._score = 0.0
+        self._fault: Exception | None = None
+        stack = AsyncExitStack()
+        self._connection = _run(stack.enter_async_context(Target(url, api_key, data).connect()))
+        # TRL never closes an environment, and would make a tool of a `close`.
+        weakref.finalize(self, _close_soon, stack).atexit = False
+
+    def reset(self, task_id: str | None = None, **_: Any) -> str:
+        """Start the task of a dataset's row, and return the text of its prompt."""
+        if task_id is None:
+            raise UsageError("A row has no task_id: make the trainer's dataset with task_dataset")
+        observation = _run(self._connection.reset(**self._options, task_id=task_id))
+        self._score, self._fault = 0.0, None
+        return f"{_INSTRUCTIONS}\n\n{self._see(observation)}"
+
+    def get_reward(self) -> float:
+        """The episode's score. In an exam it is 0 until the model answers."""
+        if self._fault is not None:
+            raise self._fault
+        return self._score
+
+    def describe(self, table: str = "") -> str:
+        """Show a table's columns, types, keys and row count.
+
+        Args:
+            table: The table's name. Leave it out for every table.
+        """
+        return self._act("describe", table)
+
+    def sample(self, table: str) -> str:
+        """Show a table's first rows.
+
+        Args:
+            table: The table's name.
+        """
+        return self._act("sample", table)
+
+    def query(self, sql: str) -> str:
+        """Run a query and show its result.
+
+        Args:
+            sql: One SQLite SELECT statement.
+        """
+        return self._act("query", sql)
+
+    def answer(self, sql: str) -> str:
+        """Submit the final query. This ends the episode.
+
+        Args:
+            sql: One SQLite SELECT statement that answers the question.
+        """
+        return self._act("answer", sql)
+
+    def _act(self, action_type: ActionType, text: Any) -> str:
+        if self._done:  # TRL goes on for as long as the model calls tools.
+            return _OVER
+        try:
+            action = SQLAction(action_type=action_type, action_description=text)
+        except ValidationError as error:
+            return f"Error: {error.errors()[0]['msg']}."
+        try:
+            return self._see(_run(self._connection.step(action)))
+        except Exception as error:
+            # TRL shows the model a tool's exception and goes on, which would score it as 0.
+            self._done, self._fault = True, error
+            raise
+
+    def _see(self, observation: SQLObservation) -> str:
+        self._done = observation.done
+        self._score = observation.final_score or self._score + (observation.reward or 0.0)
+        last = observation.messages[-1]
+        return last["content"] if last["role"] == "user" else _OVER
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    return asyncio.run_coroutine_threadsafe(work, _shared_loop()).result()
+
+
+def _close_soon(stack: AsyncExitStack) -> None:
+    """It must not wait, since the garbage collector may call it on the loop's own thread."""
+    asyncio.run_coroutine_threadsafe(stack.aclose(), _shared_loop())
+
+
+@cache
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    """One loop keeps every connection alive while the trainer computes."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="sql-env-tools", daemon=True).start()
+    return loop

@@ -1,0 +1,270 @@
+import json
+import runpy
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from sql_env.errors import NotFoundError, UsageError
+from sql_env.integrations.trl import SQLToolEnv, episode_reward, make_rollout_func, task_dataset
+
+SCRIPT = "CREATE TABLE t (n INTEGER); INSERT INTO t VALUES (1), (2), (3)"
+GOLD = "SELECT n AS secret FROM t"
+
+
+@pytest.fixture(scope="module")
+def own(make_tasks):
+    return make_tasks(SCRIPT, GOLD, "SELECT missing FROM t", "SELECT random()", f"{GOLD} LIMIT 9")
+
+
+def test_tools_explore_without_a_score_until_the_answer(own):
+    env = SQLToolEnv(data=own)
+    prompt = env.reset(task_id="own/0", prompt=[], question="A column of the row")
+    assert "What is it?" in prompt and "secret" not in prompt
+    assert "n INTEGER" in env.describe()
+    assert "3" in env.sample("t")
+    assert "Score" not in env.query("SELECT n FROM t")
+    assert env.get_reward() == 0
+    env.answer("SELECT n FROM t")
+    assert "over" in env.answer("SELECT 0")
+    assert env.get_reward() == 1
+    env.reset(task_id="own/0")
+    assert env.get_reward() == 0
+
+
+def test_tools_play_on_a_server_as_they_do_in_process(server):
+    def play(env):
+        texts = env.reset(task_id="ecommerce/1"), env.answer("SELECT count(*) FROM orders")
+        return texts, env.get_reward()
+
+    assert play(SQLToolEnv(url=server.url)) == play(SQLToolEnv())
+
+
+def test_tools_obey_the_step_limit_and_show_a_models_mistakes(own):
+    env = SQLToolEnv(data=own, max_steps=1)
+    env.reset(task_id="own/0")
+    assert env.query({"sql": 1}).startswith("Error")
+    assert env.query("DROP TABLE t").startswith("Error")
+    env.answer("SELECT n FROM t")
+    assert env.get_reward() == 0
+
+
+def test_a_fault_that_trl_swallows_comes_back_in_place_of_the_reward(own, monkeypatch):
+    env = SQLToolEnv(data=own)
+    env.reset(task_id="own/0")
+    monkeypatch.setattr("sql_env.server.verifier.verify", lambda *_: 1 / 0)
+    for call in partial(env.answer, "SELECT n FROM t"), env.get_reward:
+        with pytest.raises(ZeroDivisionError):
+            call()
+
+
+def test_a_half_made_setup_is_named():
+    with pytest.raises(UsageError, match="task_dataset"):
+        SQLToolEnv().reset(prompt="Count the orders")
+    with pytest.raises(UsageError, match="make_rollout_func"):
+        episode_reward(prompts=["Count the orders"])
+
+
+@pytest.mark.full
+def test_a_program_that_never_closes_its_tools_still_exits(server):
+    code = (
+        "import sql_env.startup; sql_env.startup.skip_stock_web_ui();"
+        "from sql_env.integrations.trl import SQLToolEnv;"
+        f"env = SQLToolEnv(url={server.url!r}); env.reset(task_id='ecommerce/1')"
+    )
+    ended = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, timeout=300)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+@pytest.mark.full
+def test_the_dataset_holds_no_gold_and_no_task_that_a_draw_leaves_out(own):
+    rows = task_dataset("own", data=own).to_list()
+    assert [row["task_id"] for row in rows] == ["own/0", "own/3"]
+    assert "secret" not in json.dumps(rows)
+    assert 0 < len(task_dataset("ecommerce", difficulty="easy")) < len(task_dataset("ecommerce"))
+    with pytest.raises(NotFoundError, match="elsewhere"):
+        task_dataset("own", data=own, db_id="elsewhere")
+
+
+@pytest.mark.full
+def test_a_servers_dataset_leaves_out_what_it_cannot_reset(own, start_server):
+    server = start_server(SQL_ENV_DATA=own, SQL_ENV_API_KEY="key")
+    dataset = task_dataset("own", url=server.url, api_key="key")
+    assert list(dataset["task_id"]) == ["own/0", "own/2", "own/3"]
+
+
+@pytest.fixture
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def tiny_model(tokenizer):
+    from transformers import AutoConfig, AutoModelForCausalLM, set_seed
+
+    set_seed(0)
+    config = AutoConfig.from_pretrained(
+        tokenizer.name_or_path,
+        hidden_size=18,
+        head_dim=2,
+        intermediate_size=16,
+        num_hidden_layers=1,
+    )
+    return AutoModelForCausalLM.from_config(config, dtype="float32")
+
+
+@pytest.fixture
+def make_trainer(tiny_model, tokenizer, own, tmp_path, monkeypatch):
+    from trl import GRPOConfig, GRPOTrainer
+
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+
+    def make(hooks, **settings):
+        config = GRPOConfig(
+            tmp_path,
+            use_cpu=True,
+            bf16=False,
+            max_steps=1,
+            logging_steps=1,
+            num_generations=2,
+            learning_rate=0.01,
+            save_strategy="no",
+            report_to="none",
+            **{"per_device_train_batch_size": 2, "max_completion_length": 6} | settings,
+        )
+        dataset = task_dataset("own", data=own)
+        return GRPOTrainer(
+            tiny_model, args=config, train_dataset=dataset, processing_class=tokenizer, **hooks
+        )
+
+    return make
+
+
+def tokens_in_the_loss(trainer):
+    """Take an optimizer step. For each episode, give the tokens that the gradient reached."""
+    reached = []
+    score = trainer._get_per_token_logps_and_entropies
+
+    def watched(model, input_ids, attention_mask, completion_length, **options):
+        logprobs, *rest = score(model, input_ids, attention_mask, completion_length, **options)
+        completions = input_ids[:, -completion_length:]
+        logprobs.register_hook(
+            lambda gradient: reached.extend(
+                ids[row != 0].tolist() for ids, row in zip(completions, gradient, strict=True)
+            )
+        )
+        return logprobs, *rest
+
+    trainer._get_per_token_logps_and_entropies = watched
+    before = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    assert trainer.state.global_step == 1
+    assert not trainer.model.lm_head.weight.equal(before)
+    return sorted(reached)
+
+
+@pytest.mark.full
+def test_a_rollout_func_step_trains_on_exactly_what_the_model_sampled(
+    make_trainer, own, monkeypatch
+):
+    from sql_env import TransformersGenerate
+
+    turns, groups = [], []
+    sample = TransformersGenerate.__call__
+    monkeypatch.setattr(
+        TransformersGenerate, "__call__", lambda *call: turns.append(sample(*call)) or turns[-1]
+    )
+
+    def tie_break(task_id, **_):
+        """A random model scores 0 throughout, which would leave no advantage to learn from."""
+        groups.extend(task_id)
+        return [0.0, 1.0] * 2
+
+    rollout_func = make_rollout_func(data=own, max_steps=2)
+    hooks = {"rollout_func": rollout_func, "reward_funcs": [episode_reward, tie_break]}
+    reached = tokens_in_the_loss(make_trainer(hooks, per_device_train_batch_size=4))
+    assert reached == sorted(first.ids + second.ids for first, second in zip(*turns, strict=True))
+    assert groups[0] == groups[1] != groups[2] == groups[3]
+
+
+@pytest.mark.full
+def test_a_rollout_func_step_learns_from_the_episodes_score(make_trainer, own, tokenizer):
+    # Spelt a letter at a time, as encoding the text again never would.
+    look, right, wrong = (
+        [*(id_ for letter in text for id_ in tokenizer.encode(letter)), tokenizer.eos_token_id]
+        for text in ("SAMPLE t", "ANSWER SELECT n FROM t", "ANSWER SELECT oops")
+    )
+    turns = iter([[look, wrong], [right]])
+
+    def generate(prompts):
+        return [(ids, [-1.0] * len(ids)) for ids in next(turns)]
+
+    rollout_func = make_rollout_func(generate=generate, data=own)
+    trainer = make_trainer({"rollout_func": rollout_func, "reward_funcs": episode_reward})
+    assert tokens_in_the_loss(trainer) == sorted([look + right, wrong])
+    assert trainer.state.log_history[0]["reward"] == 0.5
+
+
+@pytest.mark.full
+def test_a_prompt_that_fills_max_tokens_teaches_nothing_and_stops_nothing(make_trainer, own):
+    rollout_func = make_rollout_func(data=own, max_tokens=5)
+    trainer = make_trainer({"rollout_func": rollout_func, "reward_funcs": episode_reward})
+    trainer.train()
+    assert trainer.state.log_history[0]["grad_norm"] == 0
+
+
+@pytest.mark.full
+def test_sampling_settings_that_would_be_ignored_are_refused(make_trainer, own):
+    hooks = {"rollout_func": make_rollout_func(data=own), "reward_funcs": episode_reward}
+    with pytest.raises(UsageError, match="top_p"):
+        make_trainer(hooks, top_p=0.9).train()
+
+
+@pytest.mark.full
+def test_an_environment_factory_step_trains_on_the_calls_and_not_their_results(
+    make_trainer, own, tokenizer, tiny_model, monkeypatch
+):
+    import torch
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    def call(name, **arguments):
+        body = json.dumps({"name": name, "arguments": arguments})
+        return tokenizer.encode(f"<tool_call>\n{body}\n</tool_call><|im_end|>")
+
+    look, right = call("sample", table="t"), call("answer", sql="SELECT n FROM t")
+    wrong, bye = call("answer", sql="SELECT oops"), tokenizer.encode("Done.<|im_end|>")
+    turns, shown = iter([[look, wrong], [right, bye], [bye]]), []
+
+    def generate(input_ids, **_):
+        """A random model never calls a tool, so its sampling alone is scripted."""
+        shown.append(tokenizer.decode(input_ids[0]))
+        replies = tokenizer.pad({"input_ids": next(turns)}, padding_side="right")["input_ids"]
+        return torch.cat([input_ids, torch.tensor(replies)], dim=1)
+
+    tokenizer.chat_template = qwen2_5_chat_template
+    monkeypatch.setattr(tiny_model, "generate", generate)
+    hooks = {"environment_factory": partial(SQLToolEnv, data=own)}
+    trainer = make_trainer(hooks, max_completion_length=256)
+
+    assert tokens_in_the_loss(trainer) == sorted([look + right + bye, wrong + bye])
+    assert trainer.state.log_history[0]["reward"] == 0.5
+    assert {tool.__name__ for tool in trainer.tools} == {"describe", "sample", "query", "answer"}
+    assert "What is it?" in shown[0] and "own/" not in shown[0]
+    assert "(3 rows)" in shown[1].rpartition("<tool_response>")[2]
+
+
+@pytest.mark.full
+def test_the_example_trains_a_named_model(tiny_model, tokenizer, tmp_path, monkeypatch):
+    for part in tiny_model, tokenizer:
+        part.save_pretrained(tmp_path / "tiny")
+    example = str(Path(__file__).parents[2] / "examples" / "train_grpo.py")
+    flags = "--use_cpu --bf16=false --max_steps=1 --turns=2 --max_completion_length=4"
+    flags += " --num_generations=2 --per_device_train_batch_size=2"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [example, "tiny", "--output_dir=out", *flags.split()])
+    assert runpy.run_path(example)["trainer"].state.global_step == 1
+    assert (tmp_path / "out" / "model.safetensors").is_file()
