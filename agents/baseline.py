@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic_core import to_json
@@ -38,16 +39,15 @@ def main() -> int:
     """The exit status is 0 when every episode was graded, whatever it scored."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
-        jobs, options, endpoint = _jobs(), _options(), Endpoint.from_environment()
+        jobs, options, policy = _jobs(), _options(), _policy()
     except (UsageError, DataError) as error:
         _say(f"Error: {error}")
         return 2
-    policy = EndpointPolicy(endpoint) if endpoint else HeuristicPolicy()
-    if endpoint is None:
+    if isinstance(policy, HeuristicPolicy):
         _say(_NO_MODEL)
 
     log = _Log(policy.info().model, options)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
+    signal.signal(signal.SIGTERM, _interrupt)
     try:
         _play(jobs, policy, options, log)
     except KeyboardInterrupt:
@@ -74,11 +74,15 @@ def main() -> int:
     return 0 if summary.graded == len(jobs) else 1
 
 
+def _interrupt(*_: object) -> None:
+    """End as on Ctrl-C, so that the server is stopped too. A second signal must not cut that."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def _jobs() -> list[Job]:
     named = [name.strip() for name in _variable("TASK_ID").split(",") if name.strip()]
-    seed, everything = _variable("EPISODE_SEED"), _variable("RUN_ALL_TASKS").lower()
-    if seed and not (seed.isdecimal() and len(seed) < 20):
-        raise UsageError(f"EPISODE_SEED must be a whole number of at least 0, not {seed!r}")
+    seed, everything = _number("EPISODE_SEED", 0, 2**63 - 1), _variable("RUN_ALL_TASKS").lower()
     if everything not in ("", "0", "false", "no", "1", "true", "yes"):
         raise UsageError(f"RUN_ALL_TASKS must be 1 or 0, not {everything!r}")
     if everything in ("1", "true", "yes"):
@@ -86,8 +90,8 @@ def _jobs() -> list[Job]:
             raise UsageError("Set TASK_ID or RUN_ALL_TASKS, not both")
         splits = load_catalogue().splits
         return [Job(task.id) for split in BUILT_IN for task in splits[split]]
-    if named or seed:
-        return [Job(name, seed=int(seed) if seed else None) for name in named or [None]]
+    if named or seed is not None:
+        return [Job(name, seed=seed) for name in named or [None]]
     return [Job(f"ecommerce/{number}") for number in range(1, 9)]
 
 
@@ -95,7 +99,15 @@ def _options() -> EpisodeOptions:
     mode = _variable("SQL_ENV_MODE") or "practice"
     if mode not in ("practice", "exam"):
         raise UsageError(f"SQL_ENV_MODE must be practice or exam, not {mode!r}")
-    return EpisodeOptions(mode="exam" if mode == "exam" else "practice")
+    options = EpisodeOptions(mode="exam" if mode == "exam" else "practice")
+    return replace(options, max_steps=_number("MAX_STEPS", 1, 1000) or options.max_steps)
+
+
+def _policy() -> Policy:
+    if (endpoint := Endpoint.from_environment()) is None:
+        return HeuristicPolicy()
+    longest = _number("MAX_NEW_TOKENS", 1, 1_000_000) or endpoint.max_tokens
+    return EndpointPolicy(replace(endpoint, max_tokens=longest))
 
 
 def _play(jobs: Sequence[Job], policy: Policy, options: EpisodeOptions, log: "_Log") -> None:
@@ -162,6 +174,14 @@ class _Log:
 
 def _variable(name: str) -> str:
     return os.getenv(name, "").strip()
+
+
+def _number(name: str, least: int, most: int) -> int | None:
+    if not (text := _variable(name)):
+        return None
+    if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+        raise UsageError(f"{name} must be a whole number from {least} to {most}, not {text!r}")
+    return int(text)
 
 
 def _say(text: str) -> None:

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from sql_env.cli.main import app
 
 MODEL_VARIABLES = ["API_BASE_URL", "MODEL_NAME", "HF_TOKEN", "OPENAI_API_KEY"]
-SCRIPT_VARIABLES = ["ENV_URL", "TASK_ID", "EPISODE_SEED", "RUN_ALL_TASKS"]
+SCRIPT_VARIABLES = ["ENV_URL", "TASK_ID", "EPISODE_SEED", "RUN_ALL_TASKS", "MAX_STEPS"]
 
 
 class _Handler(BaseHTTPRequestHandler):

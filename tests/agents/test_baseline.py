@@ -62,6 +62,13 @@ def test_a_model_is_sent_the_transcript_and_its_mistakes_are_logged(infer, model
     assert "k3y" not in Path("results.json").read_text()
 
 
+def test_episodes_and_replies_can_be_kept_short(infer, model_server):
+    model_server.script("DESCRIBE")
+    limits = {"MAX_STEPS": "2", "MAX_NEW_TOKENS": "9"}
+    infer(API_BASE_URL=model_server.url, MODEL_NAME="m", TASK_ID="1", **limits)
+    assert [request["max_tokens"] for request in model_server.requests] == [9, 9]
+
+
 def test_a_seed_draws_the_same_task_again(infer):
     first, second = (tasks_in(infer(EPISODE_SEED="5")[1]) for _ in range(2))
     assert len(first) == 1
@@ -98,6 +105,7 @@ def test_every_task_is_ended_when_the_server_is_down(infer, everything, count):
         {"RUN_ALL_TASKS": "maybe"},
         {"RUN_ALL_TASKS": "1", "TASK_ID": "1"},
         {"SQL_ENV_MODE": "easy"},
+        {"MAX_STEPS": "0"},
     ],
 )
 def test_a_bad_variable_is_named_before_anything_is_played(infer, variables):

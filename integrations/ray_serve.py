@@ -1,0 +1,99 @@
+"""The server as a Ray Serve application. docs/ray.md says how to run and size it."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from sql_env.errors import UsageError
+from sql_env.server.settings import Settings
+from sql_env.startup import skip_stock_web_ui
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+_KEPT_BETWEEN_CALLS = frozenset({"/reset", "/step", "/state", "/mcp"})
+_ROOM_FOR_HTTP = 64
+
+
+def application(args: Mapping[str, Any]) -> "Application":
+    """Build the application, for `serve.run` or for `serve run`.
+
+    `args` may hold `replicas` (2), `cpus` for each (1), and any setting of the server's, such as
+    `data` or `tokenizer`. Settings not given come from this process's variables.
+    """
+    from ray import serve
+
+    given = dict(args)
+    replicas, cpus = _number(given, "replicas", int, 2), _number(given, "cpus", float, 1)
+    if unknown := sorted(given.keys() - Settings.model_fields.keys()):
+        known = ", ".join(["replicas", "cpus", *Settings.model_fields])
+        raise UsageError(f"Unknown argument {unknown[0]!r}. Choose from: {known}")
+    settings = Settings.load(**given)
+    # A replica has its own working directory.
+    data = tuple(os.path.abspath(path.expanduser()) for path in settings.data)
+    chosen = settings.model_dump(exclude_unset=True) | ({"data": data} if data else {})
+
+    def replica_app() -> ASGIApp:
+        skip_stock_web_ui()
+        from sql_env.server.api.launch import settle
+        from sql_env.server.app import create_app
+
+        _keep_replica_on_loopback()
+        app = create_app(**chosen)
+        settle()
+        return app if replicas == 1 else _WebSocketEpisodesOnly(app)
+
+    return serve.deployment(
+        serve.ingress(replica_app)(),
+        name="sql_env",
+        num_replicas=replicas,
+        # To Serve, an open WebSocket is one long request, and by default it allows five.
+        max_ongoing_requests=settings.max_sessions + _ROOM_FOR_HTTP,
+        ray_actor_options={"num_cpus": cpus},
+        logging_config={"enable_access_log": False},
+        # A client replays its episode elsewhere, so waiting for it to leave gains nothing.
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=3,
+    ).bind()
+
+
+def _keep_replica_on_loopback() -> None:
+    """Serve gives each replica a gRPC port on every interface, even in a cluster on loopback."""
+    import ray
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        from ray.serve._private import replica
+
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(
+            server, address.replace("[::]", "127.0.0.1")
+        )
+
+
+def _number(given: dict[str, Any], name: str, kind: type[float], default: int) -> float:
+    """`serve run` passes every argument as text."""
+    value = given.pop(name, default)
+    try:
+        if (number := kind(str(value))) > 0:
+            return number
+    except ValueError:
+        pass
+    raise UsageError(f"{name} must be a {'whole ' * (kind is int)}number above 0, not {value!r}")
+
+
+class _WebSocketEpisodesOnly:
+    """Each HTTP call goes to any replica, where an unnamed step could land in a stale episode."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] != "http" or route not in _KEPT_BETWEEN_CALLS:
+            return await self._app(scope, receive, send)
+        detail = "Replicas do not share HTTP episodes. Play over /ws, or run one replica"
+        refusal = JSONResponse({"detail": detail, "code": "WEBSOCKET_ONLY"}, 501)
+        return await refusal(scope, receive, send)

@@ -1,0 +1,137 @@
+"""One real cluster, on loopback, serves every test here."""
+
+import asyncio
+import ipaddress
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack
+
+import httpx
+import pytest
+from typer.testing import CliRunner
+
+from sql_env import SQLEnvClient, SQLEnvironment
+from sql_env.agents.evaluation.run_file import read_run
+from sql_env.cli.main import app
+from sql_env.errors import UsageError
+from sql_env.integrations.ray_cluster import ray_cluster
+from sql_env.integrations.ray_serve import application
+
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
+
+ACTIONS = ["DESCRIBE pets", "QUERY SELECT 2", "SAMPLE pets", "ANSWER SELECT count(*) FROM pets"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray saves one in the home folder
+        patch.setenv("RAY_worker_niceness", "0")  # or on a busy machine its workers starve
+        with ray_cluster("local", cpus=2) as address:
+            yield address
+
+
+@pytest.fixture(scope="module")
+def pets(make_tasks):
+    script = "CREATE TABLE pets (name TEXT); INSERT INTO pets VALUES ('Rex'), ('Tom')"
+    return make_tasks(script, "SELECT count(*) FROM pets", "SELECT name FROM pets")
+
+
+@pytest.fixture(scope="module")
+def replicas_url(cluster, pets):
+    from ray import serve
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    serve.run(application({"replicas": "2", "cpus": "0.01", "data": str(pets)}))
+    yield f"http://127.0.0.1:{port}"
+    serve.shutdown()
+
+
+def our_processes(title=""):
+    import psutil
+
+    found = psutil.Process().children(recursive=True)
+    return [p for p in found if " ".join(p.as_dict(["cmdline"])["cmdline"] or ()).startswith(title)]
+
+
+def evaluate(out, *flags):
+    assert CliRunner().invoke(app, ["eval", "--out", str(out), *flags]).exit_code == 0
+    return read_run(out)
+
+
+def test_a_spread_run_equals_a_local_one_though_a_worker_is_killed(cluster, tmp_path):
+    out, flags = tmp_path / "ray.jsonl", ["--limit", "6", "--samples", "40", "--verifier", "bird"]
+    command = [sys.executable, "-P", "-m", "sql_env.cli.main", "eval", "--ray", cluster, *flags]
+    with subprocess.Popen([*command, "--out", out], stderr=subprocess.PIPE, text=True) as run:
+        while run.poll() is None and not (out.exists() and out.read_bytes().count(b"\n") > 1):
+            time.sleep(0.01)
+        # The worker that has used the most CPU is one that has started, and so holds episodes.
+        max(our_processes("ray::_Worker"), key=lambda worker: worker.cpu_times().user).kill()
+        _, stderr = run.communicate(timeout=300)
+    assert run.returncode == 0, stderr
+    assert "A Ray worker died" in stderr
+    assert read_run(out) == evaluate(tmp_path / "local.jsonl", *flags)
+
+
+def test_replicas_give_the_run_that_one_process_does(replicas_url, pets, tmp_path):
+    flags = ["--split", "own", "--samples", "8", "--concurrency", "16"]
+    served = evaluate(tmp_path / "served.jsonl", *flags, "--url", replicas_url)
+    assert served == evaluate(tmp_path / "local.jsonl", *flags, "--data", str(pets))
+
+
+def test_replicas_refuse_http_episodes_and_serve_the_rest(replicas_url):
+    refusal = httpx.post(f"{replicas_url}/reset")
+    assert (refusal.status_code, refusal.json()["code"]) == (501, "WEBSOCKET_ONLY")
+    assert httpx.get(f"{replicas_url}/health").json()["splits"]["own"] == 2
+
+
+def test_the_cluster_keeps_to_loopback(replicas_url):
+    addresses = [
+        ipaddress.ip_address(end.ip.removeprefix("::ffff:"))
+        for process in our_processes()
+        for connection in process.as_dict(["net_connections"])["net_connections"] or ()
+        for end in (connection.laddr, connection.raddr)
+        if end
+    ]
+    assert addresses
+    assert not [address for address in addresses if not address.is_loopback]
+    # This is the process that would ask the clouds' metadata services.
+    assert not [p for p in our_processes() if "dashboard/dashboard.py" in " ".join(p.cmdline())]
+
+
+def test_killing_a_replica_in_mid_episode_loses_nothing(replicas_url, pets):
+    options = {"task_id": "own/0", "episode_id": "e"}
+    local = SQLEnvironment(data=pets, return_tensors=None)
+    expected = [local.reset(**options), *map(local.step, ACTIONS)]
+
+    async def play():
+        async with AsyncExitStack() as stack:
+            clients = [SQLEnvClient(replicas_url, return_tensors=None) for _ in range(24)]
+            for client in clients:
+                await stack.enter_async_context(client)
+            turns = [await asyncio.gather(*(client.reset(**options) for client in clients))]
+            sockets = [client._ws for client in clients]
+            for number, action in enumerate(ACTIONS):
+                if number == 2:
+                    our_processes("ray::ServeReplica")[0].kill()
+                turns.append(await asyncio.gather(*(client.step(action) for client in clients)))
+            return turns, sum(c._ws is not was for c, was in zip(clients, sockets, strict=True))
+
+    turns, moved = asyncio.run(play())
+    assert 0 < moved < 24
+    for turn, observation in zip(turns, expected, strict=True):
+        assert all(result.observation == observation for result in turn)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [({"replica": 2}, "Unknown argument 'replica'"), ({"replicas": "1.5"}, "a whole number")],
+)
+def test_a_bad_argument_is_named(cluster, args, message):
+    with pytest.raises(UsageError, match=message):
+        application(args)
