@@ -52,9 +52,9 @@ def test_the_readmes_evaluation_and_python_run_as_written(tmp_path, monkeypatch)
 
 def test_the_demo_prints_the_readmes_table(monkeypatch, capsys):
     # The other rows are in test_harness.py, on fewer questions.
-    monkeypatch.setattr(demo, "SCRIPTS", ["searcher", "empty"])
+    monkeypatch.setattr(demo, "SCRIPTS", ["searcher"])
     demo.main()
-    assert capsys.readouterr().out.splitlines() == blocks("README.md", "text")[0].splitlines()[:3]
+    assert capsys.readouterr().out.splitlines() == blocks("README.md", "text")[0].splitlines()[:2]
 
 
 async def test_the_repl_examples_run_in_the_repl(repl):
