@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sql_env.errors import UsageError
 from sql_env.server.settings import Settings
@@ -44,7 +44,7 @@ def application(args: Mapping[str, Any]) -> "Application":
         _keep_replica_on_loopback()
         app = create_app(**chosen)
         settle()
-        return app if replicas == 1 else _WebSocketEpisodesOnly(app)
+        return _Replica(app, is_alone=replicas == 1)
 
     return serve.deployment(
         serve.ingress(replica_app)(),
@@ -84,16 +84,23 @@ def _number(given: dict[str, Any], name: str, kind: type[float], default: int) -
     raise UsageError(f"{name} must be a {'whole ' * (kind is int)}number above 0, not {value!r}")
 
 
-class _WebSocketEpisodesOnly:
-    """Each HTTP call goes to any replica, where an unnamed step could land in a stale episode."""
+class _Replica:
+    """The server's app, fitted to life behind Serve's proxy."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, *, is_alone: bool) -> None:
         self._app = app
+        # Each HTTP call goes to any replica, where an unnamed step could land in a stale episode.
+        self._refused = frozenset() if is_alone else _KEPT_BETWEEN_CALLS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_close_code(message: Message) -> None:
+            """ASGI makes the code optional, but the proxy fails without one."""
+            is_close = message["type"] == "websocket.close"
+            await send({"code": 1000, **message} if is_close else message)
+
         route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope["type"] != "http" or route not in _KEPT_BETWEEN_CALLS:
-            return await self._app(scope, receive, send)
+        if scope["type"] != "http" or route not in self._refused:
+            return await self._app(scope, receive, send_with_close_code)
         detail = "Replicas do not share HTTP episodes. Play over /ws, or run one replica"
         refusal = JSONResponse({"detail": detail, "code": "WEBSOCKET_ONLY"}, 501)
         return await refusal(scope, receive, send)

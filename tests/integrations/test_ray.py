@@ -12,6 +12,8 @@ from contextlib import AsyncExitStack
 import httpx
 import pytest
 from typer.testing import CliRunner
+from websockets.exceptions import ConnectionClosedOK
+from websockets.sync.client import connect
 
 from sql_env import SQLEnvClient, SQLEnvironment
 from sql_env.agents.evaluation.run_file import read_run
@@ -88,6 +90,13 @@ def test_replicas_refuse_http_episodes_and_serve_the_rest(replicas_url):
     refusal = httpx.post(f"{replicas_url}/reset")
     assert (refusal.status_code, refusal.json()["code"]) == (501, "WEBSOCKET_ONLY")
     assert httpx.get(f"{replicas_url}/health").json()["splits"]["own"] == 2
+
+
+def test_a_session_that_is_asked_to_close_closes_cleanly(replicas_url):
+    with connect(replicas_url.replace("http", "ws") + "/ws", proxy=None) as session:
+        session.send('{"type": "close"}')
+        with pytest.raises(ConnectionClosedOK):
+            session.recv(60)
 
 
 def test_the_cluster_keeps_to_loopback(replicas_url):

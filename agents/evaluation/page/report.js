@@ -64,9 +64,9 @@ function show(episode) {
     element("div", "meta", ...labelsOf(episode)),
     element("h3", "", episode.question),
     element("div", "meta", ...badges, ending),
+    failure && element("p", "notice", element("strong", "", `${failure.kind}: `), failure.message),
     prompt.length && element("details", "", element("summary", "", "Prompt"), ...messages),
     ...steps.map(stepOf),
-    failure && element("p", "notice", element("strong", "", `${failure.kind}: `), failure.message),
   ];
   byId("episode").replaceChildren(...parts.filter(Boolean));
   byId("episode").scrollTop = 0;
@@ -78,7 +78,7 @@ function stepOf([reply, response, reward, mistake], index) {
     "step",
     element("small", "", `Step ${index + 1}`, reward > 0 && ` · reward ${reward.toFixed(3)}`),
     element("pre", "reply", texts[reply]),
-    texts[response] && element("pre", mistake ? "wrong" : "", texts[response]),
+    texts[response] && element("pre", mistake ? "wrong" : "result", texts[response]),
   );
 }
 
