@@ -71,6 +71,7 @@ class SQLEnvClient(EnvClient[SQLAction, SQLObservation, SQLState]):
         super().__init__(base_url, **options)
         self._convert = converter(return_tensors)
         self._retry_timeout_s = retry_timeout_s
+        self._ws: Any = None
         self._episode: _Episode | None = None
         self._socket_with_episode: object = None
         self._turn = asyncio.Lock()

@@ -83,11 +83,15 @@ class ResetOptions(BaseModel):
 class SQLAction(Action):
     """A typed action, a model's reply as text, or the ids that the model sampled."""
 
-    action_type: ActionType | None = Field(None, description="Leave out to have the text parsed")
-    action_description: str = Field(
-        "", max_length=1_000_000, description="A table, SQL, or the model's whole reply"
+    action_type: ActionType | None = Field(
+        default=None, description="Leave out to have the text parsed"
     )
-    tokens: SampledIds | None = Field(None, description="Ids that enter the transcript untouched")
+    action_description: str = Field(
+        default="", max_length=1_000_000, description="A table, SQL, or the model's whole reply"
+    )
+    tokens: SampledIds | None = Field(
+        default=None, description="Ids that enter the transcript untouched"
+    )
 
 
 class StepError(BaseModel):
@@ -114,10 +118,16 @@ class SQLObservation(_ComparedAsLists, Observation):
     """The transcript, the task, and what the last action gave."""
 
     messages: list[Message] = Field(default_factory=list)
-    tokens: Ids = Field(None, description="The transcript; until done it ends ready for a reply")
-    loss_mask: Ids = Field(None, description="1 on the agent's own tokens")
-    token_offset: int = Field(0, description="Where `tokens` starts; above 0 only in delta view")
-    tokenizer_id: str = Field("", description="A fingerprint of the vocabulary and template")
+    tokens: Ids = Field(
+        default=None, description="The transcript; until done it ends ready for a reply"
+    )
+    loss_mask: Ids = Field(default=None, description="1 on the agent's own tokens")
+    token_offset: int = Field(
+        default=0, description="Where `tokens` starts; above 0 only in delta view"
+    )
+    tokenizer_id: str = Field(
+        default="", description="A fingerprint of the vocabulary and template"
+    )
 
     episode_id: str = ""
     task_id: str = ""
@@ -127,16 +137,18 @@ class SQLObservation(_ComparedAsLists, Observation):
     hint: str | None = None
 
     result_columns: list[str] | None = None
-    result_preview: list[dict[str, Any]] | None = Field(None, description="The first 5 rows")
+    result_preview: list[dict[str, Any]] | None = Field(
+        default=None, description="The first 5 rows"
+    )
     result_row_count: int | None = None
     error: StepError | None = None
-    reward_breakdown: RewardBreakdown | None = Field(None, description="On a graded step")
-    correct: bool | None = Field(None, description="On a graded step")
+    reward_breakdown: RewardBreakdown | None = Field(default=None, description="On a graded step")
+    correct: bool | None = Field(default=None, description="On a graded step")
 
     steps_left: int = 0
-    final_score: float | None = Field(None, description="Once done: the sum of the rewards")
+    final_score: float | None = Field(default=None, description="Once done: the sum of the rewards")
     stop_reason: StopReason | None = None
-    truncated: bool = Field(False, description="The episode ran out of steps or tokens")
+    truncated: bool = Field(default=False, description="The episode ran out of steps or tokens")
 
 
 class Attempt(BaseModel):

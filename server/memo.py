@@ -21,9 +21,9 @@ class Memo(Generic[K, V]):
 
     def get(self, key: K, make: Callable[[], V]) -> V:
         with self._lock:
-            if key in self._entries:
+            if entry := self._entries.get(key):
                 self._entries.move_to_end(key)
-                return self._entries[key][0]
+                return entry[0]
         value = make()
         size = self._size_of(value)
         with self._lock:

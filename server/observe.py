@@ -6,6 +6,7 @@ from typing import Any
 from sql_env.models import Attempt, ResetOptions, RewardBreakdown, SQLObservation, SQLState
 from sql_env.server.episode import Episode, loss_mask_of, messages_of, tokens_of
 from sql_env.server.resources import Resources
+from sql_env.server.reward import Score
 from sql_env.server.sql import render
 from sql_env.server.tasks.task import Task
 from sql_env.server.tools import Outcome
@@ -53,18 +54,21 @@ def observation_of(
         result_preview=render.preview(result, names, resources.library.limits) if result else None,
         result_row_count=len(result.rows) if result else None,
         error=outcome.error,
-        reward_breakdown=verdict
-        and RewardBreakdown(
-            column_score=verdict.score.column,
-            row_score=verdict.score.row,
-            value_score=verdict.score.value,
-            total_reward=verdict.score.total,
-        ),
+        reward_breakdown=_breakdown(verdict.score) if verdict else None,
         correct=verdict.correct if verdict else None,
         steps_left=episode.steps_left,
         final_score=episode.best_score if stop_reason else None,
         stop_reason=stop_reason,
         truncated=stop_reason in ("max_steps", "max_tokens"),
+    )
+
+
+def _breakdown(score: Score) -> RewardBreakdown:
+    return RewardBreakdown(
+        column_score=score.column,
+        row_score=score.row,
+        value_score=score.value,
+        total_reward=score.total,
     )
 
 

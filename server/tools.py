@@ -9,13 +9,11 @@ from sql_env.server.blocking import may_block
 from sql_env.server.resources import Resources
 from sql_env.server.reward import NO_MARKS
 from sql_env.server.sql import render
-from sql_env.server.sql.connection import quote
 from sql_env.server.sql.result import QueryError, Result
 from sql_env.server.tasks.task import Task
 from sql_env.server.translator import TranslatorError
 from sql_env.server.verifier import Verdict
 
-_SAMPLE_ROWS = 5
 _MESSAGE_CHARS = 1000
 
 
@@ -74,8 +72,11 @@ class Tools:
             return mistake("unknown_table", f"No such table.{advice} The tables are: {tables}.")
         if command.type == "describe":
             return Outcome(self._opened.table_texts[table])
-        sample = f"SELECT * FROM {quote(table)} LIMIT {_SAMPLE_ROWS}"
-        return self._show(verifier.run(self._library, self._task, sample))
+        try:
+            result, text = self._opened.sample(table)
+        except QueryError as error:
+            return self._show(error)
+        return Outcome(text, result)
 
     def _translate(self, request: str) -> Outcome:
         if self._translator is None:

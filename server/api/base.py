@@ -58,7 +58,7 @@ def base_app(
     own = [episode_routes(service, episodes or stored_episodes(service)), _about(service), *routers]
 
     HTTPEnvServer(
-        service.environment,  # type: ignore[arg-type]
+        service.environment,
         service.action,
         service.observation,
         env_name=service.name,

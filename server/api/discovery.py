@@ -22,7 +22,7 @@ class TaskPage(BaseModel):
     limit: int
     splits: dict[str, int]
     difficulties: tuple[str, ...] = DIFFICULTIES
-    graders: tuple[str, ...] = Field(RULES, description="Values of reset's `verifier`")
+    graders: tuple[str, ...] = Field(default=RULES, description="Values of reset's `verifier`")
 
 
 class Health(BaseModel):

@@ -11,6 +11,7 @@ import sqlite3
 import threading
 import time
 from collections import Counter, OrderedDict
+from functools import lru_cache
 
 from sql_env.server.sql import clock, guard
 from sql_env.server.sql.connection import Source, connect
@@ -39,6 +40,7 @@ _BRIEF_FUNCTIONS = clock.FUNCTIONS | frozenset(
 _NAME_OR_QUOTE = re.compile(r"""[\w$\x80-\U0010ffff]+|["'`\[*]""")
 
 
+@lru_cache(maxsize=1)  # a query is asked about again for each hidden variant
 def compiles_briefly(sql: str) -> bool:
     """SQLite copies a subquery for each use of its name, so nesting can multiply a short text."""
     if len(sql) > _MAX_SQL_CHARS:
@@ -54,7 +56,11 @@ def compiles_briefly(sql: str) -> bool:
 class _Watch:
     """SQLite's callbacks for one connection, and what they saw of the current query."""
 
-    __slots__ = ("deadline", "declined", "refused", "steps_left")
+    __slots__ = ("deadline", "declined", "readable", "refused", "steps_left")
+
+    def __init__(self) -> None:
+        self.readable: set[str | None] = set()
+        self.start(MAX_STEPS)
 
     def start(self, steps: int) -> None:
         self.steps_left = steps
@@ -62,13 +68,19 @@ class _Watch:
         self.declined = False
         self.refused: str | None = None
 
-    def authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
+    def authorize(
+        self, action: int, first: str | None, second: str | None, schema: object, view: object
+    ) -> int:
+        if action == sqlite3.SQLITE_READ and first in self.readable:
+            return sqlite3.SQLITE_OK  # most requests are these, one for each mention of a column
         if action == sqlite3.SQLITE_FUNCTION and second not in _BRIEF_FUNCTIONS:
             self.declined = True
             return sqlite3.SQLITE_DENY
         if reason := guard.refusal(action, first, second):
             self.refused = reason
             return sqlite3.SQLITE_DENY
+        if action == sqlite3.SQLITE_READ and second:
+            self.readable.add(first)
         return sqlite3.SQLITE_OK
 
     def progress(self) -> bool:
@@ -83,7 +95,6 @@ class _Lane:
     def __init__(self, source: Source, limits: Limits) -> None:
         self._limits = limits
         self._watch = _Watch()
-        self._watch.start(MAX_STEPS)
         self._connection = connection = connect(source, cached_statements=4)
         clock.stop_clock(connection)
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)

@@ -32,7 +32,9 @@ def counted(count: int, noun: str) -> str:
 def literal(value: Value) -> str:
     """A cell as SQL spells it, so that NULL, 'NULL', '' and a trailing space all show."""
     if isinstance(value, str):
-        shown = value[:_CELL_CHARS].translate(_ESCAPES)
+        shown = value[:_CELL_CHARS]
+        if "'" in shown or not shown.isprintable():  # translating is the slow part of a table
+            shown = shown.translate(_ESCAPES)
         return f"'{shown}'..." if len(value) > _CELL_CHARS else f"'{shown}'"
     if isinstance(value, bytes):
         shown = value[: _CELL_CHARS // 2].hex()

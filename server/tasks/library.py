@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from sql_env.server.grading.expected import Expected
@@ -12,14 +11,17 @@ from sql_env.server.grading.variants.choose import is_blank, make_variants
 from sql_env.server.grading.variants.profile import Profile, profile
 from sql_env.server.memo import Memo
 from sql_env.server.sql import render
+from sql_env.server.sql.connection import quote
 from sql_env.server.sql.database import Database
 from sql_env.server.sql.limits import Budget, Limits
-from sql_env.server.sql.result import QueryError
+from sql_env.server.sql.result import QueryError, Result, Row
 from sql_env.server.sql.schema import Table, reflect
 from sql_env.server.tasks.descriptions import read_descriptions
 from sql_env.server.tasks.task import DatabaseRef, Task
 
 _OPEN_DATABASES = 512
+_SAMPLE_ROWS = 5
+_MAX_KEPT_SAMPLE_BYTES = 10_000
 # Measured sizes of Python objects, with the canonical forms that grading keeps beside them.
 _ENTRY_BYTES = 3000
 _CELL_BYTES = 150
@@ -35,7 +37,19 @@ class OpenDatabase:
         self.tables: dict[str, Table] = {t.name: t for t in reflect(self.database, descriptions)}
         self.schema_text = render.schema_text(list(self.tables.values()))
         self.table_names_text = render.table_names_text(list(self.tables.values()))
+        self.table_texts = {name: render.table_text(t) for name, t in self.tables.items()}
+        self._samples: dict[str, tuple[Result, str]] = {}
         self._profile: Profile | None = None
+
+    def sample(self, table: str) -> tuple[Result, str]:
+        """A table's first rows, and their text. Raises QueryError if they are past a limit."""
+        if table in self._samples:
+            return self._samples[table]
+        result = self.database.run(f"SELECT * FROM {quote(table)} LIMIT {_SAMPLE_ROWS}")
+        sample = result, render.result_text(result, self.database.limits)
+        if _text_size(result.rows) <= _MAX_KEPT_SAMPLE_BYTES:
+            self._samples[table] = sample
+        return sample
 
     @property
     def profile(self) -> Profile:
@@ -43,10 +57,6 @@ class OpenDatabase:
         if self._profile is None:
             self._profile = profile(self.database, list(self.tables.values()))
         return self._profile
-
-    @cached_property
-    def table_texts(self) -> dict[str, str]:
-        return {name: render.table_text(table) for name, table in self.tables.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,8 +146,11 @@ def _gold_id(task: Task) -> _GoldId:
 
 def _expected_size(expected: Expected) -> int:
     rows = [*expected.gold.rows, *(expected.ties.rows if expected.ties else ())]
-    text = sum(len(cell) for row in rows for cell in row if isinstance(cell, (str, bytes)))
-    return _ENTRY_BYTES + _CELL_BYTES * len(rows) * len(expected.gold.columns) + text
+    return _ENTRY_BYTES + _CELL_BYTES * len(rows) * len(expected.gold.columns) + _text_size(rows)
+
+
+def _text_size(rows: Sequence[Row]) -> int:
+    return sum(len(cell) for row in rows for cell in row if isinstance(cell, (str, bytes)))
 
 
 def _key_size(key: AnswerKey | QueryError) -> int:

@@ -18,6 +18,9 @@ class DatabaseRef:
     descriptions: Path | None = None
     """A folder of BIRD's column descriptions."""
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # every step looks one up, and hashing a path is slow
+
 
 @dataclass(frozen=True, slots=True)
 class Task:

@@ -92,7 +92,10 @@ def test_spider_golds_score_one_over_a_websocket_with_a_real_tokenizer(start_ser
 
 @pytest.mark.full
 def test_schemathesis_finds_no_fault_in_the_openapi_document(start_server, tmp_path):
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    checks = (
+        "not_a_server_error,status_code_conformance,"
+        "content_type_conformance,response_schema_conformance"
+    )
     url = f"{start_server().url}/openapi.json"
     command = ["run", url, f"--checks={checks}", "--max-examples=25", "--seed=0", "--no-color"]
     tool = os.path.join(os.path.dirname(sys.executable), "schemathesis")

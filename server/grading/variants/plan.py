@@ -105,7 +105,9 @@ def _unique_sets(
     may_repeat: set[Place],
 ) -> list[tuple[str, ...]]:
     table = profile.tables[name]
-    evident = [(column,) for column, facts in table.columns.items() if facts.unique]
+    evident: list[tuple[str, ...]] = [
+        (column,) for column, facts in table.columns.items() if facts.unique
+    ]
     # In a short table nearly any two columns are unique together. Two kinds are no accident:
     # those that the gold shows together, and the foreign keys of a table that pairs others.
     together = [[column for owner, column in output if owner == name] for output in clues.outputs]

@@ -8,11 +8,13 @@ from sql_env.server.tasks.library import Library
 
 SHOP = """
 CREATE TABLE maker (id INTEGER PRIMARY KEY, name TEXT, city TEXT, founded TEXT);
-CREATE TABLE item (id INTEGER PRIMARY KEY, maker INT REFERENCES maker, price INT CHECK (price < 90), note);
+CREATE TABLE item (id INTEGER PRIMARY KEY, maker INT REFERENCES maker,
+    price INT CHECK (price < 90), note);
 CREATE TABLE sale (item_id INT REFERENCES item (id), day TEXT);
 INSERT INTO maker VALUES (1, 'Ash', 'Oslo', '1990-03-01'), (2, 'Birch', 'Oslo', '2001-07-09'),
     (3, 'Cedar', 'Rome', '2001-11-30'), (4, 'Dog Rose', 'Bern', '2015-01-15');
-INSERT INTO item VALUES (1, 1, 10, NULL), (2, 1, 20, 'x'), (3, 2, 20, NULL), (4, 3, 70, 'y'), (5, 1, 5, 'x');
+INSERT INTO item VALUES (1, 1, 10, NULL), (2, 1, 20, 'x'), (3, 2, 20, NULL),
+    (4, 3, 70, 'y'), (5, 1, 5, 'x');
 INSERT INTO sale VALUES (1, '2024-01-01'), (1, '2024-01-02'), (4, '2024-01-02');
 """
 JOIN = "FROM maker m JOIN item i ON i.maker = m.id"
@@ -133,7 +135,8 @@ def test_no_variant_leaves_the_gold_a_choice(variants):
         (
             "CREATE TABLE p (a INT, b TEXT, v, PRIMARY KEY (a, b));"
             "CREATE TABLE t (a INT, b TEXT, FOREIGN KEY (a, b) REFERENCES p);"
-            "INSERT INTO p VALUES (1, 'x', 5), (1, 'y', 6); INSERT INTO t VALUES (1, 'x'), (1, 'x')",
+            "INSERT INTO p VALUES (1, 'x', 5), (1, 'y', 6);"
+            "INSERT INTO t VALUES (1, 'x'), (1, 'x')",
             "SELECT sum(v) FROM t JOIN p USING (a, b)",
         ),
         (
@@ -149,7 +152,8 @@ def test_no_variant_leaves_the_gold_a_choice(variants):
             " UNION ALL SELECT t.id FROM t JOIN c ON t.boss = c.id) SELECT count(*) FROM c",
         ),
         (
-            "CREATE TABLE p (id INT); CREATE TABLE t (a INT REFERENCES gone (id), b REFERENCES p (nope),"
+            "CREATE TABLE p (id INT);"
+            "CREATE TABLE t (a INT REFERENCES gone (id), b REFERENCES p (nope),"
             " c INT REFERENCES p (id)); INSERT INTO t VALUES (1, 2, 3)",
             "SELECT count(*) FROM t",
         ),
@@ -158,7 +162,7 @@ def test_no_variant_leaves_the_gold_a_choice(variants):
             "SELECT a FROM t WHERE d > '2001-01-01' AND n < 0",
         ),
         (
-            'CREATE TABLE "a ""b" ("select" INT, "é ?" TEXT); INSERT INTO "a ""b" VALUES (1, \'x\')',
+            'CREATE TABLE "a ""b" ("select" INT, "é ?" TEXT);INSERT INTO "a ""b" VALUES (1, \'x\')',
             'SELECT "é ?" FROM "a ""b" WHERE "select" = 4',
         ),
         (
@@ -187,7 +191,8 @@ def test_variants_hold_up_on_unusual_schemas(variants, script, gold):
 
 
 def test_variants_do_not_grow_with_the_database(variants):
-    script = """CREATE TABLE t AS WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 50000)
+    script = """CREATE TABLE t AS
+        WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 50000)
         SELECT x, x % 7 AS y FROM c"""
     hidden = variants("SELECT count(*) FROM t WHERE y = 3", script)
     assert 0 < max(variant.database.size for variant in hidden) < 5000
