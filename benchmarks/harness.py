@@ -1,0 +1,117 @@
+"""Servers on loopback, and a thin client to load them with."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+from websockets.asyncio.client import ClientConnection, connect
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SESSIONS = 64
+
+
+@dataclass(frozen=True)
+class Script:
+    """One episode: its reset options, and the model's replies."""
+
+    options: dict[str, Any]
+    replies: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Server:
+    process: psutil.Process
+    port: int
+
+    def _family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        """Of all its processes, those that have ended included."""
+        return sum(sum(process.cpu_times()[:4]) for process in self._family())
+
+    def megabytes(self) -> float:
+        total = 0
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+        return total / 1e6
+
+    def connect(self) -> connect:
+        return connect(
+            f"ws://127.0.0.1:{self.port}/ws", max_size=None, ping_interval=None, proxy=None
+        )
+
+
+@contextmanager
+def serve(*flags: str, echo: bool = False, **variables: str) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    program = [str(Path(__file__).with_name("echo.py"))] if echo else ["-m", "sql_env.server.app"]
+    process = subprocess.Popen(
+        [sys.executable, "-P", *program, f"--port={port}", *flags],
+        env=os.environ | variables,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        while True:
+            with suppress(httpx.TransportError):
+                httpx.get(f"http://127.0.0.1:{port}/health", timeout=120)
+                break
+            if process.poll() is not None:
+                sys.exit(f"the server did not start: try `uv run server {' '.join(flags)}`")
+            time.sleep(0.1)
+        yield Server(psutil.Process(process.pid), port)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+async def ask(session: ClientConnection, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+    await session.send(json.dumps({"type": kind, "data": data}))
+    reply = json.loads(await session.recv())
+    if reply["type"] == "error":
+        raise RuntimeError(reply["data"]["message"])
+    return reply["data"]
+
+
+async def step(session: ClientConnection, text: str) -> dict[str, Any]:
+    return await ask(session, "step", {"action_description": text})
+
+
+async def play(session: ClientConnection, script: Script) -> int:
+    """Returns the number of steps played."""
+    await ask(session, "reset", script.options)
+    for count, text in enumerate(script.replies, 1):
+        if (await step(session, text))["done"]:
+            return count
+    return len(script.replies)
+
+
+def microseconds_a_step(server: Server, scripts: Iterable[Script]) -> float:
+    """All the server's CPU time over the scripts, resets included, for each step."""
+    waiting = iter(scripts)
+
+    async def work(session: ClientConnection) -> int:
+        return sum([await play(session, script) for script in waiting])
+
+    async def run() -> float:
+        sessions = [await server.connect() for _ in range(SESSIONS)]
+        before = server.cpu_seconds()
+        steps = sum(await asyncio.gather(*map(work, sessions)))
+        spent = server.cpu_seconds() - before
+        await asyncio.gather(*(session.close() for session in sessions))
+        return 1e6 * spent / steps
+
+    return asyncio.run(run())
