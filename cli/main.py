@@ -23,7 +23,7 @@ from sql_env.cli.grade import grade
 from sql_env.cli.mcp import mcp
 from sql_env.cli.play import play
 from sql_env.cli.report import report
-from sql_env.errors import DataError, TokenizerError, UsageError
+from sql_env.errors import DataError, ReplayError, ServerError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
 
 
@@ -35,7 +35,7 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # `| head` is no error, and Typer ends quietly on it.
-        except (UsageError, DataError, TokenizerError, OSError) as error:
+        except (UsageError, DataError, TokenizerError, ServerError, ReplayError, OSError) as error:
             typer.echo(f"Error: {_one_line(error)}", err=True)
             raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -22,26 +21,11 @@ from sql_env.server.api.store import EpisodeStore
 from sql_env.server.validation import summary
 
 
-class ManagedEpisodes(StoredEpisodes):
-    """Stored episodes that a route can also read and close."""
-
-    def episode(self, episode_id: str | None, address: str = "") -> Any:
-        return self._store.get(episode_id, address).episode
-
-    def close(self, episode_id: str | None, address: str = "") -> None:
-        """Expire an episode now, which frees its place."""
-        found = self.episode(episode_id, address).id
-        with self._store._db as db:
-            db.execute("UPDATE episodes SET state = NULL WHERE id = ?", [found])
-
-
-def stored_episodes(service: Service) -> ManagedEpisodes:
+def stored_episodes(service: Service) -> StoredEpisodes:
     """HTTP episodes, in memory, or in a file when there are several workers."""
     folder, settings = os.getenv(SHARED_FOLDER), service.settings
     file = Path(folder, "episodes.sqlite") if folder else None
-    return ManagedEpisodes(
-        service, EpisodeStore(settings.max_sessions, settings.idle_seconds, file)
-    )
+    return StoredEpisodes(service, EpisodeStore(settings.max_sessions, settings.idle_seconds, file))
 
 
 def base_app(

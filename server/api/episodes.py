@@ -69,6 +69,12 @@ class StoredEpisodes:
     def state(self, episode_id: str | None, address: str) -> State:
         return self._resume(episode_id, address)[0].state
 
+    def episode(self, episode_id: str | None, address: str = "") -> Any:
+        return self._store.get(episode_id, address).episode
+
+    def close(self, episode_id: str | None, address: str = "") -> None:
+        self._store.expire(self.episode(episode_id, address).id)
+
     def _resume(self, episode_id: str | None, address: str) -> tuple[Playable, Stored]:
         stored = self._store.get(episode_id, address)
         environment = self._service.environment()

@@ -104,6 +104,11 @@ class EpisodeStore:
             )
         return Stored(pickle.loads(state), version)
 
+    def expire(self, episode_id: str) -> None:
+        """Drop an episode now, which frees its place."""
+        with self._db as db:
+            db.execute("UPDATE episodes SET state = NULL WHERE id = ?", [episode_id])
+
     def update(self, stored: Stored, *, done: bool) -> None:
         with self._db as db:
             changed = db.execute(

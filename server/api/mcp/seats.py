@@ -7,8 +7,7 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from sql_env.models import Message, SQLAction, SQLObservation
-from sql_env.server.api.base import ManagedEpisodes
-from sql_env.server.api.episodes import Departure
+from sql_env.server.api.episodes import Departure, StoredEpisodes
 from sql_env.server.episode import messages_of
 
 # Models call tools in parallel. Taking turns spares all but one of them a conflict.
@@ -19,7 +18,7 @@ _turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 class StoredSeat:
     """With no `episode_id`, the episode is the one that `address` last started, as for `/step`."""
 
-    episodes: ManagedEpisodes
+    episodes: StoredEpisodes
     episode_id: str | None
     address: str = ""
     departure: Departure | None = None

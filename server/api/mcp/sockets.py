@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from sql_env.errors import UsageError
 from sql_env.models import Message, Mode, Name, ResetOptions, SQLAction, SQLObservation
-from sql_env.server.api.base import ManagedEpisodes
+from sql_env.server.api.episodes import StoredEpisodes
 from sql_env.server.api.mcp.rpc import Caller, decode, refusal, request_in
 from sql_env.server.api.mcp.seats import StoredSeat
 from sql_env.server.api.mcp.tools import Actions, Quiz, Seat
@@ -50,7 +50,7 @@ def quiz_options(query: Mapping[str, str]) -> dict[str, Any]:
 class McpSessions(Sessions):
     """The endpoint of both `/ws` and `/mcp`, so that they share one capacity."""
 
-    def __init__(self, service: Service, episodes: ManagedEpisodes) -> None:
+    def __init__(self, service: Service, episodes: StoredEpisodes) -> None:
         super().__init__(service)
         self.episodes = episodes
 

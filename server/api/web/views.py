@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import Mode, SQLObservation
 from sql_env.server import blocking
-from sql_env.server.api.base import ManagedEpisodes
+from sql_env.server.api.episodes import StoredEpisodes
 from sql_env.server.episode import Episode, loss_mask_of, tokens_of
 from sql_env.server.observe import observation_of
 from sql_env.server.resources import Resources
@@ -61,7 +61,7 @@ class Move(BaseModel):
 
 
 def view_routes(
-    resources: Resources, episodes: ManagedEpisodes, baseline: Baseline | None
+    resources: Resources, episodes: StoredEpisodes, baseline: Baseline | None
 ) -> APIRouter:
     router = APIRouter(prefix="/web", include_in_schema=False)
     catalogue = resources.catalogue
