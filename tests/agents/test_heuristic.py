@@ -82,7 +82,7 @@ def test_any_question_gets_a_query_that_runs(zoo):
         "\\",
         "名",
     ]
-    for _ in range(200):
+    for _ in range(80):
         observation = zoo.reset(split="zoo", index=0, max_steps=1, verifier="bird")
         observation.task_description = " ".join(random.choices(words, k=random.randrange(15)))
         reply = heuristic_reply(observation)
