@@ -90,8 +90,10 @@ def _jobs() -> list[Job]:
             raise UsageError("Set TASK_ID or RUN_ALL_TASKS, not both")
         splits = load_catalogue().splits
         return [Job(task.id) for split in BUILT_IN for task in splits[split]]
-    if named or seed is not None:
-        return [Job(name, seed=seed) for name in named or [None]]
+    if named:
+        return [Job(name, seed=seed) for name in named]
+    if seed is not None:
+        return [Job(None, seed=seed)]
     return [Job(f"ecommerce/{number}") for number in range(1, 9)]
 
 
