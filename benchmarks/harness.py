@@ -29,24 +29,30 @@ class Script:
     replies: Sequence[str]
 
 
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)]
+
+
+def megabytes(process: psutil.Process) -> float:
+    """Resident memory, with that of its children."""
+    total = 0
+    for member in _family(process):
+        with suppress(psutil.NoSuchProcess):
+            total += member.memory_info().rss
+    return total / 1e6
+
+
 @dataclass(frozen=True)
 class Server:
     process: psutil.Process
     port: int
 
-    def _family(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
-
     def cpu_seconds(self) -> float:
         """Of all its processes, those that have ended included."""
-        return sum(sum(process.cpu_times()[:4]) for process in self._family())
+        return sum(sum(process.cpu_times()[:4]) for process in _family(self.process))
 
     def megabytes(self) -> float:
-        total = 0
-        for process in self._family():
-            with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-        return total / 1e6
+        return megabytes(self.process)
 
     def connect(self) -> connect:
         return connect(

@@ -12,13 +12,13 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 
 import psutil
-from harness import TOKENIZER
+from harness import TOKENIZER, megabytes
 
 from sql_env import SQLEnvironment
 from sql_env.data import BUILT_IN
 from sql_env.server.tasks.catalogue import load_catalogue
 
-_ROUNDS = 100
+_LOOKS = 50
 
 
 def _cpu_seconds() -> float:
@@ -74,7 +74,7 @@ def skyrl(spider: Path) -> None:
 
 def growth(spider: Path) -> None:
     task, serial = load_catalogue().get("ecommerce/1"), count()
-    for factor in (1, 10, 1000):
+    for factor, rounds in ((1, 200), (10, 200), (1000, 50), (25_000, 3)):
         with TemporaryDirectory() as folder:
             file = Path(folder, "big.jsonl")
             file.write_text(json.dumps({"db": "db", "question": task.question, "query": task.gold}))
@@ -88,15 +88,16 @@ def growth(spider: Path) -> None:
 
             verdict = partial(episode, task.gold + " /* {} */")
             first = _microseconds(verdict, 1)
-            reset = _microseconds(episode, _ROUNDS)
+            reset = _microseconds(episode, _LOOKS)
             describe, sample = (
-                (_microseconds(partial(episode, *[f"{verb} orders"] * 9), _ROUNDS) - reset) / 9
+                (_microseconds(partial(episode, *[f"{verb} orders"] * 9), _LOOKS) - reset) / 9
                 for verb in ("DESCRIBE", "SAMPLE")
             )
             print(
                 f"{factor} x ({size / 1e6:.1f} MB): first episode {first / 1000:.0f} ms;"
                 f" reset {reset:.0f}, describe {describe:.0f}, sample {sample:.0f},"
-                f" verdict {_microseconds(verdict, _ROUNDS) - reset:.0f} µs"
+                f" verdict {_microseconds(verdict, rounds) - reset:.0f} µs;"
+                f" {megabytes(psutil.Process()):.0f} MB resident"
             )
 
 

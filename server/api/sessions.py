@@ -94,7 +94,7 @@ class Session:
                 await self._reply(reply)
         finally:
             self._close()
-        await self._send({"type": "websocket.close"})
+        await self._send({"type": "websocket.close", "code": 1000})
 
     async def _answer(self, raw: str | bytes) -> bytes | None:
         service = self._service

@@ -120,7 +120,7 @@ def _probe(gold: exp.Query, ordered: bool) -> _Probe | None:
         if position is None:
             if not isinstance(tree, exp.Select):
                 return None
-            added.append(_without_aliases(key, gold))
+            added.append(_as_collated(_without_aliases(key, gold)))
         keys.append((position, len(added), ignores_case))
     for key in added:
         tree.append("expressions", key)
@@ -158,6 +158,18 @@ def _without_aliases(key: exp.Expr, query: exp.Query) -> exp.Expr:
         return node
 
     return key.transform(expand)
+
+
+def _as_collated(key: exp.Expr) -> exp.Expr:
+    """A column in lower case where it was declared COLLATE NOCASE, which only SQLite can tell."""
+    if not isinstance(key.unnest(), exp.Column):
+        return key
+    ignores_case = exp.and_(
+        exp.func("typeof", key).eq("text"),
+        key.eq(exp.func("upper", key)),
+        key.eq(exp.func("lower", key)),
+    )
+    return exp.case().when(ignores_case, exp.func("lower", key)).else_(key)
 
 
 def _find_ties(probe: _Probe, run: Run, gold: Result) -> Ties | None:

@@ -11,6 +11,7 @@ from sql_env.server.grading import syntax
 from sql_env.server.grading.expected import Expected
 from sql_env.server.grading.gold import Gold
 from sql_env.server.grading.variants.cells import number
+from sql_env.server.grading.variants.choose import is_blank
 from sql_env.server.grading.variants.names import Names
 from sql_env.server.grading.variants.profile import ColumnProfile
 from sql_env.server.sql.result import QueryError, Result
@@ -65,8 +66,8 @@ def audit(library: Library, task: Task) -> list[Finding]:
     findings += _text_numbers(opened, tree)
     if library.is_always_blank(task):
         findings.append(Finding("always_empty", "no hidden variant gives it a result either"))
-    if not library.hidden(task):
-        findings.append(Finding("no_variants", "it is graded on the real database alone"))
+    if all(is_blank(hidden.expected.gold) for hidden in library.hidden(task)):
+        findings.append(Finding("no_variants", "only the real database gives it a firm result"))
     return list(dict.fromkeys(findings))
 
 

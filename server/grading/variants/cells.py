@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, timedelta
-from itertools import count, islice
+from itertools import chain, count, islice
 
 from sql_env.server.grading.variants.profile import ColumnProfile
 from sql_env.server.sql.result import Value
@@ -55,7 +55,9 @@ def distinct(column: ColumnProfile, wanted: int) -> list[Value]:
     """At least this many different values: its own, then more like them."""
     values = dict.fromkeys(some(column))
     if len(values) < wanted:
-        for value in _successors(next(reversed(values))):
+        last = next(reversed(values))
+        fitting = filter(column.format.fits, islice(_successors(last), 10 * wanted))
+        for value in chain(fitting, _successors(last)):
             values[value] = None
             if len(values) == wanted:
                 break
@@ -72,6 +74,8 @@ def _successors(value: Value) -> Iterator[Value]:
             yield later
         elif isinstance(numeric := number(value), int):
             yield str(numeric + step).zfill(len(str(value)))
+        elif str(value).endswith(("}", "]")):
+            yield f"{value}{' ' * step}"  # still JSON
         else:
             yield f"{value}{step}"
 
@@ -88,6 +92,9 @@ def _days_later(text: str, days: int) -> str | None:
 def compared(column: ColumnProfile, operator: str, literal: Value) -> Test:
     """For `column <operator> literal`."""
     below, at, above = _neighbours(column, literal)
+    below, above = _fitting(column, below), _fitting(column, above)
+    if operator != "=":
+        at = _fitting(column, at)
     if operator == "=":
         others = tuple(value for value in some(column) if value not in at)
         # `flag != 0` is as right as `flag = 1`, so a closed set of values gains no new member.
@@ -100,6 +107,10 @@ def compared(column: ColumnProfile, operator: str, literal: Value) -> Test:
     if operator[-1] == "=":
         return Test(at + near + beyond, far)
     return Test(near + beyond, at + far)
+
+
+def _fitting(column: ColumnProfile, values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(dict.fromkeys(filter(column.format.fits, values)))
 
 
 def _beyond(value: Value, operator: str, literal: Value) -> bool:
@@ -144,52 +155,73 @@ def _neighbours(column: ColumnProfile, literal: Value) -> tuple[tuple[Value, ...
     return (earlier or text[:-1] or " ",), (text,), (later or f"{text}s",)
 
 
+def containing(column: ColumnProfile, literal: Value) -> Test:
+    """For a comparison whose literal may be a part of the column's text."""
+    part = literal.lower() if isinstance(literal, str) else None
+    return Test(
+        tuple(v for v in column.values if part and isinstance(v, str) and part in v.lower())[:3]
+    )
+
+
 def transformed(column: ColumnProfile, operator: str, literal: Value, start: int) -> Test:
     """For a comparison on a function of the column, such as its year or its first letter."""
     own, text = some(column), str(literal)
-    if not isinstance(own[0], str) or (number(own[0]) is not None and number(literal) is not None):
+    samples = [str(value) for value in own[:3]]
+    if _DATE.match(samples[0]):
+        if period := _period(samples[0], text):
+            return period
+        if len(text) <= 2 and text.isdigit():
+            return Test(_fitting(column, _overlaid(samples, text.zfill(2), start or 5)))
+    elif not isinstance(own[0], str) or (
+        number(own[0]) is not None and not isinstance(literal, str)
+    ):
         return compared(column, operator, literal)
-    samples = [str(value) for value in own]
-    if alike := tuple(value for value in samples if value.strip().lower() == text.lower()):
-        return Test(alike)
-    if not _DATE.match(samples[0]):
-        return Test((text, *_overlaid(samples[:2], text, start)))
-    if len(text) <= 2 and text.isdigit():
-        text, start = text.zfill(2), start or 5
-    passing = _overlaid(samples[:3], text, start)
-    days = 365 if len(text) == 4 else 1 if len(text) >= 10 else 30
-    shifted = (_days_later(value, sign * days) for value in passing[:2] for sign in (-1, 1))
-    return Test(passing, tuple(filter(None, shifted)))
+    if (real := containing(column, literal)).passing:
+        return real
+    return Test(_fitting(column, [text, *_overlaid(samples, text, start)]))
 
 
-def _overlaid(samples: Iterable[str], text: str, start: int) -> tuple[str, ...]:
-    made = (sample[:start] + text + sample[start + len(text) :] for sample in samples)
-    return tuple(value for value in made if not _DATE.match(value) or _days_later(value, 0))
+def _period(sample: str, text: str) -> Test | None:
+    """The first and last day of a year, month or day, the days beside it, and it a year before."""
+    if not re.fullmatch(r"\d{4}(-\d\d){0,2}", text):
+        return None
+    first = (text + "-01-01")[:10] + sample[10:]
+    days = [_days_later(first, n) for n in range(-1, 368 if len(text) == 4 else 33)]
+    inside = [day for day in days if day and day.startswith(text)]
+    if not inside:
+        return None
+    outside = days[0], _days_later(inside[-1], 1), _days_later(inside[len(inside) // 2], -365)
+    passing = inside[0], inside[len(inside) // 3], inside[len(inside) // 2], inside[-1]
+    return Test(tuple(dict.fromkeys(passing)), tuple(filter(None, outside)))
+
+
+def _overlaid(samples: Iterable[str], text: str, start: int) -> list[str]:
+    return [sample[:start] + text + sample[start + len(text) :] for sample in samples]
 
 
 def like(column: ColumnProfile, pattern: str) -> Test:
     """For `column LIKE pattern`: its text at the start, in the middle, at the end and alone."""
     own = some(column)
+    first, core = str(own[0]), pattern.strip("%").replace("%", " ").replace("_", "x")
+    if _DATE.match(first) and (period := _period(first, core.rstrip("-"))) and pattern[-1] == "%":
+        return period
     parts = [re.escape(part).replace("_", ".") for part in pattern.split("%")[:8]]
     matches = re.compile(".*".join(parts), re.IGNORECASE | re.DOTALL).fullmatch
-    core = pattern.strip("%").replace("%", " ").replace("_", "x")
     real = [value for value in own if matches(str(value)[:80])][:2]
     # LIKE ignores case, and an answer that uses = or instr() would follow the data's.
     if real and (as_stored := re.search(re.escape(core), str(real[0]), re.IGNORECASE)):
         core = as_stored[0]
-    first = str(own[0])
-    if column.values and (_DATE.match(first) or number(own[0]) is not None):
-        starts = (0, 4, 5, max(len(first) - len(core), 0))
-        made = [value for start in starts for value in _overlaid([first], core, start)]
-        made = [v for v in made if _DATE.match(v) or number(v) is not None] or [core]
-    else:
-        words = [word for value in own for word in str(value).split()[:2]]
-        before, after, *_ = [word for word in words if core.lower() not in word.lower()] + [
-            "xq",
-            "jz",
-        ]
-        made = [f"{before} {core} {after}", f"{core} {after}", f"{before} {core}", core]
+
+    words = [word for value in own for word in re.findall(r"\w+", str(value))[:2]]
+    before, after, *_ = [word for word in words if core.lower() not in word.lower()] + ["xq", "jz"]
+    gap = " " if any(" " in str(value) for value in own) else ""
+    made = [gap.join(p) for p in ((before, core, after), (core, after), (before, core), (core,))]
+    fitting = _fitting(column, made)
+    if len(fitting) < len(made):
+        starts = 0, 4, 5, max(len(first) - len(core), 0)
+        fitting += _fitting(column, [v for at in starts for v in _overlaid([first], core, at)])
+    passing = (*real, *(value for value in fitting if matches(str(value))))
     return Test(
-        (*real, *(value for value in made if matches(value))),
-        tuple(value for value in made if not matches(value)),
+        passing or tuple(filter(matches, made)),
+        tuple(value for value in fitting if not matches(str(value))),
     )

@@ -166,10 +166,12 @@ class _Search:
     def _caught(self, expected: Expected) -> frozenset[str]:
         caught = set() if expected.accepts(self._real) else {_COPY}
         if not is_blank(expected.gold):
-            for mutant in self._mutants:
-                with suppress(QueryError):
+            for mutant in list(self._mutants):
+                try:
                     if not expected.accepts(self._workshop.run(mutant)):
                         caught.add(mutant)
+                except QueryError:
+                    self._mutants.remove(mutant)  # it is not valid SQL, or it runs away
         return frozenset(caught)
 
     def finish(self, chosen: list[_Candidate]) -> Iterator[Variant]:

@@ -13,6 +13,7 @@ from sql_env.server.grading.variants import cells
 from sql_env.server.grading.variants.cells import Test
 from sql_env.server.grading.variants.names import Names
 from sql_env.server.grading.variants.profile import Place, Profile
+from sql_env.server.sql.result import Value
 
 _OPERATORS: dict[type[exp.Expr], str] = {
     exp.EQ: "=",
@@ -103,16 +104,22 @@ class _Reader:
             if isinstance(count := cells.number(value), int):
                 self.clues.counts.append(count)
         elif meant is not None and names.constant(meant) is None:
-            plain = names.place(meant) is not None or syntax.is_aggregate(meant)
-            start = syntax.integer(meant.args.get("start")) or 1
-            for place in names.places_in(meant):
-                column = self._profile.column(place)
-                self._add(
-                    place,
-                    cells.compared(column, operator, value)
-                    if plain
-                    else cells.transformed(column, operator, value, start - 1),
-                )
+            self._filter(meant, operator, value)
+
+    def _filter(self, subject: exp.Expr, operator: str, value: Value) -> None:
+        """The literal says something of a column only so far as the subject is that column."""
+        places = self._names.places_in(subject)
+        if len(places) != 1 or subject.find(exp.Predicate, exp.Case, exp.If):
+            return
+        column = self._profile.column(places[0])
+        if self._names.place(subject.this if syntax.is_aggregate(subject) else subject):
+            test = cells.compared(column, operator, value)
+        elif subject.find(exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod, exp.Length):
+            test = cells.containing(column, value)
+        else:
+            start = syntax.integer(subject.args.get("start")) or 1
+            test = cells.transformed(column, operator, value, start - 1)
+        self._add(places[0], test)
 
     def _join(self, left: exp.Expr, right: exp.Expr) -> None:
         names = self._names
@@ -137,9 +144,9 @@ class _Reader:
 
     def _null(self, node: exp.Is) -> None:
         place = self._names.place(node.this)
-        if place is not None and not self._profile.is_key(place):
+        if place is not None:
             column = self._profile.column(place)
-            if column.has_nulls or not column.values:
+            if column.has_nulls or not (column.values or self._profile.is_key(place)):
                 self._add(place, Test((None,), cells.some(column)[:3]))
 
     def _add(self, place: Place, test: Test) -> None:

@@ -28,6 +28,7 @@ _OTHER_AGGREGATES: dict[type[exp.Expr], type[exp.Expr]] = {
     exp.Avg: exp.Max,
     exp.Sum: exp.Max,
 }
+_RANKINGS = (exp.Rank, exp.DenseRank, exp.RowNumber)
 
 
 def mutants(gold: exp.Query, names: Names, profile: Profile) -> list[str]:
@@ -60,6 +61,8 @@ def _replacements(node: exp.Expr, names: Names, profile: Profile) -> Iterator[ex
         yield from _other_counts(node, profile)
     elif other := _OTHER_AGGREGATES.get(type(node)):
         yield other(this=node.this.copy())
+    elif isinstance(node, _RANKINGS):
+        yield from (ranking() for ranking in _RANKINGS if not isinstance(node, ranking))
     elif isinstance(node, exp.Join) and node.args.get("on"):
         yield _changed(node, side=None if node.side else "LEFT", kind=None)
     elif isinstance(node, exp.Ordered):

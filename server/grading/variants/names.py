@@ -59,22 +59,19 @@ class Names:
 
     def constant(self, node: exp.Expr | None) -> Value:
         """A literal's value, or None. As in SQLite, a double-quoted unknown name is a string."""
-        node = self.meaning(node)
-        if isinstance(node, exp.Neg) and isinstance(
-            value := self.constant(node.this), (int, float)
-        ):
-            return -value
+        node, sign = self.meaning(node), 1
+        for _ in range(8):  # `CAST(x AS INT) AS x` refers to itself
+            if isinstance(node, (exp.Neg, exp.Date, exp.Lower, exp.Upper, exp.Cast)):
+                node, sign = self.meaning(node.this), -sign if isinstance(node, exp.Neg) else sign
         if isinstance(node, exp.Boolean):
             return int(node.this)
         if isinstance(node, exp.Literal):
             if node.is_string:
                 return node.name
             whole = syntax.integer(node)
-            return whole if whole is not None and whole < 2**62 else float(node.name)
+            return sign * (whole if whole is not None and whole < 2**62 else float(node.name))
         if isinstance(node, exp.Column) and not node.table and not self.place(node):
             return node.name if node.this.args.get("quoted") else None
-        if isinstance(node, (exp.Date, exp.Lower, exp.Upper, exp.Cast)):
-            return self.constant(node.this)
         return None
 
 

@@ -21,6 +21,8 @@ class Plan:
     tests: dict[Place, list[Test]]
     """A foreign key's tests are also its parent's, where the values must first exist."""
     unique: dict[str, list[tuple[str, ...]]]
+    dependencies: tuple[tuple[Place, Place], ...]
+    """The first column fixes the second, as an id fixes a name in a flat export."""
 
 
 def make_plan(
@@ -50,7 +52,23 @@ def make_plan(
     unique = {
         table: _unique_sets(profile, table, clues, links, may_repeat) for table in profile.tables
     }
-    return Plan(profile, clues, reads, tuple(tables), tuple(needed), tuple(links), tests, unique)
+    dependencies = tuple(
+        ((table, source), (table, other))
+        for table, source in sorted(reads)
+        for other in profile.tables[table].fixed_by(source)
+        if (table, other) not in referred_to
+    )
+    return Plan(
+        profile,
+        clues,
+        reads,
+        tuple(tables),
+        tuple(needed),
+        tuple(links),
+        tests,
+        unique,
+        dependencies,
+    )
 
 
 def _joined_links(profile: Profile, clues: Clues) -> list[Link]:

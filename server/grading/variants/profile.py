@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from sql_env.server.blocking import may_block
+from sql_env.server.grading.variants.formats import Format, format_of
 from sql_env.server.sql.connection import connect, quote
 from sql_env.server.sql.database import Database
 from sql_env.server.sql.result import Row, Value
@@ -26,7 +28,7 @@ _BRIEF_BYTES = 1_000_000
 _KEY_NAME = re.compile(r".+(id|code|key|no|number)")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ColumnProfile:
     name: str
     type: str
@@ -37,6 +39,10 @@ class ColumnProfile:
     """No value repeats, in a table with rows enough to show it."""
     repeated: frozenset[str] | None = None
     """In a column of text that seldom repeats, such as names: those that do, as `folded`."""
+
+    @cached_property
+    def format(self) -> Format:
+        return format_of(self.values)
 
     def names_one_row(self, value: Value) -> bool:
         return self.repeated is not None and folded(value) not in self.repeated
@@ -59,6 +65,19 @@ class TableProfile:
         positions = [list(self.columns).index(column) for column in columns]
         distinct = {tuple(row[p] for p in positions) for row in self.rows}
         return len(distinct) == len(self.rows) > 1
+
+    def fixed_by(self, source: str) -> list[str]:
+        """Columns that agree wherever this one repeats, too often and too variously for chance."""
+        columns = dict(zip(self.columns, zip(*self.rows, strict=True), strict=False))
+        keys = columns.pop(source, ())
+        if len(keys) - len(set(keys)) < 8:
+            return []
+        return [
+            name
+            for name, values in columns.items()
+            if len(set(zip(keys, values, strict=True))) == len(set(keys))
+            and max(Counter(values).values()) <= 0.6 * len(values)
+        ]
 
 
 @dataclass(frozen=True, slots=True)

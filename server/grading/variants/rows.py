@@ -56,6 +56,11 @@ class Deal:
             self._deal_table(name)
         for link in links:
             self._deal_link(link)
+        for source, dependent in self._plan.dependencies:
+            if source[0] in names:
+                first: dict[Value, Value] = {}
+                pairs = zip(self._columns[source], self._columns[dependent], strict=True)
+                self._columns[dependent] = [first.setdefault(*pair) for pair in pairs]
         return {name: self._rows(name) for name in names}
 
     def _size(self, name: str) -> int:
@@ -112,7 +117,7 @@ class Deal:
         own = cells.distinct(column, size + 1)
         own = own[: size + 4] if self._plan.profile.is_key(place) else own
         values = list(dict.fromkeys([*planted[: max(size - 1, 1)], *self._shuffled(own)]))[:size]
-        if column.has_nulls and size > 2 and not self._plan.profile.is_key(place):
+        if column.has_nulls and size > 2:
             values[-1] = None
         return values
 
@@ -123,6 +128,9 @@ class Deal:
         own = self._shuffled(cells.distinct(column, 6 if in_key else 2))
         if self._crowded.get(place[0]) == place[1]:
             return self._in_crowds([test.passing[0] for test in tests] + own, size)
+        if self._crowd and place in plan.clues.repeating and not tests:
+            # A crowd is to have that many different values too.
+            return (cells.distinct(column, self._crowd + 1) * size)[:size]
         must_vary = any(place[1] in key for key in plan.unique[place[0]])
         if place in plan.clues.sorted and place not in plan.clues.grouped:
             values = (own * size)[:size]
@@ -166,7 +174,8 @@ class Deal:
         elif self._crowded.get(link.child) in link.columns:
             keys = self._in_crowds(parents, size)
         elif link.child in self._crowded and random.random() < 0.7:
-            keys = (parents * size)[:size]  # in turn, so that no pair repeats within a crowd
+            # In turn, so that no pair repeats within a crowd; from few, so that crowds overlap.
+            keys = (parents[: random.choice([self._crowd + 1, len(parents)])] * size)[:size]
         elif link.child == link.parent:
             # A hierarchy: a row refers to an earlier one, so a recursive query ends.
             keys = [random.choice(parents[:row] or parents[:1]) for row in range(size)]
@@ -193,9 +202,10 @@ class Deal:
         rows = list(zip(*(self._columns[name, column] for column in columns), strict=True))
         for key in self._plan.unique[name]:
             positions = [columns.index(column) for column in key]
-            first: dict[Row, Row] = {}
-            for row in rows:
-                first.setdefault(tuple([row[p] for p in positions]), row)
+            first: dict[Row | int, Row] = {}
+            for number, row in enumerate(rows):
+                values = tuple([row[p] for p in positions])
+                first.setdefault(number if None in values else values, row)  # NULLs may repeat
             rows = list(first.values())
         return self._shuffled(rows)
 

@@ -10,7 +10,8 @@ from sql_env.server.sql.connection import quote
 from sql_env.server.sql.result import QueryError, Result, Row
 
 _CHECK_EVERY = 10_000
-_MAX_STEPS = 2_000_000
+_MAX_STEPS = 500_000
+_MAX_VALUE_BYTES = 8192  # a mutant of a recursive gold may grow a string for ever
 _MAX_ROWS = 2000
 
 
@@ -61,7 +62,7 @@ class Workshop:
     @contextmanager
     def holding(self, tables: Mapping[str, list[Row]], links: Sequence[Link]) -> Iterator[None]:
         """Hold these rows, less those that break a constraint or then refer to nothing."""
-        self._steps = -_MAX_STEPS
+        self._steps = -10 * _MAX_STEPS
         self._connection.execute("BEGIN")
         try:
             for name, rows in tables.items():
@@ -105,10 +106,12 @@ class Workshop:
     def run_backwards(self, sql: str) -> Result:
         """Run on the same rows, scanning each table from its end."""
         self._mirror.deserialize(self.image())
+        self._mirror.execute("SELECT 1 FROM sqlite_master LIMIT 0")  # a long schema is read first
         return self._run(self._mirror, sql)
 
     def _run(self, connection: sqlite3.Connection, sql: str) -> Result:
         self._steps = 0
+        usual = connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
         cursor = connection.cursor()
         try:
             rows = cursor.execute(sql).fetchmany(_MAX_ROWS)
@@ -117,6 +120,7 @@ class Workshop:
             raise QueryError("sql", str(error)) from error
         finally:
             cursor.close()
+            connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
         if len(rows) == _MAX_ROWS:
             raise QueryError("limit", "too many rows for a variant")
         return Result(columns, rows)

@@ -100,6 +100,69 @@ def test_variants_tell_luck_from_another_way_of_being_right(grader, gold, answer
     assert grader(gold, SHOP)(answer).correct == right
 
 
+EXPORT = """
+CREATE TABLE t (id INTEGER PRIMARY KEY, boss INT, buyer INT, buyer_name TEXT, email TEXT,
+    month TEXT, day TEXT, iso TEXT, meta TEXT, status TEXT, free INT, total INT,
+    label TEXT COLLATE NOCASE, code TEXT UNIQUE);
+WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 60)
+INSERT INTO t SELECT x, nullif(x / 2, 0), x % 9, 'buyer ' || char(97 + x % 9),
+    'user' || x || iif(x % 4, '@mail.org', '@post.com'), printf('%d%02d', 2011 + x % 3, 1 + x % 11),
+    printf('%02d/15/%d', 1 + x % 11, 2021 + x % 4), date('2023-06-01', (x * 9) || ' days'),
+    json_object('plan', iif(x % 7 > 3, 'pro', 'basic')), iif(x % 13, 'done', 'open'),
+    x * 7 % 50, 50 + x, iif(x % 2, 'a', 'A'), iif(x % 5, 'c' || x, NULL) FROM c;
+"""
+ID = "SELECT id FROM t WHERE"
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (f"{ID} substr(month, 1, 4) = '2012'", f"{ID} month BETWEEN '201201' AND '201212'"),
+        (f"{ID} substr(day, 7, 4) = '2023'", f"{ID} day LIKE '%2023'"),
+        (
+            f"{ID} substr(email, instr(email, '@') + 1) = 'post.com'",
+            f"{ID} email LIKE '%@post.com'",
+        ),
+        (f"{ID} json_extract(meta, '$.plan') = 'pro'", f"{ID} meta LIKE '%\"pro\"%'"),
+        (f"{ID} CAST(free AS REAL) / total > 0.5", f"{ID} free > 0.5 * total"),
+        (
+            f"{ID} strftime('%Y-%m', iso) = '2024-02'",
+            f"{ID} iso >= '2024-02-01' AND iso < '2024-03'",
+        ),
+        (f"{ID} code IS NULL", f"{ID} coalesce(code, '') = ''"),
+        (
+            "SELECT buyer FROM t GROUP BY buyer HAVING sum(status <> 'done') = 0",
+            "SELECT buyer FROM t EXCEPT SELECT buyer FROM t WHERE status = 'open'",
+        ),
+        (
+            "SELECT buyer, sum(total) FROM t GROUP BY buyer",
+            "SELECT buyer, sum(total) FROM t GROUP BY buyer, buyer_name",
+        ),
+        (
+            "WITH a AS (SELECT id, free + 0 AS n FROM t),"
+            " b AS (SELECT id, CAST(n AS INT) AS n FROM a) SELECT id FROM b WHERE n > 30",
+            f"{ID} free > 30",
+        ),
+    ],
+)
+def test_either_of_two_right_spellings_may_be_the_gold_and_a_copy_fails(grader, one, other):
+    for gold, answer in ((one, other), (other, one)):
+        grade = grader(gold, EXPORT)
+        assert grade(answer).correct
+        assert not grade(f"SELECT * FROM ({gold}) WHERE (SELECT count(*) FROM t) = 60").correct
+
+
+def test_rows_tie_under_a_columns_own_collation(grader):
+    grade = grader("SELECT id FROM t ORDER BY label", EXPORT)
+    assert grade("SELECT id FROM t ORDER BY label, id DESC").correct
+
+
+def test_a_mutant_that_grows_a_string_for_ever_is_cut_short(variants):
+    gold = """WITH RECURSIVE c(id, path) AS (SELECT id, email FROM t WHERE boss IS NULL UNION ALL
+        SELECT t.id, path || email FROM t JOIN c ON t.boss = c.id) SELECT path FROM c ORDER BY 1"""
+    assert variants(gold, EXPORT)
+
+
 def test_no_variant_leaves_the_gold_a_choice(variants):
     tied = variants(f"SELECT m.name {JOIN} GROUP BY m.id ORDER BY count(*) DESC LIMIT 1")
     bare = variants("SELECT city, name FROM maker GROUP BY city")

@@ -1,0 +1,75 @@
+"""The format that a column's values evidently share, which a made-up value must keep."""
+
+import json
+import re
+import string
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from datetime import date
+
+from sql_env.server.sql.result import Value
+
+_Trait = Callable[[str], Hashable]
+
+_CLASSES = str.maketrans(
+    string.digits + string.ascii_uppercase + string.ascii_lowercase, "9" * 10 + "A" * 26 + "a" * 26
+)
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?")
+_ENOUGH_WORDS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    traits: tuple[tuple[_Trait, Hashable], ...]
+
+    def fits(self, value: Value) -> bool:
+        text = str(value)
+        return all(trait(text) == shared for trait, shared in self.traits)
+
+
+def format_of(values: tuple[Value, ...]) -> Format:
+    """Each trait on which all the values agree, and that is more than the absence of something."""
+    texts = [str(value) for value in values]
+    traits: list[_Trait] = [_is_date, _is_compact_date, _is_json] if texts else []
+    if len(texts) > 1 and all(isinstance(value, str) for value in values):
+        traits += [_has_letter, _is_numeral]
+        traits += [_counter(mark) for mark in sorted(set(texts[0]) & set(string.punctuation))]
+        if len(texts) >= _ENOUGH_WORDS or "9" in _shape(texts[0]):
+            traits.append(_shape)
+    found = ((trait, set(map(trait, texts))) for trait in traits)
+    return Format(tuple((trait, *seen) for trait, seen in found if len(seen) == 1 and all(seen)))
+
+
+def _is_date(text: str) -> bool:
+    try:
+        return date.fromisoformat(text[:10]).isoformat() == text[:10]
+    except ValueError:
+        return False
+
+
+def _is_compact_date(text: str) -> bool:
+    return bool(_COMPACT_DATE.fullmatch(text))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return text.startswith(("{", "[")) and json.loads(text) is not None
+    except ValueError:
+        return False
+
+
+def _has_letter(text: str) -> bool:
+    return any(map(str.isalpha, text))
+
+
+def _is_numeral(text: str) -> bool:
+    return text.lstrip("-").replace(".", "", 1).isdigit()
+
+
+def _counter(mark: str) -> _Trait:
+    return lambda text: text.count(mark)
+
+
+def _shape(text: str) -> str:
+    """Such as 99/99/9999. Numerals have none, as 9 and 10 are of a kind."""
+    return "" if _is_numeral(text) and len(text) < 4 else text.translate(_CLASSES)
