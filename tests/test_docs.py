@@ -1,0 +1,69 @@
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from sql_env import SQLObservation
+from sql_env.cli.main import app
+from sql_env.models import ResetOptions
+from sql_env.server.settings import Settings
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+
+
+def blocks(page, language, server):
+    text = (ROOT / page).read_text().replace("localhost:7860", server.url.removeprefix("http://"))
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/episodes.md"])
+def test_python_examples_print_what_their_comments_say(page, server, capsys):
+    examples = blocks(page, "python", server)
+    assert examples
+    for code in examples:
+        exec(code, {})
+        assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+def test_curl_examples_succeed(page, server):
+    lines = "".join(blocks(page, "bash", server)).splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("curl")]
+    assert commands
+    for command in commands:
+        assert subprocess.run([*command, "-sf"], capture_output=True).returncode == 0
+
+
+def test_every_setting_is_in_the_reference_with_its_default():
+    for name, field in Settings.model_fields.items():
+        [row] = re.findall(rf"^\|[^|]*`{Settings.variable(name)}`.*", REFERENCE, re.MULTILINE)
+        if isinstance(field.default, (int, float, str)):
+            assert f"`{str(field.default).removesuffix('.0')}`" in row
+
+
+def test_every_command_is_in_the_reference():
+    commands = get_command(app).commands
+    names = [*commands, *(f"data {name}" for name in commands["data"].commands)]
+    assert [name for name in names if f"`sql-env {name}" not in REFERENCE] == []
+
+
+def test_every_option_and_observation_field_is_described():
+    page = (ROOT / "docs/episodes.md").read_text()
+    names = {*ResetOptions.model_fields, *SQLObservation.model_fields} - {"metadata"}
+    assert {name for name in names if f"`{name}`" not in page} == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_the_readme_lists_every_page(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
