@@ -222,6 +222,6 @@ def like(column: ColumnProfile, pattern: str) -> Test:
         fitting += _fitting(column, [v for at in starts for v in _overlaid([first], core, at)])
     passing = (*real, *(value for value in fitting if matches(str(value))))
     return Test(
-        passing or tuple(filter(matches, made)),
+        passing or tuple(value for value in made if matches(value)),
         tuple(value for value in fitting if not matches(str(value))),
     )

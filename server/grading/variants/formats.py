@@ -37,7 +37,8 @@ def format_of(values: tuple[Value, ...]) -> Format:
         if len(texts) >= _ENOUGH_WORDS or "9" in _shape(texts[0]):
             traits.append(_shape)
     found = ((trait, set(map(trait, texts))) for trait in traits)
-    return Format(tuple((trait, *seen) for trait, seen in found if len(seen) == 1 and all(seen)))
+    shared = [(trait, seen.pop()) for trait, seen in found if len(seen) == 1 and all(seen)]
+    return Format(tuple(shared))
 
 
 def _is_date(text: str) -> bool:

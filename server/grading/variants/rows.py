@@ -101,7 +101,8 @@ class Deal:
         for position, column in enumerate(table.columns):
             place = name, column
             varies = place in plan.tests or (place in plan.reads and not self._style.whole_rows)
-            if (column,) in plan.unique[name]:
+            has_enough = len(table.rows) >= size and not plan.profile.is_key(place)
+            if (column,) in plan.unique[name] and (place in plan.reads or varies or not has_enough):
                 values = self._unique_values(place, size)
             elif varies or not real or self._crowded.get(name) == column:
                 values = self._repeating_values(place, size)
@@ -169,7 +170,7 @@ class Deal:
             return
         if any(set(key) <= set(link.columns) for key in plan.unique[link.child]):
             # One to one. Rows beyond the parents repeat a key, and are dropped for it.
-            chosen = [key for row, key in enumerate(parents) if row == 0 or random.random() < 0.8]
+            chosen = [key for key in parents if random.random() < 0.8] or parents
             keys = (chosen * size)[:size]
         elif self._crowded.get(link.child) in link.columns:
             keys = self._in_crowds(parents, size)
