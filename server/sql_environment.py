@@ -19,7 +19,6 @@ from sql_env.server.draw import choose_task
 from sql_env.server.episode import Episode
 from sql_env.server.observe import observation_of, schema_of, state_of
 from sql_env.server.resources import Paths, Resources, load_resources, settings_for
-from sql_env.server.rubric import SQLRubric
 from sql_env.server.task_api import TaskApi
 from sql_env.server.tools import Outcome, Tools, mistake
 from sql_env.server.validation import validated
@@ -54,6 +53,9 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         *,
         return_tensors: ReturnTensors = "auto",
     ) -> None:
+        # OpenEnv's rubrics import the OpenAI client, which a server would load for nothing.
+        from sql_env.server.rubric import SQLRubric
+
         self._set_up(load_resources(settings_for(data), tokenizer), system_prompt, return_tensors)
         self.rubric = SQLRubric()
 

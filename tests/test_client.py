@@ -82,6 +82,7 @@ def test_a_caller_that_blocks_past_the_ping_window_keeps_its_session(server):
     assert asyncio.run(play()) == (9, True)
 
 
+@pytest.mark.full
 def test_a_killed_server_costs_nothing_unless_it_comes_back_different(start_server):
     server, local = start_server(), SQLEnvironment()
     with SQLEnvClient(server.url, retry_timeout_s=120).sync() as env:

@@ -41,6 +41,7 @@ def test_a_bad_setting_stops_the_server_with_its_cause(variables, cause):
     assert cause in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.full
 def test_sigterm_ends_the_server_and_its_queries(start_server):
     server = start_server(SQL_ENV_VM_STEPS=10**12, SQL_ENV_CPU_SECONDS=200)
     with connect(server.ws_url) as session:

@@ -129,6 +129,7 @@ def test_metrics_count_steps_errors_and_rewards(server, http, metric):
     assert grown == pytest.approx([2, 1, 1])
 
 
+@pytest.mark.full
 def test_when_data_goes_bad_health_fails_and_a_step_is_not_scored(start_server, make_tasks, small):
     file = make_tasks(small, "SELECT n FROM t")
     with httpx.Client(base_url=start_server("--data", str(file)).url, timeout=120) as http:

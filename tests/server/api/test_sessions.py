@@ -111,6 +111,7 @@ def patient(start_lasting_server):
     )
 
 
+@pytest.mark.full
 def test_a_dead_clients_query_stops_and_its_slot_is_freed(patient, open_socket, eventually, metric):
     sandboxes = psutil.Process(patient.process.pid).children
     session = open_socket(patient)
@@ -126,6 +127,7 @@ def test_a_dead_clients_query_stops_and_its_slot_is_freed(patient, open_socket, 
     assert "observation" in open_socket(patient).ask("reset")
 
 
+@pytest.mark.full
 def test_an_http_query_stops_when_its_client_gives_up(patient, eventually):
     httpx.post(f"{patient.url}/reset", json={"task_id": 1}, timeout=60)
     with pytest.raises(httpx.ReadTimeout):
@@ -134,6 +136,7 @@ def test_an_http_query_stops_when_its_client_gives_up(patient, eventually):
     assert httpx.get(f"{patient.url}/state").json()["step_count"] == 0
 
 
+@pytest.mark.full
 def test_at_capacity_the_client_waits_for_a_slot_or_says_why_not(
     patient, open_socket, eventually, metric
 ):
@@ -154,6 +157,7 @@ def test_at_capacity_the_client_waits_for_a_slot_or_says_why_not(
         assert result.result().observation.task_id == "ecommerce/2"
 
 
+@pytest.mark.full
 def test_idle_episodes_expire_and_say_so(start_server, open_socket, eventually, metric):
     server = start_server(SQL_ENV_IDLE_SECONDS=0.5)
     session = open_socket(server)
