@@ -46,14 +46,12 @@ class Tally:
     correct: dict[Rule, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     lucky: list[int] = field(default_factory=list)
     """Positions of answers that match on the real database only."""
-    broken_golds: int = 0
 
     def add(self, library: Library, task: Task, sql: str) -> None:
         try:
             answer = verifier.run(library, task, sql)
         except QueryError:
-            self.broken_golds += 1
-            return
+            return  # the gold does not run
         groups = task.difficulty, "all"
         self.graded.update(groups)
         for rule in RULES:

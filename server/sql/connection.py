@@ -1,6 +1,7 @@
 """Opening a database so that nothing can change it."""
 
 import sqlite3
+import zlib
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from sql_env.errors import DataError
 
 Source = Path | bytes
-"""A database file, or a serialized database."""
+"""A database file, or a serialized database, which may be compressed with zlib."""
 
 _lenient_text = partial(str, encoding="utf-8", errors="backslashreplace")
 
@@ -29,7 +30,9 @@ def connect(source: Source, *, cached_statements: int = 0) -> sqlite3.Connection
     try:
         if isinstance(source, bytes):
             connection = open_uri(":memory:")
-            connection.deserialize(source)
+            connection.deserialize(
+                source if source.startswith(b"SQLite") else zlib.decompress(source)
+            )
         elif _has_unmerged_log(source):
             connection = open_uri(f"{source.absolute().as_uri()}?{_log_options(source)}")
             if not _sibling(source, "-shm").exists():

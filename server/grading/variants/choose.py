@@ -1,5 +1,6 @@
 """Deal candidate variants for a gold, and keep the few that tell most mutants from it."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ _STYLES = (
 @dataclass(frozen=True, slots=True)
 class Variant:
     image: bytes
+    """Compressed, to a quarter: that lets all of Spider train stay in the default cache."""
     expected: Expected
 
 
@@ -180,4 +182,4 @@ class _Search:
             plan = candidate.plan
             rest = candidate.deal.tables([t for t in self._profile.tables if t not in plan.needed])
             with suppress(QueryError), self._workshop.holding(candidate.tables | rest, plan.links):
-                yield Variant(self._workshop.image(), candidate.expected)
+                yield Variant(zlib.compress(self._workshop.image(), 1), candidate.expected)

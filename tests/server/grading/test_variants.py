@@ -1,8 +1,8 @@
-import sqlite3
 from contextlib import closing
 
 import pytest
 
+from sql_env.server.sql.connection import connect
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.library import Library
 
@@ -42,8 +42,7 @@ def test_variants_keep_what_is_true_of_the_real_data_and_give_the_gold_rows(vari
     assert len(hidden) >= 3
     for variant in hidden:
         assert variant.expected.gold.rows
-        with closing(sqlite3.connect(":memory:")) as db:
-            db.deserialize(variant.database.source)
+        with closing(connect(variant.database.source)) as db:
             assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
             assert db.execute("PRAGMA foreign_key_check").fetchall() == []
             assert db.execute(
@@ -258,4 +257,4 @@ def test_variants_do_not_grow_with_the_database(variants):
         WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 50000)
         SELECT x, x % 7 AS y FROM c"""
     hidden = variants("SELECT count(*) FROM t WHERE y = 3", script)
-    assert 0 < max(variant.database.size for variant in hidden) < 5000
+    assert 0 < max(len(variant.database.run("SELECT * FROM t").rows) for variant in hidden) < 50
