@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from openenv.core.env_server.http_server import HTTPEnvServer
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
 from starlette.routing import WebSocketRoute
 
 from sql_env.errors import DataError, UsageError
@@ -57,11 +60,15 @@ def base_app(
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, ConnectionAbortedError):
             return Response(status_code=499)  # nobody is left to read it
+        if isinstance(error, HTTPException):  # the router's, or those of OpenEnv's task API
+            problem = {"detail": str(error.detail), "code": HTTPStatus(error.status_code).name}
+            return JSONResponse(problem, error.status_code, error.headers)
         if isinstance(error, RequestValidationError):
             error = UsageError(summary(error.errors()))
         return response_for(report(service, error))
 
-    for kind in (UsageError, DataError, RequestValidationError, ConnectionAbortedError, Exception):
+    callers = UsageError, RequestValidationError, HTTPException, ConnectionAbortedError
+    for kind in (*callers, DataError, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Gate, service=service, lobby=lobby)
     return app
