@@ -48,7 +48,7 @@ def launch(factory: str, settings: ServerSettings) -> None:
 def settle() -> None:
     """Call once an app is built: spare the collector from walking what will never be freed."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(10_000, 3, 3)  # seldom, but soon in full: parse trees are circular
 
 
 def _allow_many_sockets() -> None:

@@ -105,6 +105,10 @@ class _Lane:
         connection.set_authorizer(self._watch.authorize)
         connection.set_progress_handler(self._watch.progress, _CHECK_EVERY)
 
+    def close(self) -> None:
+        """A connection refers to itself, so a dropped one would wait for a full collection."""
+        self._connection.close()
+
     def run(self, sql: str, budget: Budget) -> Result | None:
         watch, limits = self._watch, self._limits
         watch.start(min(MAX_STEPS, budget.steps // 2))
@@ -151,6 +155,7 @@ class Lanes:
             return lane.run(sql, budget)
         finally:
             with self._lock:
-                self._idle[owner] = lane
-                if len(self._idle) > self._capacity:
-                    self._idle.popitem(last=False)
+                if self._idle.setdefault(owner, lane) is not lane:
+                    lane.close()
+                elif len(self._idle) > self._capacity:
+                    self._idle.popitem(last=False)[1].close()

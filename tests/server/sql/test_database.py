@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import psutil
 import pytest
 
 from sql_env.errors import DataError
@@ -193,3 +194,11 @@ def test_a_program_that_used_a_sandbox_exits_quietly(path):
     )
     done = subprocess.run([sys.executable, "-PX", "dev", "-c", program, path], capture_output=True)
     assert (done.stdout, done.stderr) == (b"[('1',)]\n", b"")
+
+
+def test_a_connection_that_makes_way_is_closed_at_once(path):
+    lanes, limits = quick.Lanes(capacity=2), Limits()
+    before = psutil.Process().num_fds()
+    for owner in range(20):
+        assert lanes.run(owner, path, "SELECT 1 FROM t", limits, Database(path).budget)
+    assert psutil.Process().num_fds() <= before + 2
