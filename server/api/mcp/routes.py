@@ -25,7 +25,10 @@ def mcp_routes(sessions: McpSessions) -> APIRouter:
     @router.post(
         "/mcp",
         openapi_extra={"requestBody": _BODY},
-        responses={202: {"description": "A notification, which has no reply"}},
+        responses={
+            202: {"description": "A notification, which has no reply"},
+            404: {"description": "The session has ended", "content": {"application/json": {}}},
+        },
     )
     async def mcp(http: Request, session_id: _SessionHeader = None) -> Response:
         """Answer one JSON-RPC request. A request that fails still gets status 200."""
