@@ -114,15 +114,20 @@ def runaways(spider: Path) -> None:
                     timed.append((time.perf_counter() - started, reward))
         return timed
 
-    async def run_away(server: Server, sql: str, peak: list[float]) -> None:
+    async def run_away(server: Server, sql: str) -> None:
         async with server.connect() as session:
             while True:
                 await play(session, Script({"task_id": 1}, [sql]))
-                peak.append(server.megabytes())
+
+    async def watch(server: Server, peak: list[float]) -> None:
+        while True:
+            await asyncio.sleep(1)  # seldom, as looking holds up the honest sessions' client
+            peak.append(server.megabytes())
 
     async def run(server: Server, name: str, queries: tuple[str, ...]) -> list[float]:
         peak = [server.megabytes()]
-        load = [asyncio.create_task(run_away(server, sql, peak)) for sql in queries]
+        load = [asyncio.create_task(run_away(server, sql)) for sql in queries]
+        load.append(asyncio.create_task(watch(server, peak)))
         await asyncio.sleep(1)
         shares = await asyncio.gather(*(honest(server, scripts[n::8]) for n in range(8)))
         for task in load:

@@ -27,7 +27,8 @@ class _Sandbox:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,  # Ctrl+C is for the parent; its exit closes our input
+            # Ctrl+C is for the parent. Not a new session, whose niceness Linux would not weigh.
+            process_group=0,
         )
         self._input = cast(IO[bytes], self._process.stdin)
         self._output = cast(IO[bytes], self._process.stdout)
