@@ -1,7 +1,7 @@
 """Deal candidate variants for a gold, and keep the few that tell most mutants from it."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -37,6 +37,8 @@ _STYLES = (
     Style(size=4, passing=1.0, skew=0.7, crowded=True),
     Style(size=1, passing=0.8, skew=0.0, whole_rows=True),
 )
+# For "those who took every course", which has an answer only where few rows pass the filter.
+_SPARSE_STYLES = (Style(size=2, passing=0.0, skew=0.5), Style(size=4, passing=0.1, skew=0.5))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +70,10 @@ def make_variants(profile: Profile, gold: Gold, real: Result) -> tuple[Variant, 
         except QueryError:
             return ()
         candidates: list[_Candidate] = []
-        for loosened in search.loosenings():
+        rounds = [(loosened, _STYLES) for loosened in search.loosenings()]
+        for loosened, styles in (*rounds, ([], _SPARSE_STYLES)):
             if all(is_blank(c.expected.gold) for c in candidates):
-                candidates += search.candidates(loosened)
+                candidates += search.candidates(loosened, styles)
         telling = [c for c in candidates if not is_blank(c.expected.gold)]
         # A blank result still exposes a copied one, which may be all that a fixed answer allows.
         if not any(_COPY in c.caught for c in telling):
@@ -133,13 +136,13 @@ class _Search:
         yield [place for place in self._reads if place not in shown]
         yield self._reads
 
-    def candidates(self, loosened: list[Place]) -> list[_Candidate]:
+    def candidates(self, loosened: list[Place], styles: Sequence[Style]) -> list[_Candidate]:
         if not self._tables:
             return []
         plan = make_plan(self._profile, self._clues, self._tables, self._reads, loosened)
         found: list[_Candidate] = []
         telling = 0
-        for style in islice(cycle(_STYLES), _TRIES):
+        for style in islice(cycle(styles), _TRIES):
             deal = Deal(plan, style, self._random)
             tables = deal.tables(plan.needed)
             with suppress(QueryError), self._workshop.holding(tables, plan.links):
