@@ -8,6 +8,9 @@ DIFFICULTIES: tuple[Difficulty, ...] = get_args(Difficulty)
 TaskKind = Literal["question", "repair", "write", "dialogue"]
 TASK_KINDS: tuple[TaskKind, ...] = get_args(TaskKind)
 
+EngineName = Literal["sqlite", "postgres"]
+"""The database system on which an episode's SQL runs."""
+
 Mode = Literal["practice", "exam"]
 """In practice every query is graded. In an exam only the answer is."""
 

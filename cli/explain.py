@@ -60,7 +60,7 @@ def explain(
 
 
 def _from_stdin() -> str:
-    from sql_env.server.tasks.encoding import guess_encoding
+    from sql_env.server.encoding import guess_encoding
 
     data = sys.stdin.buffer.read()
     return data.decode(guess_encoding(data), errors="replace").replace("\r\n", "\n")

@@ -10,8 +10,8 @@ from pathlib import Path
 from sql_env.datatools.answer_places import NOT_TEXT, Answer, Places
 from sql_env.errors import DataError, UsageError
 from sql_env.server.actions.reading import typed_command
+from sql_env.server.encoding import file_encoding, read_lines, read_start
 from sql_env.server.engines.links import plain_name
-from sql_env.server.tasks.encoding import file_encoding, read_lines, read_start
 from sql_env.server.tasks.layouts import is_run
 from sql_env.server.tasks.records import Record, read_json_records
 from sql_env.server.tasks.split import Split

@@ -6,9 +6,9 @@ from typing import Any
 from sql_env.models import ResetOptions
 from sql_env.server.actions.table import Command
 from sql_env.server.actions.writing import as_reply, with_tool_calls
+from sql_env.server.engines.syntax import parse, tables_read
 from sql_env.server.episode.resources import Paths, load_resources, settings_for
 from sql_env.server.episode.schemas import show_schema
-from sql_env.server.grading.syntax import parse, tables_read
 from sql_env.server.grading.writes.probes import Write
 from sql_env.server.kinds import kind_of
 from sql_env.server.sql_environment import SQLEnvironment

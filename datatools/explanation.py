@@ -16,10 +16,10 @@ from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.engines.schema import Table
+from sql_env.server.engines.syntax import parse, tables_read
 from sql_env.server.grading.explanations import explanation_of
 from sql_env.server.grading.leniency import STRICT, Leniency
 from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.syntax import parse, tables_read
 from sql_env.server.grading.variants.facts import Facts
 from sql_env.server.kinds import kind_of
 from sql_env.server.kinds.question import Answer, Grading

@@ -8,7 +8,7 @@ from sqlglot import exp
 from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.result import Value
-from sql_env.server.grading.syntax import parse
+from sql_env.server.engines.syntax import parse
 
 
 @cache

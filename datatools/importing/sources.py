@@ -16,13 +16,13 @@ from sql_env.datatools.importing.from_sql import Selection, import_tables
 from sql_env.datatools.importing.kinds import Kind, is_parquet_folder, kind_of, require_extra
 from sql_env.datatools.output import new_file
 from sql_env.errors import DataError, UsageError
+from sql_env.server.encoding import read_dump
 from sql_env.server.engines.external.duckdb_file import DUCKDB, open_duckdb
 from sql_env.server.engines.external.server import open_server
 from sql_env.server.engines.external.source import SourceDatabase
 from sql_env.server.engines.external.url import create_engine, may_hold_password, parse_url
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.sqlite.writer import SnapshotWriter, source_engine, write_snapshot
-from sql_env.server.tasks.encoding import file_encoding, read_lines
 from sql_env.server.tasks.layouts import visible_entries
 
 logger = logging.getLogger(__name__)
@@ -90,10 +90,7 @@ def _check_options(
 
 def _load_dumps(paths: Sequence[Path], snapshot: SnapshotWriter, encoding: str | None) -> None:
     for path in paths:
-        codec = encoding or file_encoding(path)
-        # A carriage return is part of a value, unless Windows has put one at each line's end.
-        is_from_unix = next(read_lines(path, codec, newline=""), "")[-2:].count("\r") == 0
-        snapshot.load_dump(path, read_lines(path, codec, newline="\n" if is_from_unix else None))
+        snapshot.load_dump(path, read_dump(path, encoding))
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """What a write would change."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from sql_env.server.engines.result import Row
+from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.result import QueryError, Row
+
+_Row = TypeVar("_Row")
 
 Change = tuple[Row | None, Row | None]
 """A row before and after. A new row has no before, and a deleted one no after."""
@@ -25,6 +29,29 @@ class Changes:
     @property
     def row_count(self) -> int:
         return sum(map(len, self.tables.values()))
+
+
+def joined(changes: Iterable[tuple[_Row | None, _Row | None]]) -> list[list[_Row | None]]:
+    """One table's changes, given in order, with several to one row made into one."""
+    found: list[list[_Row | None]] = []
+    ending_in: dict[_Row | None, list[list[_Row | None]]] = defaultdict(list)
+    for before, after in changes:
+        if earlier := ending_in.get(before):
+            change = earlier.pop()
+            change[1] = after
+        else:
+            found.append(change := [before, after])
+        if after is not None:
+            ending_in[after].append(change)
+    return found
+
+
+def check_size(rows: int, size: int, limits: Limits) -> None:
+    """Raise QueryError if a write has changed too many rows, or too many bytes."""
+    if rows > limits.max_result_rows:
+        raise QueryError("limit", f"The write changes over {limits.max_result_rows:,} rows.")
+    if size > limits.max_result_bytes:
+        raise QueryError("limit", f"The write changes over {limits.max_result_bytes:,} bytes.")
 
 
 def net_of(changes: Iterable[Change]) -> dict[Row, int]:

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits
-from sql_env.server.engines.result import Result, Row
+from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.vocabulary import EngineName
 
 if TYPE_CHECKING:
     from sql_env.server.engines.schema import ColumnRef, Table
@@ -29,16 +32,23 @@ class Engine(ABC):
 
     name: str
     """As a prompt calls it."""
-    dialect: str
-    """As sqlglot calls it. It is also the engine's key in `/metadata`."""
-    version: str
+    dialect: EngineName
+    """As sqlglot calls it. It is also the value of the `engine` option."""
+    suffixes: tuple[str, ...]
+    """Of the files in which a task's `db_id` is looked for."""
 
     has_bare_columns: bool
     """A grouped query may show a column that is neither grouped nor aggregated."""
     nulls_sort_first: bool
-    like_ignores_case: bool
+    has_case_blind_columns: bool
+    """A column may be declared to sort without regard to case, which only a query can tell."""
     has_double_quoted_strings: bool
     """A double-quoted name that matches no column is a string."""
+
+    @property
+    @abstractmethod
+    def version(self) -> str:
+        """Raises UsageError, saying what to install, if the engine cannot run on this machine."""
 
     @abstractmethod
     def check_file(self, path: Path) -> None:
@@ -88,10 +98,18 @@ class Database(ABC):
 
     @abstractmethod
     def digest(self, sql: str, budget: Budget, function: Callable[[Result], str]) -> str:
-        """What a picklable function makes of a query's whole result, which is not brought here."""
+        """What a picklable function makes of a query's whole result, which is not kept."""
 
     def run_trusted(self, sql: str) -> Result:
         return self.run(sql, self.trusted_budget)
+
+    def counted(self, table: "Table") -> "Table":
+        """With its number of rows, unless it is a view or they cannot be counted in time."""
+        with suppress(QueryError):
+            if not table.is_view:
+                [(count,)] = self.run_trusted(f"SELECT count(*) FROM {quote(table.name)}").rows
+                return replace(table, row_count=int(str(count)))
+        return table
 
     @abstractmethod
     def budget_beside(self, gold: Result | Changes) -> Budget:
@@ -118,6 +136,13 @@ class Database(ABC):
 
         `longest_value` is the length of the longest text that it will be given to hold.
         """
+
+    def translate(self, sql: str) -> str:
+        """SQL that was written for the engine whose file this was made from, in our dialect.
+
+        The result may not run, or may mean something else. Only running both can tell.
+        """
+        return sql
 
     def open_snapshot(self, source: Source) -> "Database":
         """Open again, from its `source`, a snapshot of one of this database's empty copies."""

@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from sql_env.server.engines.result import QueryError
+
 NOW = datetime(2025, 1, 1, tzinfo=UTC)
 """The time that every query sees."""
 
@@ -42,6 +44,12 @@ class Budget:
         """A sentence to add to an error, naming the settings to raise. An agent gets none."""
         names = " and ".join(f"SQL_ENV_{limit.upper()}" for limit in limits)
         return f" To admit it, raise {names}." if self.trusted else ""
+
+
+def check_length(sql: str, limits: Limits, budget: Budget) -> None:
+    if len(sql) > limits.max_sql_chars:
+        message = f"The query is longer than {limits.max_sql_chars:,} characters."
+        raise QueryError("limit", message + budget.advice("max_sql_chars"))
 
 
 _timeouts = ContextVar("timeouts", default=0)

@@ -8,6 +8,13 @@ from sql_env.vocabulary import QueryErrorKind
 Value = int | float | str | bytes | None
 Row = tuple[Value, ...]
 
+# Every engine refuses in the same words.
+READ_ONLY = "The database is read-only: only one SELECT statement can be run."
+ONLY_ROWS = "Only rows can be changed: send INSERT, UPDATE or DELETE statements."
+NO_QUERY = "There is no query to run: send one SELECT statement."
+NO_WRITE = "This changes nothing: send INSERT, UPDATE or DELETE."
+ONE_STATEMENT = "Send one statement at a time."
+
 
 def row_bytes(row: Row) -> int:
     return 8 * len(row) + sum(map(length_hint, row))  # That is 0 for a number or NULL.

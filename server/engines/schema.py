@@ -55,6 +55,7 @@ class Table:
     view_sql: str | None = None
     row_count: int | None = None
     """None for a view, which would have to be run to be counted."""
+    description: str | None = None
 
     @property
     def is_view(self) -> bool:

@@ -44,7 +44,8 @@ class SchemaWriter:
             + (f" -- {column.description}" if column.description else "")
             for column in table.columns
         ]
-        return "\n  ".join([self._heading(table), *lines, *self._wide_keys(table)])
+        heading = self._heading(table) + _comment([table.description])
+        return "\n  ".join([heading, *lines, *self._wide_keys(table)])
 
     def located(self, table: Table, column: Column) -> str:
         """A column with its table's name."""
@@ -57,7 +58,7 @@ class SchemaWriter:
         ] + [(key, []) for key in self._wide_keys(table)]
         size = "a view" if table.is_view else ""
         size = size if table.row_count is None else counted(table.row_count, "row")
-        lines = [f"CREATE TABLE {self._name(table.name)} ({_comment([size])}"]
+        lines = [f"CREATE TABLE {self._name(table.name)} ({_comment([size, table.description])}"]
         for number, (text, notes) in enumerate(parts, 1):
             lines.append(f"  {text}{',' * (number < len(parts))}{_comment(notes)}")
         return "\n".join([*lines, ");"])

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from sql_env.errors import DataError
+from sql_env.server.encoding import file_encoding, read_lines
 from sql_env.server.episode.wording import Wording, compile_wording
-from sql_env.server.tasks.encoding import file_encoding, read_lines
 from sql_env.vocabulary import BUILT_IN_STYLES, BuiltInStyle
 
 _MAX_FILE_BYTES = 1_000_000

@@ -8,8 +8,8 @@ from typing import Literal
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.grading import syntax
 from sql_env.server.grading.expected import Expected, is_blank
 from sql_env.server.grading.gold import Gold
 from sql_env.server.grading.opened import OpenDatabase

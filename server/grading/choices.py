@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Engine
-from sql_env.server.grading import syntax
 from sql_env.server.grading.values import Lists
 
 _BY_POSITION = (exp.RowNumber, exp.Ntile, exp.Lag, exp.Lead)

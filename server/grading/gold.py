@@ -6,9 +6,10 @@ from functools import cached_property
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.result import QueryError, Result, Row, Value
-from sql_env.server.grading import choices, syntax
+from sql_env.server.grading import choices
 from sql_env.server.grading.expected import Expected, Ties
 from sql_env.server.grading.values import Lists, close
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Literal
 
 from sql_env.errors import DataError
+from sql_env.server.encoding import NulError, file_encoding, read_lines
 from sql_env.server.tasks.csv_header import SAMPLE_ROWS, CsvRow, find_header
-from sql_env.server.tasks.encoding import NulError, file_encoding, read_lines
 
 logger = logging.getLogger(__name__)
 

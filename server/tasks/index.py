@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock
 
 from sql_env.errors import DataError
+from sql_env.server import encoding
 from sql_env.server.tasks.cache import cache_folder
 from sql_env.server.tasks.layouts import TaskFile
 from sql_env.server.tasks.records import place
@@ -128,7 +129,8 @@ def _table_in(file: BinaryIO) -> TaskTable:
 @cache
 def _readers_source() -> str:
     """A change to any reader outdates every index, with no version for anyone to forget."""
-    return _digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])
+    readers = [*sorted(Path(__file__).parent.glob("*.py")), Path(encoding.__file__)]
+    return _digest([path.read_bytes() for path in readers])
 
 
 def _digest(value: object) -> str:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sql_env.errors import DataError
+from sql_env.server.encoding import file_encoding, read_blocks, read_start
 from sql_env.server.tasks.csv_file import CsvFile
-from sql_env.server.tasks.encoding import file_encoding, read_blocks, read_start
 from sql_env.server.tasks.parquet_file import is_parquet, parquet_rows
 
 MAX_RECORD_CHARACTERS = 64 * 2**20

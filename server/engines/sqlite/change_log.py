@@ -6,7 +6,7 @@ from typing import cast
 
 import apsw
 
-from sql_env.server.engines.changes import Change, Changes
+from sql_env.server.engines.changes import Change, Changes, check_size, joined
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Row, row_bytes
@@ -24,8 +24,7 @@ class ChangeLog:
 
     def __init__(self, connection: apsw.Connection, limits: Limits) -> None:
         self._connection, self._limits = connection, limits
-        self._tables: dict[str, list[list[_Noted]]] = defaultdict(list)
-        self._ending_in: dict[tuple[str, _Noted], list[list[_Noted]]] = defaultdict(list)
+        self._noted: dict[str, list[tuple[_Noted, _Noted]]] = defaultdict(list)
         self._count = self._bytes = 0
 
     def note(self, update: apsw.PreUpdate) -> None:
@@ -39,28 +38,22 @@ class ChangeLog:
         self._count += 1
         self._spend(before)
         self._spend(after)
-        if earlier := self._ending_in.get((table, before)):
-            change = earlier.pop()
-            change[1] = after
-        else:
-            change = [before, after]
-            self._tables[table].append(change)
-        if after is not None:
-            self._ending_in[table, after].append(change)
+        self._noted[table].append((before, after))
 
     def changes(self, undo: Callable[[], None]) -> Changes:
         """It undoes the write, between reading rows as they are and as they were."""
-        self._read_by_rowid(side=1)
+        tables = {table: joined(own) for table, own in self._noted.items()}
+        self._read_by_rowid(tables, side=1)
         undo()
-        self._read_by_rowid(side=0)
+        self._read_by_rowid(tables, side=0)
         changed = {
             table: [cast(Change, (before, after)) for before, after in own if before != after]
-            for table, own in self._tables.items()
+            for table, own in tables.items()
         }
         return Changes({table: own for table, own in changed.items() if own})
 
-    def _read_by_rowid(self, side: int) -> None:
-        for table, own in self._tables.items():
+    def _read_by_rowid(self, tables: dict[str, list[list[_Noted]]], side: int) -> None:
+        for table, own in tables.items():
             for change in own:
                 if isinstance(rowid := change[side], int):
                     sql = f"SELECT * FROM {quote(table)} WHERE _rowid_ = {rowid}"
@@ -74,12 +67,8 @@ class ChangeLog:
                     self._spend(change[side])
 
     def _spend(self, row: _Noted) -> None:
-        limits = self._limits
         self._bytes += row_bytes(row) if isinstance(row, tuple) else 0
-        if self._count > limits.max_result_rows:
-            raise QueryError("limit", f"The write changes over {limits.max_result_rows:,} rows.")
-        if self._bytes > limits.max_result_bytes:
-            raise QueryError("limit", f"The write changes over {limits.max_result_bytes:,} bytes.")
+        check_size(self._count, self._bytes, self._limits)
 
 
 def _noted(update: apsw.PreUpdate, row: str, rowid: str) -> _Noted:

@@ -15,7 +15,7 @@ from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.clock import StoppedClock, ignore_time_zone
 from sql_env.server.engines.sqlite.reel import REELS, Reel
 from sql_env.server.engines.sqlite.unwritten import UNWRITTEN
-from sql_env.server.engines.sqlite.version import log_version
+from sql_env.server.engines.version import log_version
 
 HEADER = b"SQLite format 3\0"
 

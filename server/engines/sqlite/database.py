@@ -14,14 +14,14 @@ from sql_env.server.blocking import may_block
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database, Engine, ScratchDatabase, Source
 from sql_env.server.engines.excerpt import Excerpt
-from sql_env.server.engines.limits import Budget, Limits
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.limits import Budget, Limits, check_length
+from sql_env.server.engines.result import Result, Row
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.sqlite import quick, sandbox, survey
 from sql_env.server.engines.sqlite.connection import connect, virtual_tables
 from sql_env.server.engines.sqlite.scratch import SQLiteScratch, empty_image
-from sql_env.server.engines.sqlite.version import file_version
 from sql_env.server.engines.sqlite.worker import Job
+from sql_env.server.engines.version import file_version
 
 _STEPS_PER_BYTE = 100
 _GOLD_MULTIPLE = 20
@@ -110,9 +110,7 @@ class SQLiteDatabase(Database):
         return Result(result.columns, rows, left_out=left_out)
 
     def _run_quickly(self, sql: str, budget: Budget, writes: bool) -> Result | Changes | None:
-        if len(sql) > self.limits.max_sql_chars:
-            message = f"The query is longer than {self.limits.max_sql_chars:,} characters."
-            raise QueryError("limit", message + budget.advice("max_sql_chars"))
+        check_length(sql, self.limits, budget)
         if self.size > quick.MAX_DATABASE_BYTES or not quick.compiles_briefly(sql):
             return None
         owner = self._original or self
@@ -130,7 +128,7 @@ class SQLiteDatabase(Database):
 
     def read_schema(self) -> tuple[Table, ...]:
         with self._connected() as connection:
-            return survey.read_schema(connection, self.run_trusted)
+            return tuple(map(self.counted, survey.read_schema(connection)))
 
     def sample(self, table: Table, count: int, value_chars: int) -> list[Row]:
         if self.size > _BRIEF_BYTES:

@@ -13,7 +13,7 @@ from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.connection import HEADER, in_memory
 from sql_env.server.engines.sqlite.database import SQLiteDatabase
-from sql_env.server.engines.sqlite.version import file_version
+from sql_env.server.engines.version import file_version, first_bytes
 
 
 class SQLite(Engine):
@@ -21,25 +21,30 @@ class SQLite(Engine):
 
     name = "SQLite"
     dialect = "sqlite"
-    version = apsw.sqlite_lib_version()
+    suffixes = (".sqlite", ".db")
 
     has_bare_columns = True
     nulls_sort_first = True
-    like_ignores_case = True
+    has_case_blind_columns = True
     has_double_quoted_strings = True
 
+    @property
+    def version(self) -> str:
+        return apsw.sqlite_lib_version()
+
     def check_file(self, path: Path) -> None:
-        try:
-            with path.open("rb") as file:
-                start = file.read(32)
-        except OSError as error:
-            raise DataError(f"{path} cannot be read: {error.strerror}") from error
+        start = first_bytes(path)
         if start.startswith(HEADER):
             return
         if not start:
             cause = "the file is empty"
         elif start.startswith(b"version https://git-lfs"):
             cause = "it is a Git LFS pointer, which `git lfs pull` replaces with the database"
+        elif path.suffix.lower() == ".sql":
+            cause = (
+                'a task on a PostgreSQL dump needs "engine": "postgres", '
+                "and `sql-env data import` makes a database from a SQLite dump"
+            )
         else:
             cause = "`sql-env data import` makes one from CSV files or another database"
         raise DataError(f"{path} is not a SQLite database: {cause}")

@@ -3,7 +3,7 @@
 import apsw
 
 from sql_env.errors import DataError
-from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.result import READ_ONLY, QueryError
 
 RANDOM_FUNCTIONS = frozenset({"random", "randomblob"})
 _UNSAFE_FUNCTIONS = frozenset(
@@ -20,7 +20,6 @@ _FAULTS = (
     *(apsw.CorruptError, apsw.IOError, apsw.NotADBError, apsw.CantOpenError, apsw.PermissionsError),
     *(apsw.BusyError, apsw.ProtocolError, apsw.NoMemError, apsw.FullError),
 )
-READ_ONLY = "The database is read-only: only one SELECT statement can be run."
 
 
 def refusal(action: int, first: str | None, second: str | None) -> str | None:

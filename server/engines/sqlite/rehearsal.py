@@ -8,7 +8,7 @@ import apsw
 
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.result import NO_WRITE, ONLY_ROWS, READ_ONLY, QueryError
 from sql_env.server.engines.sqlite import guard
 from sql_env.server.engines.sqlite.change_log import ChangeLog
 from sql_env.server.engines.sqlite.connection import virtual_tables
@@ -20,7 +20,6 @@ _HARMLESS = {
     (apsw.SQLITE_TRANSACTION, "commit"),
     (apsw.SQLITE_PRAGMA, "foreign_keys"),
 }
-_ONLY_ROWS = "Only rows can be changed: send INSERT, UPDATE or DELETE statements."
 
 
 class Rehearsal:
@@ -78,7 +77,7 @@ class Rehearsal:
         if self._failure:
             raise self._failure
         if not self._has_written:
-            raise QueryError("forbidden", "This changes nothing: send INSERT, UPDATE or DELETE.")
+            raise QueryError("forbidden", NO_WRITE)
         if self._connection.status(apsw.SQLITE_DBSTATUS_DEFERRED_FKS)[0]:
             raise QueryError("sql", "FOREIGN KEY constraint failed")
 
@@ -118,7 +117,7 @@ class Rehearsal:
         if reason is None:
             asked = action, first, second, schema, by
             return self._may_read(*asked) if self._may_read else apsw.SQLITE_OK
-        self._failure = QueryError("forbidden", _ONLY_ROWS if reason == guard.READ_ONLY else reason)
+        self._failure = QueryError("forbidden", ONLY_ROWS if reason == READ_ONLY else reason)
         return apsw.SQLITE_DENY
 
     def _note(self, update: apsw.PreUpdate) -> None:

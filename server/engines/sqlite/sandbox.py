@@ -16,6 +16,7 @@ from typing import IO, cast
 from sql_env.server.blocking import is_serving, may_block, stop_if_abandoned, usable_cores
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.limits import Limits, count_timeout
+from sql_env.server.engines.places import Places
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.engines.sqlite.descriptors import spare_descriptors
 from sql_env.server.engines.sqlite.worker import Job
@@ -109,28 +110,20 @@ class _Pool:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._running: set[object] = set()
+        self._places = Places()
         self._idle: list[_Sandbox] = []
         self._lock = threading.Lock()
-        self._freed = threading.Condition(self._lock)
         self._rota = _Rota(usable_cores())
         atexit.register(self._close)
 
     def run(self, job: Job) -> Reply:
-        # Unlike a semaphore's slot, this is given back wherever an interrupt falls.
-        slot = object()
+        query = object()
         size = min(self._size, spare_descriptors() // 2)  # Each holds two pipes.
         try:
-            with self._lock:
-                while len(self._running) >= size:
-                    self._freed.wait(_POLL_SECONDS)
-                    stop_if_abandoned()
-                self._running.add(slot)
+            self._places.take(query, size)
             reply = self._run(job)
         finally:
-            self._running.discard(slot)
-            with self._lock:
-                self._freed.notify()
+            self._places.leave(query)
         if isinstance(reply, Exception):
             raise reply
         return reply

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import apsw
 
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import NO_QUERY, ONE_STATEMENT, QueryError, Result, Row
 
 Fetch = Callable[[Iterator[Row], int], list[Row]]
 """Takes the rows that it wants from a running query, given how many columns they have."""
@@ -25,7 +25,7 @@ def run_statement(connection: apsw.Connection, sql: str, fetch: Fetch) -> Result
         nonlocal statement, columns
         if not statement:
             if len(text) < len(sql) and not _NO_STATEMENT.fullmatch(sql, len(text)):
-                raise QueryError("forbidden", "Send one statement at a time.")
+                raise QueryError("forbidden", ONE_STATEMENT)
             if cursor.is_explain == _SHOWS_BYTECODE:
                 raise QueryError("forbidden", "EXPLAIN is not available. EXPLAIN QUERY PLAN is.")
             statement, columns = text, tuple([name for name, _ in cursor.get_description()])
@@ -36,7 +36,7 @@ def run_statement(connection: apsw.Connection, sql: str, fetch: Fetch) -> Result
     try:
         rows = cursor.execute(sql)
         if not columns:
-            raise QueryError("sql", "There is no query to run: send one SELECT statement.")
+            raise QueryError("sql", NO_QUERY)
         return Result(columns, fetch(rows, len(columns)))
     except UnicodeDecodeError:
         if not columns:

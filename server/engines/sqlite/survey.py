@@ -1,21 +1,19 @@
 """Looking over a SQLite database: its tables, and a sample of their rows."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import apsw
 
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import Table, reflect_table
 from sql_env.server.engines.sqlite import guard
 from sql_env.server.engines.sqlite.descriptions import with_descriptions
 from sql_env.server.engines.sqlite.statement import run_statement
 
 
-def read_schema(connection: apsw.Connection, run: Callable[[str], Result]) -> tuple[Table, ...]:
-    """`run` counts each table's rows, within a budget."""
+def read_schema(connection: apsw.Connection) -> list[Table]:
     import sqlalchemy
 
     from sql_env.server.engines.sqlite.alchemy import sqlalchemy_engine
@@ -33,15 +31,7 @@ def read_schema(connection: apsw.Connection, run: Callable[[str], Result]) -> tu
             with suppress(sqlalchemy.exc.SQLAlchemyError):
                 table = with_descriptions(reflect_table(inspector, str(name)), str(sql))
                 tables.append(replace(table, view_sql=str(view_sql) if view_sql else None))
-    return tuple(table if table.is_view else _counted(table, run) for table in tables)
-
-
-def _counted(table: Table, run: Callable[[str], Result]) -> Table:
-    try:
-        [(count,)] = run(f"SELECT count(*) FROM {quote(table.name)}").rows
-    except QueryError:
-        return table
-    return replace(table, row_count=int(str(count)))
+    return tables
 
 
 def sample(connection: apsw.Connection, table: Table, count: int, value_chars: int) -> list[Row]:

@@ -8,10 +8,10 @@ from random import Random
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, ScratchDatabase
 from sql_env.server.engines.result import QueryError, Result, Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading import syntax
 from sql_env.server.grading.expected import Expected
 from sql_env.server.grading.gold import Gold
 from sql_env.server.grading.leniency import round_expected

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.result import Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading import syntax
 from sql_env.server.grading.variants import boundaries, cells
 from sql_env.server.grading.variants.boundaries import Sides
 from sql_env.server.grading.variants.facts import Facts

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.result import Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading import syntax
 from sql_env.server.grading.variants import cells
 from sql_env.server.grading.variants.bench import Bench
 from sql_env.server.grading.variants.clues import Match, Threshold

@@ -6,9 +6,9 @@ from itertools import chain, islice, zip_longest
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.quoting import sql_literal
 from sql_env.server.engines.result import Value
-from sql_env.server.grading import syntax
 from sql_env.server.grading.variants.cells import some
 from sql_env.server.grading.variants.clues import Clues, Filter, Threshold
 from sql_env.server.grading.variants.facts import Facts

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.result import QueryError, Result, Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading import syntax
 from sql_env.server.grading.variants.facts import Facts
 
 

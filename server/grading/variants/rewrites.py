@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.result import Result
-from sql_env.server.grading import syntax
 from sql_env.server.grading.gold import Gold
 from sql_env.server.grading.variants.names import Names
 from sql_env.server.grading.variants.wording import Wording

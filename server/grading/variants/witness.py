@@ -5,8 +5,8 @@ from random import Random
 
 from sqlglot import exp
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.result import Value
-from sql_env.server.grading import syntax
 from sql_env.server.grading.variants import cells
 from sql_env.server.grading.variants.clues import Filter, Match
 from sql_env.server.grading.variants.draft import Draft, Record

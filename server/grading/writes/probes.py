@@ -11,9 +11,9 @@ import sqlglot
 from sqlglot import exp
 from sqlglot.errors import SqlglotError
 
+from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.schema import Table
-from sql_env.server.grading import syntax
 
 # sqlglot does not read these two spellings, which only say what to do about a conflict.
 _REPLACE = re.compile(r"\b(?:INSERT\s+OR\s+)?REPLACE\s+INTO\b", re.IGNORECASE)

@@ -1,10 +1,19 @@
-"""Telling, without reading it, whether a database's file has changed."""
+"""Telling, without reading it all, what a database's file is and whether it has changed."""
 
 import os
 from pathlib import Path
 
 from sql_env.errors import DataError
 from sql_env.server.engines.contract import Version
+
+
+def first_bytes(path: Path) -> bytes:
+    """Enough to tell what kind of file it is."""
+    try:
+        with path.open("rb") as file:
+            return file.read(32)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}") from error
 
 
 def file_version(path: Path) -> Version:

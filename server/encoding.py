@@ -88,6 +88,14 @@ def read_lines(
             raise _not_text(path, number, encoding) from None
 
 
+def read_dump(path: Path, encoding: str | None = None) -> Generator[str, None, None]:
+    """The lines of a file of SQL, in whose values a carriage return may stand."""
+    codec = encoding or file_encoding(path)
+    # It is part of a value, unless Windows has put one at each line's end.
+    is_from_unix = next(read_lines(path, codec, newline=""), "")[-2:].count("\r") == 0
+    return read_lines(path, codec, newline="\n" if is_from_unix else None)
+
+
 def read_blocks(path: Path, encoding: str) -> Generator[str, None, None]:
     """As `read_lines`, for a format in which one line may be the whole of a huge file."""
     number = 1

@@ -1,0 +1,1 @@
+"""PostgreSQL, in a private cluster that starts itself. docs/postgres.md describes it."""

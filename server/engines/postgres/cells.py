@@ -1,0 +1,70 @@
+"""Values as PostgreSQL writes and reads them as text."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from sql_env.server.engines.result import Row, Value
+
+Decoder = Callable[[bytes], Value]
+
+_MOST_DIGITS = 100
+_FIELD = re.compile(r'[(,](?:"((?:[^"\\]|""|\\.)*+)"|([^,)]*))', re.DOTALL)
+_ESCAPED = re.compile(r'["\\](.)', re.DOTALL)
+
+
+def _float(text: bytes) -> Value:
+    """NaN stays text, since as a number it would not equal itself."""
+    number = float(text)
+    return "NaN" if math.isnan(number) else number
+
+
+def _numeric(text: bytes) -> Value:
+    return int(text) if text.lstrip(b"-").isdigit() and len(text) < _MOST_DIGITS else _float(text)
+
+
+# By the type's id. A value of any other type is the text that psql shows.
+_DECODERS: dict[int, Decoder] = {
+    16: lambda text: text == b"t",
+    17: lambda text: bytes.fromhex(text[2:].decode()),
+    **dict.fromkeys((20, 21, 23), int),
+    **dict.fromkeys((700, 701), _float),
+    1700: _numeric,
+    1042: lambda text: text.rstrip(b" ").decode(),  # The padding of char(n) means nothing.
+    1184: lambda text: text.removesuffix(b"+00").decode(),  # The zone is always UTC.
+}
+
+
+def decoder_of(type_id: int) -> Decoder:
+    return _DECODERS.get(type_id, bytes.decode)
+
+
+def record_text(row: Row) -> str:
+    return "(" + ",".join("" if cell is None else _quoted(cell_text(cell)) for cell in row) + ")"
+
+
+def array_text(items: Iterable[str]) -> str:
+    return "{" + ",".join(map(_quoted, items)) + "}"
+
+
+def read_record(text: str, decoders: Sequence[Decoder]) -> Row:
+    fields = (
+        _ESCAPED.sub(r"\1", found[1]) if found[1] is not None else found[2] or None
+        for found in _FIELD.finditer(text)
+    )
+    return tuple(
+        None if field is None else decode(field.encode())
+        for field, decode in zip(fields, decoders, strict=True)
+    )
+
+
+def cell_text(value: int | float | str | bytes) -> str:
+    if isinstance(value, bytes):
+        return f"\\x{value.hex()}"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))  # An integer column does not read 5.0.
+    return str(value).replace("\0", "\\x00")  # No text in PostgreSQL holds a NUL.
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -1,0 +1,161 @@
+"""The private cluster, which the first process to need it starts and the others then join."""
+
+import fcntl
+import hashlib
+import os
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import psycopg
+
+from sql_env.errors import DataError
+from sql_env.server.engines.limits import NOW
+from sql_env.server.engines.postgres import keeper
+from sql_env.server.engines.postgres.folder import Folder, account, home
+from sql_env.server.engines.postgres.locks import POLL_SECONDS, locked
+from sql_env.server.engines.postgres.programs import Programs, find_clock_library, find_programs
+
+ADMIN, AGENT = "admin", "agent"
+Session = psycopg.Connection[tuple]
+
+_SOURCES = Path(__file__).parent
+_MOST_SOCKET_BYTES = 107
+_START_SECONDS = 120
+# The caller's PGTZ and PGDATESTYLE would otherwise reach the server.
+_SESSION = "SET timezone = 'UTC'; SET datestyle = 'ISO, MDY'; SET geqo = on"
+
+_shares: dict[Folder, int] = {}
+_keepers: list["subprocess.Popen[bytes]"] = []
+
+
+class UnreachableError(Exception):
+    """The cluster has gone, or is recovering, or is full. It says nothing of any query."""
+
+
+def script(name: str) -> bytes:
+    return (_SOURCES / name).read_bytes()
+
+
+def join(memory_bytes: int) -> Folder:
+    """The running cluster, which now lasts at least as long as this process."""
+    programs, clusters = find_programs(), home()
+    # A process id means something only to those in the same namespace.
+    place = clusters, os.environ.get("SQL_ENV_CACHE"), os.readlink("/proc/self/ns/pid")
+    key = ascii((place, programs, memory_bytes, _code_version()))
+    folder = Folder(clusters / hashlib.sha256(key.encode()).hexdigest()[:12])
+    with locked(clusters):
+        if folder.has_keeper():
+            _share(folder)
+            return folder
+        for other in map(Folder, clusters.iterdir()):
+            if not other.has_keeper():  # It was killed, along with its keeper.
+                other.remove()
+        _keepers[:] = [process for process in _keepers if process.poll() is None]
+        _start(folder, programs, memory_bytes)
+    return folder
+
+
+def connect(folder: Folder, database: str, role: str) -> Session:
+    try:
+        session = psycopg.connect(
+            # Every address is given, so that no PG variable can lead to the user's own server.
+            host=str(folder.data),
+            hostaddr="",
+            port=5432,
+            dbname=database,
+            user=role,
+            options="-c search_path=pg_catalog" if role == ADMIN else "",
+            client_encoding="UTF8",
+            target_session_attrs="any",
+            channel_binding="disable",
+            autocommit=True,
+            prepare_threshold=None,
+        )
+    except psycopg.OperationalError as error:
+        raise UnreachableError(str(error)) from None
+    try:
+        (folder.clients / f"{os.getpid()}-{session.info.backend_pid}").touch()
+        session.execute(_SESSION)
+    except (psycopg.OperationalError, FileNotFoundError) as error:
+        session.close()
+        raise UnreachableError(str(error)) from None
+    return session
+
+
+@cache
+def _code_version() -> str:
+    """Two versions of this package never share a cluster."""
+    sources = sorted([*_SOURCES.rglob("*.py"), *_SOURCES.glob("*.sql")])
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+
+
+def _share(folder: Folder) -> None:
+    """The lock is taken anew each time, as the folder may be a new one of the same name."""
+    earlier, _shares[folder] = _shares.get(folder), os.open(folder.path, os.O_RDONLY)
+    fcntl.flock(_shares[folder], fcntl.LOCK_SH)
+    if earlier is not None:
+        os.close(earlier)
+
+
+def _start(folder: Folder, programs: Programs, memory_bytes: int) -> None:
+    clock = find_clock_library(programs)
+    if len(bytes(folder.data / ".s.PGSQL.5432")) > _MOST_SOCKET_BYTES or "," in str(folder.data):
+        raise DataError(
+            f"PostgreSQL cannot have a socket in {folder.data}. Set TMPDIR to a short, plain path"
+        )
+    try:
+        folder.create()
+        _share(folder)
+        _initialize(folder, programs)
+        with folder.log.open("ab") as log, folder.log.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The keeper inherits it, and the server does not.
+            arguments = folder.path, programs.folder / "postgres", clock, str(memory_bytes)
+            _keepers.append(
+                subprocess.Popen(
+                    [sys.executable, "-P", "-m", keeper.__name__, *arguments],
+                    stdin=lock,
+                    stdout=subprocess.DEVNULL,
+                    stderr=log,
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                    start_new_session=True,  # Ctrl+C is for the caller.
+                )
+            )
+        _guard(folder)
+    except BaseException:
+        folder.remove()
+        raise
+
+
+def _initialize(folder: Folder, programs: Programs) -> None:
+    options = f"--username={ADMIN}", "--auth=trust", "--no-locale", "--encoding=UTF8", "--no-sync"
+    command = [str(programs.folder / "initdb"), "-D", str(folder.data), *options]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, cwd="/", env={}, **account())
+        cause = done.returncode and (done.stderr.strip() or f"initdb gave {done.returncode}")
+    except OSError as error:
+        cause = str(error)
+    if cause:
+        advice = ". It runs as `nobody`, who must be able to reach its programs and TMPDIR"
+        raise DataError(f"PostgreSQL could not be set up: {cause}{advice * bool(account())}")
+
+
+def _guard(folder: Folder) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        try:
+            session = connect(folder, "template1", ADMIN)
+            break
+        except UnreachableError as error:
+            log = folder.log.read_text(errors="replace")
+            if not folder.has_keeper() or keeper.ENDED in log or time.monotonic() > deadline:
+                raise DataError(f"PostgreSQL did not start: {log[-1000:] or error}") from None
+            time.sleep(10 * POLL_SECONDS)
+    with session:
+        session.execute(script("guard.sql"))
+        if session.execute("SELECT now()").fetchall() != [(NOW,)]:
+            raise DataError(
+                f"libfaketime did not stop PostgreSQL's clock. {folder.log.read_text()}"
+            )

@@ -1,0 +1,175 @@
+"""The databases that the cluster holds for one origin. Each is loaded when it is first needed.
+
+No two origins share a database, so no catalogue that a query can reach names another's tables.
+"""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from pathlib import Path
+
+import psycopg
+
+from sql_env.errors import DataError
+from sql_env.server.engines.postgres import mirror, stage
+from sql_env.server.engines.postgres.cluster import (
+    ADMIN,
+    AGENT,
+    Session,
+    UnreachableError,
+    connect,
+    script,
+)
+from sql_env.server.engines.postgres.folder import Folder
+from sql_env.server.engines.postgres.locks import locked, try_lock
+from sql_env.server.engines.postgres.origin import Origin
+from sql_env.server.engines.postgres.relations import Relation, read_relations, read_schemas
+from sql_env.server.engines.quoting import quote, quote_all
+
+MOST_COPIES = 512
+"""Each takes at least 8 MB of disk. Past this many, those used longest ago are dropped."""
+
+# ANALYZE reads this many rows. Of a longer table it takes a random sample, which could give
+# another plan, and so another order of rows, each time that the table is loaded.
+_ANALYZED_ROWS = 30_000
+
+
+class Use(Enum):
+    """What a copy is for. A copy that is written to has one user at a time."""
+
+    READ = "read"
+    """The real rows, for queries."""
+    WRITE = "write"
+    """The real rows, for writes."""
+    MIRROR = "mirror"
+    """Views that show a variant's rows, for queries."""
+    BLANK = "blank"
+    """Empty tables, in which a variant's rows meet their constraints, and writes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """One database of the cluster. Its name is also that of its owner."""
+
+    origin: Origin
+    use: Use
+    name: str
+
+    def is_built(self, folder: Folder) -> bool:
+        """Asking counts as a use."""
+        try:
+            os.utime(self._mark(folder))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def build(self, folder: Folder) -> None:
+        """Of those who want the same copy, one loads it. Raises DataError if the origin is bad."""
+        with locked(folder.copies / f"{self.name}.building"):
+            if self.is_built(folder):
+                return
+            with connect(folder, "postgres", ADMIN) as admin:
+                _make_room(folder, admin)
+                _drop(admin, self.name)  # An earlier try may have been killed.
+                _create(admin, self.name)
+                try:
+                    self._fill(folder)
+                except DataError:
+                    _drop(admin, self.name)
+                    raise
+            self._mark(folder).touch()
+
+    def _mark(self, folder: Folder) -> Path:
+        return folder.copies / f"{self.name}.built"
+
+    def _fill(self, folder: Folder) -> None:
+        """No code of the dump's runs as the superuser, who only edits the catalogue."""
+        name, with_rows = quote(self.name), self.use in (Use.READ, Use.WRITE)
+        with connect(folder, self.name, ADMIN) as admin:
+            seal = partial(admin.execute, script("seal.sql"))
+            admin.execute(f"ALTER SCHEMA public OWNER TO {name}")
+            with connect(folder, self.name, self.name) as owner:
+                self.origin.load(owner, seal, with_rows=with_rows)
+            self.origin.check_unchanged()
+            seal()
+            admin.execute(f"ALTER ROLE {name} IN DATABASE {name} RESET ALL")
+            admin.execute(f"ALTER ROLE {name} RESET ALL")
+            schemas = quote_all(read_schemas(admin)) or "pg_catalog"
+            admin.execute(f"ALTER DATABASE {name} SET search_path = {schemas}")
+            with connect(folder, self.name, self.name) as owner:
+                relations = read_relations(owner)
+                self._check_names(relations)
+                owner.execute(f"GRANT USAGE ON SCHEMA {schemas} TO {AGENT}")
+                if with_rows:
+                    _settle(owner, relations)
+                self._equip(owner, admin, relations)
+
+    def _check_names(self, relations: list[Relation]) -> None:
+        if not relations:
+            raise DataError(f"{self.origin.name} makes no table")
+        [(name, count)] = Counter(each.name.lower() for each in relations).most_common(1)
+        if count > 1:
+            same = (f"{r.schema}.{r.name}" for r in relations if r.name.lower() == name)
+            raise DataError(
+                f"{self.origin.name}: {' and '.join(same)} have the same name, which a prompt "
+                "could not tell apart. Rename one, or dump one schema with --schema"
+            )
+
+    def _equip(self, owner: Session, admin: Session, relations: list[Relation]) -> None:
+        if self.use is Use.MIRROR:
+            mirror.install(owner, admin, relations)
+        if self.use in (Use.WRITE, Use.BLANK):
+            stage.install(owner, admin, relations, is_blank=self.use is Use.BLANK)
+        else:
+            only_read = "SET default_transaction_read_only = on"
+            admin.execute(f"ALTER ROLE {AGENT} IN DATABASE {quote(self.name)} {only_read}")
+        # A grant by column leaves out `xmin` and `tableoid`, which differ from load to load.
+        grants = (f"GRANT SELECT ({r.field_names}) ON {r.full_name} TO {AGENT}" for r in relations)
+        owner.execute(";".join(grants).encode())
+
+
+def _create(admin: Session, database: str) -> None:
+    name = quote(database)
+    admin.execute(f"CREATE ROLE {name} LOGIN BYPASSRLS IN ROLE loaders")
+    admin.execute(f"CREATE DATABASE {name} STRATEGY wal_log")
+    admin.execute(f"REVOKE TEMPORARY ON DATABASE {name} FROM PUBLIC")
+    admin.execute(f"GRANT ALL ON DATABASE {name} TO {name}")
+
+
+def _drop(admin: Session, database: str) -> None:
+    try:
+        admin.execute(f"DROP DATABASE IF EXISTS {quote(database)} WITH (FORCE)")
+    except psycopg.errors.ObjectInUse as error:
+        raise UnreachableError(str(error)) from None
+    admin.execute(f"DROP ROLE IF EXISTS {quote(database)}")
+
+
+def _make_room(folder: Folder, admin: Session) -> None:
+    marks = []
+    for mark in folder.copies.glob("*.built"):
+        with suppress(FileNotFoundError):
+            marks.append((mark.stat().st_mtime_ns, mark))
+    if (surplus := len(marks) + 1 - MOST_COPIES) <= 0:
+        return
+    in_use = {name for (name,) in admin.execute("SELECT datname FROM pg_stat_activity")}
+    for mark in [mark for _, mark in sorted(marks) if mark.stem not in in_use][:surplus]:
+        with try_lock(mark.with_suffix(".building")) as is_held:
+            if is_held:
+                mark.unlink(missing_ok=True)
+                _drop(admin, mark.stem)
+
+
+def _settle(owner: Session, relations: list[Relation]) -> None:
+    """Give the planner the same knowledge of the rows at every load."""
+    if stored := [relation.full_name for relation in relations if relation.kind != "v"]:
+        owner.execute(f"VACUUM (FREEZE) {', '.join(stored)}".encode())
+    small = owner.execute(
+        "SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'm')"
+        " AND pg_get_userbyid(relowner) = current_user AND reltuples BETWEEN 1 AND %s",
+        [_ANALYZED_ROWS],
+    ).fetchall()
+    if small:
+        owner.execute(f"ANALYZE {', '.join(name for (name,) in small)}".encode())

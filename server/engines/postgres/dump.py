@@ -1,0 +1,162 @@
+"""Loading a plain SQL dump, as an owner who can reach no file, program or other database.
+
+That role's rights are the guard. The patterns here only pass over what a dump says about the
+server that it came from.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psycopg
+from psycopg.pq import TransactionStatus
+
+from sql_env.errors import DataError
+from sql_env.server.blocking import stop_if_abandoned
+from sql_env.server.encoding import read_dump
+from sql_env.server.engines.postgres.cluster import Session
+from sql_env.server.engines.postgres.statements import Lines, Statement, read_statements
+from sql_env.server.engines.render import clip
+from sql_env.server.engines.schema import Table
+from sql_env.server.engines.version import file_version
+
+_OF_ANOTHER_SERVER = re.compile(
+    r"""(grant|revoke|reassign|security\ label|alter\ default\ privileges|vacuum|analy[sz]e)\b
+    | (create|alter|drop|comment\ on)
+        \ (role|user|group|database|tablespace|policy|publication|subscription)\b
+    | comment\ on\ (extension|schema)\b
+    | alter\ .*\ owner\ to\ \S+$
+    | (re)?set\ (?!(session\ |local\ )?(search_path|schema|datestyle|intervalstyle|time\ ?zone
+        |standard_conforming_strings|check_function_bodies|session_replication_role|xmloption
+        |constraints)\b)
+    | \\(restrict|unrestrict|echo|encoding|timing|set\ on_error_stop)\b""",
+    re.VERBOSE,
+)
+_ALL_TRIGGERS = re.compile(r"alter table .* (disable|enable) trigger all")
+_AUTHORIZATION = re.compile(r"""\s+AUTHORIZATION\s+("[^"]*"|\w+)""", re.IGNORECASE)
+_OF_ROWS = ("copy", "insert", "update", "delete", "merge", "refresh")
+_NO_RIGHT = (
+    "A dump may not touch files, run programs or make random ids. "
+    "Load it into your own server, and import that with `sql-env data import --engine postgres`"
+)
+_NOT_THERE = ("42P01", "42704", "42883", "3F000")
+_BLOCK_CHARS = 100_000
+
+
+class Dump:
+    """An `Origin` that is a file of SQL: pg_dump's plain format, or a script that was typed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._version = path, file_version(path)
+        self.name, self.size = path.name, path.stat().st_size
+
+    def fingerprint(self) -> str:
+        with self._path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self.check_unchanged()
+        return digest
+
+    def check_unchanged(self) -> None:
+        if file_version(self._path) != self._version:
+            raise DataError(f"the database {self.name} has changed while it was in use")
+
+    def completed(self, table: Table) -> Table:
+        return table
+
+    def translate(self, sql: str) -> str:
+        return sql
+
+    def load(self, owner: Session, seal: Callable[[], object], *, with_rows: bool) -> None:
+        lines = enumerate(read_dump(self._path), 1)
+        owner.execute("SELECT setseed(0)")  # Rows that random() makes are then always the same.
+        for statement in self._own_statements(lines):
+            stop_if_abandoned()
+            has_rows = statement.verb == "copy" and " from stdin" in statement.code
+            rows = self._copied(statement, lines) if has_rows else None
+            if with_rows:
+                self._run(owner, statement, rows)
+            elif statement.verb not in _OF_ROWS:
+                with suppress(DataError):  # It has run with the rows, and may need them.
+                    self._run(owner, statement, None)
+            for _ in rows or ():
+                pass
+            if statement.code.startswith("create extension"):
+                seal()
+        if owner.info.transaction_status != TransactionStatus.IDLE:
+            raise DataError(f"{self._path} ends inside a transaction, so it may be cut short")
+
+    def _own_statements(self, lines: Lines) -> Iterator[Statement]:
+        """Those that make the database. Raises DataError for what only psql could do."""
+        databases, restricted = set(), None
+        for statement in read_statements(lines):
+            verb = statement.verb
+            if statement.is_cut:
+                raise self._error(statement, "a quote or comment is never closed")
+            if verb in ("\\restrict", "\\unrestrict"):
+                restricted = statement if verb == "\\restrict" else None
+            elif verb in ("\\c", "\\connect"):
+                databases.add(statement.text.split()[-1].strip('";'))
+                if len(databases - {"postgres", "template1"}) > 1:
+                    raise self._error(statement, "this is a second database. Dump one at a time")
+            elif not _OF_ANOTHER_SERVER.match(statement.code):
+                if verb.startswith("\\"):
+                    raise self._error(statement, f"{verb} is a command of psql. {_NO_RIGHT}")
+                yield statement
+        if restricted:
+            raise self._error(restricted, "the dump that starts here is cut short")
+
+    def _copied(self, copy: Statement, lines: Lines) -> Iterator[str]:
+        block, size = [], 0
+        for _, line in lines:
+            if line.rstrip("\r\n") == "\\.":
+                yield "".join(block)
+                return
+            block.append(line)
+            if (size := size + len(line)) > _BLOCK_CHARS:
+                stop_if_abandoned()
+                yield "".join(block)
+                block, size = [], 0
+        raise self._error(copy, "the rows of this COPY are cut short")
+
+    def _run(self, owner: Session, statement: Statement, rows: Iterator[str] | None) -> None:
+        try:
+            if rows is None:
+                owner.execute(_as_ours(statement).encode())
+                return
+            with owner.cursor().copy(statement.text.encode()) as copy:
+                for block in rows:
+                    copy.write(block)
+        except psycopg.Error as error:
+            if owner.broken:
+                raise
+            # pg_dump --clean starts by dropping what a new database does not have.
+            is_clean_up = statement.verb == "drop" or " drop " in statement.code
+            if not (is_clean_up and error.sqlstate in _NOT_THERE):
+                raise self._error(statement, _cause(error)) from None
+
+    def _error(self, statement: Statement, cause: str) -> DataError:
+        return DataError(f"{self._path}, line {statement.line}: {cause}")
+
+
+def _as_ours(statement: Statement) -> str:
+    """The same for a role that is no superuser, in a database that has a `public` schema."""
+    if triggers := _ALL_TRIGGERS.fullmatch(statement.code):
+        return (
+            f"SET session_replication_role = {'replica' if triggers[1] == 'disable' else 'origin'}"
+        )
+    if statement.code.startswith("create schema"):
+        text = _AUTHORIZATION.sub("", statement.text).strip()
+        is_public = text.lower().split()[2:] in (["public"], ['"public"'])
+        return "CREATE SCHEMA IF NOT EXISTS public" if is_public else text
+    return statement.text
+
+
+def _cause(error: psycopg.Error) -> str:
+    found = error.diag
+    parts = (found.message_primary or str(error), found.message_detail, found.context)
+    cause = ". ".join(clip(" ".join(part.split()), 300).rstrip(".") for part in parts if part)
+    if error.sqlstate == "53200":
+        return f"{cause}. To admit it, raise SQL_ENV_QUERY_MEMORY_BYTES"
+    return f"{cause}. {_NO_RIGHT}" if error.sqlstate == "42501" else cause

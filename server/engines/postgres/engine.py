@@ -1,0 +1,73 @@
+"""PostgreSQL as an engine. Nothing is imported or started until one of its databases is opened."""
+
+import re
+from pathlib import Path
+
+from sql_env.errors import DataError
+from sql_env.server.engines.contract import Database, Engine, Source, Version
+from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.postgres.programs import find_clock_library, find_programs
+from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.sqlite.connection import HEADER
+from sql_env.server.engines.version import file_version, first_bytes
+
+_NOT_PLAIN = {
+    b"PGDMP": "it is in pg_dump's custom format. `pg_restore --file NEW.sql` makes it plain",
+    b"toc.dat": "it is in pg_dump's tar format. `pg_restore --file NEW.sql` makes it plain",
+    b"\x1f\x8b": "it is compressed with gzip. Unpack it first",
+    b"version https://git-lfs": "it is a Git LFS pointer, which `git lfs pull` replaces",
+}
+# No table or column can be called these without quotes.
+_RESERVED = """all analyse analyze and any array as asc asymmetric authorization binary both case
+cast check collate collation column concurrently constraint create cross current_catalog
+current_date current_role current_schema current_time current_timestamp current_user default
+deferrable desc distinct do else end except false fetch for foreign freeze from full grant group
+having ilike in initially inner intersect into is isnull join lateral leading left like limit
+localtime localtimestamp natural not notnull null offset on only or order outer overlaps placing
+primary references returning right select session_user similar some symmetric system_user table
+tablesample then to trailing true union unique user using variadic verbose when where window with"""
+_RESERVED_WORDS = frozenset(_RESERVED.split())
+_PLAIN_NAME = re.compile(r"[^\W\dA-Z][^\WA-Z]*")
+
+
+class PostgreSQL(Engine):
+    """Opens plain SQL dumps, and SQLite databases, which it converts."""
+
+    name = "PostgreSQL"
+    dialect = "postgres"
+    suffixes = (".sql", ".sqlite", ".db")
+
+    has_bare_columns = False
+    nulls_sort_first = False
+    has_case_blind_columns = False
+    has_double_quoted_strings = False
+
+    @property
+    def version(self) -> str:
+        programs = find_programs()
+        find_clock_library(programs)
+        return programs.version
+
+    def check_file(self, path: Path) -> None:
+        start = first_bytes(path)
+        causes = (cause for magic, cause in _NOT_PLAIN.items() if start.startswith(magic))
+        if cause := next(causes, "") if start else "the file is empty":
+            raise DataError(f"{path} is not a plain SQL dump: {cause}")
+
+    def file_version(self, path: Path) -> Version:
+        return file_version(path)
+
+    def open(self, source: Source, limits: Limits | None = None) -> Database:
+        find_programs()  # It says what to install, which a failed import would not.
+        from sql_env.server.engines.postgres.conversion import Conversion
+        from sql_env.server.engines.postgres.database import PostgresDatabase
+        from sql_env.server.engines.postgres.dump import Dump
+        from sql_env.server.engines.postgres.loaded import Loaded
+
+        limits = limits or Limits()
+        if isinstance(source, Path) and not first_bytes(source).startswith(HEADER):
+            return PostgresDatabase(self, source, Loaded(Dump(source), limits))
+        return PostgresDatabase(self, source, Loaded(Conversion(source, self, limits), limits))
+
+    def name_text(self, name: str) -> str:
+        return name if _PLAIN_NAME.fullmatch(name) and name not in _RESERVED_WORDS else quote(name)

@@ -1,0 +1,60 @@
+"""A copy in which each table is a view of rows that the session has just been given.
+
+A variant's rows travel with each query, as settings that end with its transaction. So nothing is
+written or locked, no other session can see them, and one plan serves all of a task's variants.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+import psycopg
+
+from sql_env.server.engines.postgres.cluster import Session
+from sql_env.server.engines.postgres.relations import OURS, Relation
+from sql_env.server.engines.quoting import quote, sql_literal
+
+# The agent may not use this schema, so only the views can call these. Unlike unnest(), this one
+# does not let the planner look at the rows.
+_FUNCTIONS = f"""
+CREATE SCHEMA {OURS};
+CREATE FUNCTION {OURS}.setting(text) RETURNS text
+    LANGUAGE internal STABLE STRICT AS 'show_config_by_name';
+CREATE FUNCTION {OURS}.rows(anyarray) RETURNS SETOF anyelement
+    LANGUAGE internal IMMUTABLE STRICT ROWS 20 AS 'array_unnest';
+"""
+# GROUP BY a primary key lets a query show the table's other columns, so the view gets the key.
+_MOVE_KEY = """
+UPDATE pg_constraint SET conrelid = %(view)s::regclass, conkey = ARRAY(
+    SELECT v.attnum FROM pg_attribute t JOIN pg_attribute v USING (attname)
+    WHERE t.attrelid = conrelid AND t.attnum = ANY (conkey) AND v.attrelid = %(view)s::regclass
+) WHERE conrelid = %(table)s::regclass AND contype = 'p'
+"""
+
+
+def giving(table: str, rows: str) -> bytes:
+    """The command that gives a table, named in lower case, an array of rows."""
+    return f"SET {_setting(table)} = {sql_literal(rows)}".encode()
+
+
+@lru_cache(20_000)
+def _setting(table: str) -> str:
+    return f"sql_env.t{hashlib.sha256(table.encode()).hexdigest()[:12]}"
+
+
+def install(owner: Session, admin: Session, relations: Sequence[Relation]) -> None:
+    admin.execute(_FUNCTIONS)
+    admin.execute(f"GRANT USAGE ON SCHEMA {OURS} TO {quote(owner.info.user)}")
+    for number, stored in enumerate(r for r in relations if r.kind != "v"):
+        hidden = quote(f"sql-env {number}")
+        table = f"{quote(stored.schema)}.{hidden}"
+        rows = f"{OURS}.rows({OURS}.setting('{_setting(stored.name.lower())}')::{table}[])"
+        query = f"SELECT * FROM {rows if stored.is_table else table}"
+        owner.execute(f"ALTER TABLE {stored.full_name} RENAME TO {hidden}".encode())
+        owner.execute(f"CREATE VIEW {stored.full_name} AS {query}".encode())
+        admin.execute(_MOVE_KEY, {"view": stored.full_name, "table": table})
+    # The dump's own views still read the empty tables. A materialized one is now computed.
+    for view in (relation for relation in relations if not relation.is_table):
+        with suppress(psycopg.ProgrammingError):  # It shows whole rows, whose type is now another.
+            owner.execute(f"CREATE OR REPLACE VIEW {view.full_name} AS {view.view_sql}".encode())

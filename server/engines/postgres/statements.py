@@ -1,0 +1,127 @@
+"""Cutting a script into statements as psql does, without holding it all in memory."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Lines = Iterator[tuple[int, str]]
+"""Numbered lines. A reader may take some between two statements, as the rows of a COPY."""
+
+_OPENER = re.compile(r"""--|/\*|[;'"\\]|(?<![\w$])(?:[eE]'|\$(?:[^\W\d]\w*)?\$)""")
+_ESCAPED_STRING = re.compile(r"(?:[^'\\]|\\.|'')*+'", re.DOTALL)
+_COMMENT_MARK = re.compile(r"/\*|\*/")
+_LINE_END = re.compile(r"[\r\n]|\Z")
+_BLOCK_WORD = re.compile(r"\b(?:begin\s+atomic|case|end)\b", re.IGNORECASE)
+_PLAIN_START = re.compile(r"[ \t\r\n]*(?=[(A-Za-z])")
+_VERB = re.compile(r"\(|\\?[\w$]*")
+
+
+class Statement(NamedTuple):
+    """One statement, or one of psql's backslash commands. It starts at its first word."""
+
+    line: int
+    text: str
+    code: str
+    """The text in lower case, without its comments, and with `_` for all that is quoted."""
+    is_cut: bool = False
+    """The script ended inside a quote or a comment."""
+
+    @property
+    def verb(self) -> str:
+        return verb_of(self.text)
+
+
+def verb_of(text: str) -> str:
+    found = _VERB.match(text)
+    return found[0].lower() if found else ""
+
+
+def statements_in(script: str) -> Iterator[Statement]:
+    return read_statements(enumerate([script], 1))
+
+
+def from_first_word(sql: str) -> str:
+    """The same SQL, less the comments before it. So the server sees the first word that we do."""
+    if plain := _PLAIN_START.match(sql):
+        return sql[plain.end() :]
+    return ";".join(statement.text + "\n" for statement in statements_in(sql))
+
+
+def read_statements(lines: Lines) -> Iterator[Statement]:
+    draft, opener, comments = _Draft(), "", 0
+    for number, line in lines:
+        at = 0
+        while at < len(line):
+            start = at
+            if comments:
+                mark = _COMMENT_MARK.search(line, at)
+                comments += (1 if mark[0] == "/*" else -1) if mark else 0
+                at = mark.end() if mark else len(line)
+                draft.add(number, line[start:at], " ")
+            elif opener:
+                end = _end_of_quote(opener, line, at)
+                at, opener = (len(line), opener) if end is None else (end, "")
+                draft.add(number, line[start:at], "")
+            elif (found := _OPENER.search(line, at)) is None:
+                draft.add(number, line[at:], line[at:])
+                break
+            else:
+                token, at = found[0], found.end()
+                draft.add(number, line[start : found.start()], line[start : found.start()])
+                if token in ("--", "\\"):
+                    at = next(_LINE_END.finditer(line, at)).start()
+                    rest = line[found.start() : at]
+                    if token == "\\":
+                        yield Statement(number, rest, rest.lower())
+                    else:
+                        draft.add(number, rest, " ")
+                elif token == "/*":
+                    comments = 1
+                    draft.add(number, token, " ")
+                elif token != ";":
+                    opener = token
+                    draft.add(number, token, "_")
+                elif draft.is_open():
+                    draft.add(number, token, token)
+                else:
+                    yield from draft.finished()
+                    draft = _Draft()
+    yield from draft.finished(is_cut=bool(opener or comments))
+
+
+def _end_of_quote(opener: str, line: str, at: int) -> int | None:
+    if opener in ("e'", "E'"):
+        rest = _ESCAPED_STRING.match(line, at)
+        return rest and rest.end()
+    end = line.find(opener, at)  # A doubled quote reads as one that ends and another that starts.
+    return end + len(opener) if end >= 0 else None
+
+
+class _Draft:
+    """A statement that is being read."""
+
+    def __init__(self) -> None:
+        self._line = self._parentheses = self._blocks = 0
+        self._text: list[str] = []
+        self._code: list[str] = []
+
+    def add(self, line: int, text: str, code: str) -> None:
+        if not self._text:
+            if not code.strip():
+                return
+            self._line, text, code = line, text.lstrip(), code.lstrip()
+        self._text.append(text)
+        self._code.append(code)
+        self._parentheses += code.count("(") - code.count(")")
+        for word in map(str.lower, _BLOCK_WORD.findall(code)):
+            if self._blocks or word.startswith("begin"):
+                self._blocks += -1 if word == "end" else 1
+
+    def is_open(self) -> bool:
+        """A rule's actions and a function's BEGIN ATOMIC body hold semicolons of their own."""
+        return self._parentheses > 0 or self._blocks > 0
+
+    def finished(self, *, is_cut: bool = False) -> Iterator[Statement]:
+        if self._text:
+            code = " ".join("".join(self._code).lower().split())
+            yield Statement(self._line, "".join(self._text), code, is_cut)

@@ -1,0 +1,95 @@
+"""Looking over a PostgreSQL database: its tables, what a query reads, and a sample of rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import psycopg
+
+from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.postgres.cluster import Session
+from sql_env.server.engines.postgres.relations import Field, Relation
+from sql_env.server.engines.postgres.statements import statements_in
+from sql_env.server.engines.quoting import quote, sql_literal
+from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.schema import Column, ColumnRef, Table, reflect_table
+
+ANY_SIZE = Limits(max_value_bytes=2**40, max_result_bytes=2**40)
+"""For a sample, which bounds its own size."""
+
+_BYTEA = 17
+_SHORT_TYPES = frozenset({16, 20, 21, 23, 700, 701, 1082, 1114, 1184, 1700})
+_MOST_LABELS = 50
+_COLUMNS_READ = """
+WITH RECURSIVE used (relation, number) AS (
+    SELECT 'pg_temp.probe'::regclass::oid, 0
+    UNION SELECT refobjid, refobjsubid FROM used
+    JOIN pg_rewrite r ON ev_class = relation
+    JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid
+        AND refclassid = 'pg_class'::regclass
+)
+SELECT relname, coalesce(attname, '') FROM used
+JOIN pg_class c ON c.oid = relation AND relkind IN ('r', 'p')
+LEFT JOIN pg_attribute ON attrelid = relation AND attnum = number
+ORDER BY relname, number
+"""
+
+
+def reflect(owner: Session, relations: Sequence[Relation]) -> list[Table]:
+    import sqlalchemy as sa
+
+    engine = sa.create_engine("postgresql+psycopg://", creator=lambda: owner, poolclass=sa.NullPool)
+    try:
+        with engine.connect() as connection:
+            inspector = sa.inspect(connection)
+            # Each is on the search path, as are the tables that it refers to.
+            return [_described(reflect_table(inspector, each.name), each) for each in relations]
+    except sa.exc.DBAPIError as error:
+        raise error.orig or error from None
+
+
+def _described(table: Table, relation: Relation) -> Table:
+    columns = tuple(map(_described_column, table.columns, relation.fields))
+    return replace(table, columns=columns, view_sql=relation.view_sql, description=relation.comment)
+
+
+def _described_column(column: Column, field: Field) -> Column:
+    """Its type is spelt as psql spells it. An enum's name alone would not say what it holds."""
+    labels = [
+        *map(sql_literal, field.labels[:_MOST_LABELS]),
+        *["..."] * (len(field.labels) > _MOST_LABELS),
+    ]
+    notes = [" ".join((column.description or "").split()), labels and f"one of {', '.join(labels)}"]
+    return replace(column, type=field.type, description="; ".join(filter(None, notes)) or None)
+
+
+def columns_read(owner: Session, sql: str) -> list[ColumnRef]:
+    """The server notes what a view reads. The query is parsed, and never run."""
+    query = "".join(statement.text for statement in statements_in(sql))
+    try:
+        # Asking for a binary result selects the protocol that takes only one statement.
+        view = f"CREATE TEMP VIEW probe AS SELECT FROM ({query}\n) AS query"
+        owner.execute(view.encode(), binary=True)
+    except (psycopg.ProgrammingError, psycopg.DataError, psycopg.NotSupportedError) as error:
+        raise QueryError("sql", str(error)) from None
+    return [(table.lower(), column.lower()) for table, column in owner.execute(_COLUMNS_READ)]
+
+
+def sampling(table: Relation, row_count: int, count: int, value_chars: int) -> str:
+    """A query for the first rows, and for others by golden-ratio steps, which match no cycle."""
+    cells = ", ".join(_cut(field, value_chars) for field in table.fields if not field.is_generated)
+    if row_count <= count:
+        return f"SELECT {cells} FROM {table.full_name} LIMIT {count}"
+    first, place = count // 2, quote("sql-env place")
+    share = 10**9 * (count - first) // (row_count - first)
+    return (
+        f"SELECT {cells} FROM (SELECT {table.field_names}, row_number() OVER () AS {place}"
+        f" FROM {table.full_name}) AS numbered"
+        f" WHERE {place} <= {first} OR {place} * 618033989 % {10**9} < {share} LIMIT {count}"
+    )
+
+
+def _cut(field: Field, chars: int) -> str:
+    name = quote(field.name)
+    if field.type_id in _SHORT_TYPES:
+        return name
+    return f"substr({name}{'' if field.type_id == _BYTEA else '::text'}, 1, {chars})"
