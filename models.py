@@ -22,12 +22,14 @@ from typing_extensions import TypedDict
 
 from sql_env.vocabulary import (
     DEFAULT_SCHEMA_CHARS,
+    ENGINE_NAMES,
     MAX_DECIMALS,
     MAX_EXAMPLE_VALUES,
     MIN_SCHEMA_CHARS,
     ActionType,
     BuiltInStyle,
     Difficulty,
+    EngineName,
     ErrorKind,
     Miss,
     Mode,
@@ -112,6 +114,7 @@ class ResetOptions(BaseModel):
     db_id: Name | None = Field(None, description="Draw a task on this database")
     seed: Natural | None = Field(None, description="The same seed draws the same task")
     episode_id: Name | None = Field(None, description="Names the episode. Random by default")
+    engine: EngineName | None = Field(None, description="Where SQL runs. By default the task's own")
     mode: Mode | None = Field(None, description="Practice grades every query; an exam, the answer")
     reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
     verifier: Rule = Field("robust", description="The rule by which a query is correct")
@@ -199,6 +202,11 @@ class SQLObservation(_ComparedAsLists, Observation):
     task_id: str = ""
     difficulty: str = ""
     kind: TaskKind = "question"
+    engine: EngineName = Field(
+        default=ENGINE_NAMES[0],
+        exclude_if=ENGINE_NAMES[0].__eq__,
+        description="Where the SQL runs. It is sent only if it is not the default",
+    )
     task_description: str = Field(default="", description="The question that is being asked")
     faulty_query: str | None = Field(default=None, description="What is to be repaired")
     faulty_result: str | None = Field(default=None, description="What that gives, as text")

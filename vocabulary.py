@@ -10,6 +10,7 @@ TASK_KINDS: tuple[TaskKind, ...] = get_args(TaskKind)
 
 EngineName = Literal["sqlite", "postgres"]
 """The database system on which an episode's SQL runs."""
+ENGINE_NAMES: tuple[EngineName, ...] = get_args(EngineName)
 
 Mode = Literal["practice", "exam"]
 """In practice every query is graded. In an exam only the answer is."""

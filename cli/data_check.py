@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sql_env.cli.options import DataOption, JsonOption
+from sql_env.cli.options import DataOption, EngineOption, JsonOption
 from sql_env.cli.terminal import progress_bar
 
 
@@ -20,6 +20,7 @@ def data_check(
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with status 1 if any task has a fault.")
     ] = False,
+    engine: EngineOption = None,
 ) -> None:
     """Find gold queries that fail, return nothing or are ambiguous."""
     from sql_env.server.episode.resources import load_resources, settings_for
@@ -34,7 +35,7 @@ def data_check(
     faulty = {}
     with progress_bar("Checking", len(tasks)) as bar:
         for task in tasks:
-            if findings := kind_of(resources.prepared, task).audit():
+            if findings := kind_of(resources.prepared, resources.on_engine(task, engine)).audit():
                 faulty[task.id] = findings
             bar.advance()
     faults = [dict.fromkeys(finding.fault for finding in found) for found in faulty.values()]

@@ -1,6 +1,6 @@
 """`sql-env data export`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +42,7 @@ def data_export(
     criteria = Criteria(
         split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
     )
-    selection = Selection(resources, criteria)
+    selection = Selection(resources, replace(criteria, engine=flags.engine))
     with (
         selecting.reported(selection, out) as tasks,
         new_file(out, force=force, suffix=".parquet", sources=selection.sources) as draft,

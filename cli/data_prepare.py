@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sql_env.cli.options import DataOption
+from sql_env.cli.options import DataOption, EngineOption
 from sql_env.cli.terminal import progress_bar
 
 _NEARLY_FULL = 0.6
@@ -25,6 +25,7 @@ def data_prepare(
         int | None,
         typer.Option(min=1, metavar="N", help="How many processes work. Default: one a core."),
     ] = None,
+    engine: EngineOption = None,
 ) -> None:
     """Make tasks' hidden variants ahead of time, so that each one's first episode is fast.
 
@@ -43,7 +44,8 @@ def data_prepare(
     store = writable_store(resources.prepared)
 
     with progress_bar("Preparing", len(tasks)) as bar:
-        tally = fill_store(resources.prepared, tasks, jobs, bar.advance)
+        engine = engine or resources.settings.engine
+        tally = fill_store(resources.prepared, tasks, jobs, bar.advance, engine)
 
     size, seconds = store.size(), time.monotonic() - started
     typer.echo(

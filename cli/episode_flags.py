@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from sql_env.cli.options import EngineOption
 from sql_env.vocabulary import (
     DEFAULT_SCHEMA_CHARS,
     MAX_DECIMALS,
@@ -71,6 +72,7 @@ class EpisodeFlags:
     step_penalty: Annotated[
         float, _number(0, 1, "Take this off for each step before the last.", "X")
     ] = 0.0
+    engine: EngineOption = None
 
     @property
     def styles(self) -> list[Path] | None:

@@ -151,7 +151,7 @@ def evaluate(
         policy=agent.info(),
         options=shared,
         style_digest=style_digest(target, shared.style),
-        engines=engine_versions(target),
+        engines=engine_versions(target, shared.engine),
     )
     players = (
         open_ray_players(ray, target, agent, shared, concurrency)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sql_env.cli.options import DataOption, JsonOption
+from sql_env.cli.options import DataOption, EngineOption, JsonOption
 from sql_env.cli.terminal import console, progress_bar
 from sql_env.vocabulary import DIFFICULTIES, RULES
 
@@ -28,6 +28,7 @@ def grade(
     field: Annotated[
         str | None, typer.Option(metavar="NAME", help="The field of a record that is its answer.")
     ] = None,
+    engine: EngineOption = None,
 ) -> None:
     """Grade a file of answers under the robust, spider and bird rules."""
     from sql_env.datatools import explanation
@@ -39,7 +40,7 @@ def grade(
     catalogue, prepared = resources.catalogue, resources.prepared
     answers = read_answers(predictions, catalogue.split(split), field)
     if explain is not None:
-        task = catalogue.at(split, explain)
+        task = resources.on_engine(catalogue.at(split, explain), engine)
         turns = enumerate(zip(task.turns(), answers[task.index], strict=True))
         text = "\n\n".join(
             explanation.findings_text(task, sql, explanation.explain(prepared, turn, sql), number)
@@ -51,7 +52,7 @@ def grade(
     tally, tasks = Tally(), catalogue.select(split)
     with progress_bar("Grading", len(tasks)) as bar:
         for task in tasks:
-            tally.add(prepared, task, answers[task.index])
+            tally.add(prepared, resources.on_engine(task, engine), answers[task.index])
             bar.advance()
     skipped = len(answers) - tally.tasks.graded["all"]
     if as_json:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sql_env.vocabulary import Difficulty
+from sql_env.vocabulary import Difficulty, EngineName
 
 if TYPE_CHECKING:
     from sql_env.agents.connect import Target
@@ -31,6 +31,10 @@ DataOption = Annotated[
 ]
 """Declare as `data: DataOption = None`, and pass on as `load_catalogue(data or ())`."""
 
+EngineOption = Annotated[
+    EngineName | None,
+    typer.Option(help="Where SQL runs. Default: SQL_ENV_ENGINE, or else each task's own."),
+]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -7,7 +7,6 @@ from typing import TypeVar
 from sql_env.server import verifier
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database, ScratchDatabase, TableRows
-from sql_env.server.engines.quoting import quote, quote_all
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.grading.expected import is_blank
 from sql_env.server.grading.gold import Gold
@@ -85,7 +84,7 @@ def shrink_write(
 
 def _rows(variant: Database, facts: Facts, tables: Collection[str]) -> dict[str, list[Row]]:
     return {
-        name: variant.run_trusted(f"SELECT {quote_all(table.columns)} FROM {quote(name)}").rows
+        name: variant.run_trusted(table.all_rows_sql).rows
         for name, table in facts.tables.items()
         if name in tables
     }

@@ -41,6 +41,7 @@ class Demonstrator:
         styles: Paths | None = None,
     ) -> None:
         resources = load_resources(settings_for(data, styles))
+        self._resources = resources
         self.catalogue, self._prepared = resources.catalogue, resources.prepared
         self._environment = SQLEnvironment(
             system_prompt, data=data, styles=styles, return_tensors=None
@@ -49,6 +50,7 @@ class Demonstrator:
 
     def play(self, task: Task) -> Demo | None:
         """The task's demonstration, unless a draw would leave it out or it misses full marks."""
+        task = self._resources.on_engine(task, self._options.engine)
         if not kind_of(self._prepared, task).is_fair():
             return None
         options = self._options.model_dump(exclude_unset=True, exclude={"mode"})

@@ -175,7 +175,7 @@ def _contents(
     database: Database, facts: Facts, tables: Sequence[str], used: set[str] | None
 ) -> Iterator[tuple[str, Result]]:
     for name in tables:
-        whole = database.run_trusted(f"SELECT * FROM {quote(name)}")
+        whole = database.run_trusted(f"SELECT * FROM {quote(facts.tables[name].name)}")
         kept = [n for n, column in enumerate(whole.columns) if column.lower() in (used or ())]
         if kept:
             columns, *rows = (tuple(row[n] for n in kept) for row in (whole.columns, *whole.rows))

@@ -19,8 +19,10 @@ from sql_env.server.grading.opened import Address
 from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.grading.preparers import Preparers
 from sql_env.server.grading.store import Store
+from sql_env.server.grading.translated import on_engine
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.task import Task
+from sql_env.vocabulary import EngineName
 
 Fate = Literal["ready", "gold fails", "not kept"]
 
@@ -42,6 +44,7 @@ def fill_store(
     tasks: Iterable[Task],
     jobs: int | None = None,
     advance: Callable[[int], object] = lambda count: None,
+    engine: EngineName | None = None,
 ) -> Counter[str]:
     """How many tasks met each `Fate`, or each error of a database that cannot be read."""
     jobs = jobs or blocking.usable_cores()
@@ -57,7 +60,7 @@ def fill_store(
                 return
             try:
                 address = Address.of(batch[0].database, prepared.limits)
-                fates = preparers.call(_prepare_there, address, prepared.store, batch)
+                fates = preparers.call(_prepare_there, address, prepared.store, batch, engine)
             except DataError as error:
                 fates = [f"{batch[0].database.name}: {error}"] * len(batch)
             with lock:
@@ -80,10 +83,12 @@ def _prepared_there(limits: Limits, store: Store | None) -> PreparedTasks:
     return PreparedTasks(limits, _CACHE_BYTES, store=store)
 
 
-def _prepare_there(address: Address, store: Store | None, tasks: list[Task]) -> list[str]:
+def _prepare_there(
+    address: Address, store: Store | None, tasks: list[Task], engine: EngineName | None
+) -> list[str]:
     prepared, ref = _prepared_there(address.limits, store), address.ref()
-    prepared.refresh(ref)
-    return [_prepare(prepared, replace(task, database=ref)) for task in tasks]
+    here = (replace(task, database=ref) for task in tasks)
+    return [_prepare(prepared, on_engine(prepared, task, engine, refresh=True)) for task in here]
 
 
 def _prepare(prepared: PreparedTasks, task: Task) -> Fate:

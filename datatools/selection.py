@@ -17,6 +17,7 @@ from sql_env.server.host.validation import validated
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task
+from sql_env.vocabulary import EngineName
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +34,14 @@ class Criteria:
     limit: int | None = None
     seed: int | None = None
     quick: bool = False
+    engine: EngineName | None = None
 
 
 class Selection:
     """The tasks that meet some criteria. `left_out` counts the others, by the reason."""
 
     def __init__(self, resources: Resources, criteria: Criteria) -> None:
-        self._criteria, self._prepared = criteria, resources.prepared
+        self._criteria, self._resources = criteria, resources
         self.left_out: Counter[str] = Counter()
         catalogue, run = resources.catalogue, criteria.run and criteria.run.expanduser()
         self.sources = [catalogue.split(name).file.path for name in catalogue.splits]
@@ -82,7 +84,8 @@ class Selection:
         return f"Left out: {', '.join(reasons)}" if reasons else ""
 
     def _is_fit(self, task: Task) -> bool:
-        kind = kind_of(self._prepared, task)
+        played = self._resources.on_engine(task, self._criteria.engine)
+        kind = kind_of(self._resources.prepared, played)
         try:
             kind.check()
             is_fit = self._criteria.quick or kind.is_fair()

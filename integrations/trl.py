@@ -15,6 +15,7 @@ from sql_env.integrations.trainable import trainable_tasks
 from sql_env.integrations.trl_sampling import longest_transcript, sampler
 from sql_env.integrations.trl_tools import SQLToolEnv
 from sql_env.server.episode.resources import Paths
+from sql_env.vocabulary import EngineName
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -34,12 +35,13 @@ def task_dataset(
     url: str | None = None,
     api_key: str | None = None,
     data: Paths | None = None,
+    engine: EngineName | None = None,
 ) -> "Dataset":
     """A split's tasks as a `train_dataset` for either hook. A GRPO group shares one row.
 
     The columns are `prompt`, `task_id`, `db_id` and `question`; the gold query is
     in none. Tasks whose gold fails are left out, and in process so is any other that a random
-    draw would leave out.
+    draw would leave out. Give the `engine` here too, if the episodes name one.
     """
     if find_spec("datasets") is None:
         raise UsageError("task_dataset needs `datasets`: install this package's trl extra")
@@ -55,7 +57,9 @@ def task_dataset(
                 "db_id": task.db_id,
                 "question": task.question,
             }
-            for task in trainable_tasks(Target(url, api_key, data), split, difficulty, db_id)
+            for task in trainable_tasks(
+                Target(url, api_key, data), split, difficulty, db_id, engine
+            )
         ]
     )
 

@@ -1,6 +1,7 @@
 """The actions as tools, for TRL's `environment_factory`."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,13 +11,14 @@ from sql_env.agents.connect import Target
 from sql_env.errors import UsageError
 from sql_env.models import SQLAction, SQLObservation
 from sql_env.server.actions.table import BASIC_ACTIONS, Action
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.contract import Engine
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Paths
 from sql_env.vocabulary import ActionType, TaskKind
 
 # The environment's own system prompt teaches the text commands, which are not the way here.
 _INSTRUCTIONS = (
-    f"Answer the question by writing SQL for a {DEFAULT_ENGINE.name} database. Explore it with the "
+    "Answer the question by writing SQL for a {engine} database. Explore it with the "
     "tools if you need to, and end by calling `answer`. Your query must hold for any data with "
     "this schema."
 )
@@ -55,6 +57,11 @@ class SQLToolEnv:
                 "would be ignored. Use make_rollout_func for those"
             )
         self._options = {"mode": "exam", **options, "view": "text"}
+        engine = ENGINES.get(options.get("engine", ""), DEFAULT_ENGINE)
+        if engine is not DEFAULT_ENGINE:
+            for name, action in BASIC_ACTIONS.items():  # Their docstrings name the dialect.
+                if getattr(type(self), name) is getattr(SQLToolEnv, name):
+                    setattr(self, name, MethodType(_as_method(action, engine), self))
         self._done = True
         self._score = 0.0
         self._fault: Exception | None = None
@@ -68,7 +75,8 @@ class SQLToolEnv:
         observation = self._connection.reset(**self._options, task_id=task_id)
         self._score, self._fault = 0.0, None
         more = _MORE_INSTRUCTIONS.get(observation.kind, "")
-        return f"{_INSTRUCTIONS}{more}\n\n{self._see(observation)}"
+        instructions = _INSTRUCTIONS.format(engine=ENGINES[observation.engine].name)
+        return f"{instructions}{more}\n\n{self._see(observation)}"
 
     def get_reward(self) -> float:
         """The episode's score. In an exam it is 0 until the model answers."""
@@ -97,13 +105,13 @@ class SQLToolEnv:
         return last["content"] if last["role"] != "assistant" else _OVER
 
 
-def _as_method(action: Action) -> Callable[..., str]:
+def _as_method(action: Action, engine: Engine) -> Callable[..., str]:
     """TRL learns a tool from a method's name, signature and docstring, so each is set here."""
 
     def method(self: SQLToolEnv, text: str) -> str:
         return self._act(action.name, text)
 
-    summary, argument = action.tool.summary, action.tool.argument.format(engine=DEFAULT_ENGINE.name)
+    summary, argument = action.tool.summary, action.tool.argument.format(engine=engine.name)
     method.__name__, method.__qualname__ = action.name, f"SQLToolEnv.{action.name}"
     method.__doc__ = f"{summary}\n\nArgs:\n    {action.parameter}: {argument}"
     method.__code__ = method.__code__.replace(co_varnames=("self", action.parameter))
@@ -113,4 +121,4 @@ def _as_method(action: Action) -> Callable[..., str]:
 
 
 for _action in BASIC_ACTIONS.values():
-    setattr(SQLToolEnv, _action.name, _as_method(_action))
+    setattr(SQLToolEnv, _action.name, _as_method(_action, DEFAULT_ENGINE))

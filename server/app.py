@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sql_env.errors import DataError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
+from sql_env.vocabulary import ENGINE_NAMES
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -64,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
         help="more styles to offer: a TOML file of templates, or a folder of them; may be repeated",
     )
     add(
+        "--engine",
+        choices=ENGINE_NAMES,
+        help="where SQL runs, unless a reset names an engine (each task's own)",
+    )
+    add(
         "--tokenizer",
         metavar="NAME",
         help="the Hugging Face name or folder of the tokenizer whose ids observations hold "
@@ -86,12 +92,15 @@ def main() -> None:
     try:
         settings = Settings.from_flags(flags)
         resources = load_resources(settings)
+        # Asking an engine for its version says what it lacks, before any client has to find out.
+        engines = ", ".join(f"{engine.name} {engine.version}" for engine in resources.engines())
     except (UsageError, DataError, TokenizerError) as error:
         sys.exit(f"Error: {error}")
 
     catalogue = resources.catalogue
     splits = ", ".join(f"{name} ({len(tasks)})" for name, tasks in catalogue.splits.items())
     lines = [f"Tasks: {splits}", catalogue.spider_hint, f"Tokenizer: {resources.chat.name}"]
+    lines += [f"Engines: {engines}"] * (len(resources.engines()) > 1)
     print(*filter(None, lines), sep="\n", file=sys.stderr)
     serve("sql_env.server.app:_worker_app", settings)
 

@@ -19,7 +19,7 @@ from pydantic_settings import NoDecode
 
 from sql_env.server.engines.limits import Limits
 from sql_env.server.host.settings import ServerSettings
-from sql_env.vocabulary import Mode
+from sql_env.vocabulary import EngineName, Mode
 
 _LIMITS = Limits()
 
@@ -31,6 +31,7 @@ class Settings(ServerSettings):
     styles: Annotated[tuple[Path, ...], NoDecode] = ()
     tokenizer: str | None = None
     mode: Mode = "practice"
+    engine: EngineName | None = None
     grading_cache_bytes: PositiveInt = 256_000_000
     store_bytes: NonNegativeInt = 2_000_000_000
 

@@ -17,7 +17,7 @@ from sql_env.server import blocking
 from sql_env.server.actions.perform import Performer, mistake
 from sql_env.server.chat.messages import ChatMessage
 from sql_env.server.chat.transcript import UnknownTokenError
-from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
+from sql_env.server.engines.registry import installed_versions
 from sql_env.server.episode import prompts
 from sql_env.server.episode.advance import advance
 from sql_env.server.episode.draw import choose_task
@@ -34,7 +34,7 @@ from sql_env.server.surrogates import without_surrogates
 
 
 class SQLMetadata(EnvironmentMetadata):
-    """What `/metadata` gives. `engines` has the version of each engine that runs SQL here."""
+    """What `/metadata` gives. `engines` has the version of each engine that can run here."""
 
     tokenizer_id: str
     engines: dict[str, str]
@@ -139,7 +139,7 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
             fields = {"action_description": action} if isinstance(action, str) else action
             action = validated(SQLAction, fields)
 
-        task = self._resources.catalogue.get(episode.task_id)
+        task = self._resources.task_of(episode)
         # Another worker may have begun this episode, on a newer file than this one has seen.
         if self._resources.prepared.version(task.database) != episode.seen.version:
             version = self._resources.prepared.refresh(task.database)
@@ -174,7 +174,8 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         """The options that the episode is played with."""
         settings, styles = self._resources.settings, self._resources.styles
         plain = {k: v.item() if hasattr(v, "item") else v for k, v in given.items()}
-        chosen = validated(ResetOptions, plain | {"mode": plain.get("mode") or settings.mode})
+        defaults = {name: plain.get(name) or getattr(settings, name) for name in ("mode", "engine")}
+        chosen = validated(ResetOptions, plain | defaults)
         if chosen.style not in styles:
             raise UsageError(f"No style {chosen.style!r}. Choose from: {', '.join(styles)}")
         if chosen.example_values and chosen.schema == "tables":
@@ -188,8 +189,7 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         if episode is None:
             return Turns(resources.chat, resources.styles["commands"])
         style = resources.styles[episode.options.style]
-        task = resources.catalogue.get(episode.task_id)
-        return Turns.of(resources.chat, style, task, episode.schema.is_wide)
+        return Turns.of(resources.chat, style, resources.task_of(episode), episode.schema.is_wide)
 
     async def reset_async(
         self, seed: int | None = None, episode_id: str | None = None, **options: Any
@@ -217,10 +217,11 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         return self._turns(self.episode).action_for(validated(ChatMessage, dict(message)))
 
     def get_metadata(self) -> SQLMetadata:
+        engines = " or ".join(engine.name for engine in self._resources.engines())
         return SQLMetadata(
             name="sql_env",
-            description=f"Answer a question by exploring a {DEFAULT_ENGINE.name} database",
+            description=f"Answer a question by exploring a {engines} database",
             version=version("openenv-sql-env"),
             tokenizer_id=self._resources.chat.fingerprint,
-            engines={key: engine.version for key, engine in ENGINES.items()},
+            engines=installed_versions(),
         )

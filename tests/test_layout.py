@@ -144,8 +144,8 @@ def test_only_the_engines_name_a_dialect(nodes):
         for file, node in nodes
         if isinstance(node, ast.Constant) and str(node.value).lower() in DIALECTS
     }
-    assert files
-    assert not [file for file in files if not file.startswith("server/engines/")]
+    # The values of the `engine` option are among the words that every part shares.
+    assert [file for file in files if not file.startswith("server/engines/")] == ["vocabulary.py"]
 
 
 def test_an_engine_is_reached_through_the_contract(imports):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TypeVar
 
-from sql_env.agents.evaluation.records import EpisodeRecord, TurnRecord
+from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord, TurnRecord
 from sql_env.agents.evaluation.run_file import RunRecord
 from sql_env.datatools.explanation import Findings, explain
 from sql_env.errors import DataError, NotFoundError, UsageError
@@ -44,9 +44,9 @@ def with_gold(
     unknown: list[Exception] = []
     explained = cache(partial(explain, resources.prepared))
 
-    def note_on(episode: EpisodeRecord, leniency: Leniency) -> GoldNote:
+    def note_on(episode: EpisodeRecord, options: EpisodeOptions) -> GoldNote:
         try:
-            task = resources.catalogue.get(episode.task_id)
+            task = resources.on_engine(resources.catalogue.get(episode.task_id), options.engine)
         except (NotFoundError, DataError) as error:
             unknown.append(error)
             return GoldNote(caution=f"No gold is shown. {error}")
@@ -57,6 +57,7 @@ def with_gold(
             return GoldNote(
                 caution=f"No gold is shown, as the task has changed. It now asks: {asks}"
             )
+        leniency = Leniency(options.decimals, options.allow_extra_columns)
         findings = [
             explained(asked, turn.answer, rule, leniency)
             if turn.answer is not None and turn.reason(rule)
@@ -69,7 +70,7 @@ def with_gold(
     for given in runs:
         options, run, notes = given.run.config.options, RunRecord(given.run.config, {}), {}
         for episode in given.run.in_order():
-            note = note_on(episode, Leniency(options.decimals, options.allow_extra_columns))
+            note = note_on(episode, options)
             run.add(_with_misses(episode, note.findings) if any(note.findings) else episode)
             notes[episode.task_id, episode.sample] = note
             on_episode()

@@ -16,11 +16,11 @@ from sql_env.agents.evaluation.records import EpisodeOptions
 from sql_env.errors import DataError, NotFoundError, UsageError
 from sql_env.server.chat.endpoint import LOOPBACK_HOSTS
 from sql_env.server.encoding import file_encoding, read_lines
-from sql_env.server.engines.registry import ENGINES
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import load_resources, settings_for
 from sql_env.server.episode.styles import load_styles
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import BUILT_IN_STYLES
+from sql_env.vocabulary import BUILT_IN_STYLES, EngineName
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -136,9 +136,12 @@ def style_digest(target: Target, style: str) -> str | None:
     return load_styles(settings_for(target.data, target.styles).styles)[style].digest
 
 
-def engine_versions(target: Target) -> dict[str, str]:
+def engine_versions(target: Target, chosen: EngineName | None) -> dict[str, str]:
+    """Of those that may grade. A translated gold is checked on the default engine too."""
     if target.url is None:
-        return {name: engine.version for name, engine in ENGINES.items()}
+        usual = load_resources(settings_for(target.data)).engines()
+        engines = [DEFAULT_ENGINE, ENGINES[chosen]] if chosen else usual
+        return {engine.dialect: engine.version for engine in engines}
     return _get(target, "/metadata", _Metadata).engines
 
 

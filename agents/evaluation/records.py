@@ -14,6 +14,7 @@ from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import (
     DEFAULT_SCHEMA_CHARS,
     RULES,
+    EngineName,
     Miss,
     Mode,
     RewardKind,
@@ -48,6 +49,7 @@ class EpisodeOptions:
     allow_extra_columns: bool = False
     format_penalty: float = 0.0
     step_penalty: float = 0.0
+    engine: EngineName | None = None
 
     def additions(self) -> dict[str, Any]:
         """The options, beyond those that every server knows, that are not at their defaults."""

@@ -42,6 +42,9 @@ class Engine(ABC):
     nulls_sort_first: bool
     has_case_blind_columns: bool
     """A column may be declared to sort without regard to case, which only a query can tell."""
+    dividing_by_zero_fails: bool
+    has_date_types: bool
+    """A date is then equal to the timestamp of its midnight."""
     has_double_quoted_strings: bool
     """A double-quoted name that matches no column is a string."""
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 
 import inflection
 
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import Row
+from sql_env.server.engines.result import QueryError, Row
 from sql_env.server.engines.schema import ForeignKey, Table
 
 _KEY_NAME = re.compile(r".+(id|code|key|no|number)")
@@ -73,9 +74,10 @@ def guess_foreign_keys(
         declared = {name.lower() for key in child.foreign_keys for name in key.columns}
         for column in (c.name for c in child.stored_columns if c.name.lower() not in declared):
             for parent, target in targets.get(plain_name(column), ()):
-                if parent is not child and refers(child, column, parent, target):
-                    yield child, ForeignKey((column,), parent.name, (target,))
-                    break
+                with suppress(QueryError):  # Their types cannot be compared.
+                    if parent is not child and refers(child, column, parent, target):
+                        yield child, ForeignKey((column,), parent.name, (target,))
+                        break
 
 
 def _is_key(table: Table, column: str) -> bool:

@@ -82,6 +82,12 @@ def sources(select: exp.Select) -> list[exp.Expr]:
     return [clause.this for clause in clauses if clause]
 
 
+def column_of(source: exp.Expr, name: str) -> exp.Column:
+    """The source is spelt as the query spells it, since quotes would fix its case."""
+    label = (source.args.get("alias") or source).this
+    return exp.Column(this=exp.to_identifier(name, quoted=True), table=label.copy())
+
+
 def branches(query: exp.Expr) -> list[exp.Select]:
     """The SELECTs of a UNION or the like, or the query itself."""
     if isinstance(query, exp.SetOperation):

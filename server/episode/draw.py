@@ -9,10 +9,11 @@ from sql_env.models import ResetOptions, Splits
 from sql_env.server.blocking import random_seed
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.translated import can_move, on_engine
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import DIFFICULTIES
+from sql_env.vocabulary import DIFFICULTIES, EngineName
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ def choose_task(catalogue: Catalogue, prepared: PreparedTasks, options: ResetOpt
             raise UsageError("index is a position in one split, but several were given")
         task = catalogue.at((splits or catalogue.default_splits)[0], options.index)
     else:
-        return _first_fair(prepared, _candidates(catalogue, options, splits, difficulty))
+        candidates = _candidates(catalogue, options, splits, difficulty)
+        return _first_fair(prepared, candidates, options.engine)
 
     if splits and task.split not in splits:
         asked = " or ".join(map(repr, splits))
@@ -42,7 +44,7 @@ def choose_task(catalogue: Catalogue, prepared: PreparedTasks, options: ResetOpt
     ):
         if wanted not in (None, actual):
             raise UsageError(f"{task.id} has {option} {actual!r}, but {wanted!r} was asked for")
-    prepared.refresh(task.database)
+    task = on_engine(prepared, task, options.engine, refresh=True)
     try:
         kind_of(prepared, task).check()
     except QueryError as error:
@@ -59,15 +61,20 @@ def unplayable(task: Task, error: QueryError) -> UsageError:
     return UsageError(f"{task.id} cannot be played, as its gold query fails: {error}")
 
 
-def _first_fair(prepared: PreparedTasks, tasks: Iterator[Task]) -> Task:
+def _first_fair(prepared: PreparedTasks, tasks: Iterator[Task], engine: EngineName | None) -> Task:
     """A task that can be graded only weakly is given if there is no other, and with a warning."""
-    weak = None
-    for task in tasks:
-        prepared.refresh(task.database)
+    weak = other = None
+    for candidate in tasks:
+        if not can_move(candidate, engine):
+            other = candidate
+            continue
+        task = on_engine(prepared, candidate, engine, refresh=True)
         if (kind := kind_of(prepared, task)).is_fair():
             return task
         weak = weak or (task if kind.is_playable() else None)
     if weak is None:
+        if other is not None:
+            on_engine(prepared, other, engine)  # It raises, and says why.
         raise NotFoundError(
             "No matching task has a sound gold query. `sql-env data check` says why"
         )

@@ -26,7 +26,7 @@ def observation_of(
 ) -> SQLObservation:
     """`appended` is how many segments are new, which are all that the delta view holds."""
     options, stop_reason = episode.options, episode.stop_reason
-    task = resources.catalogue.get(episode.task_id)
+    task = resources.task_of(episode)
     asked = task.turns()[episode.turn]
     segments = episode.segments[-appended:] if options.view == "delta" else episode.segments
     tokens = None if options.view == "text" else tokens_of(segments)
@@ -47,6 +47,7 @@ def observation_of(
         task_id=task.id,
         difficulty=task.difficulty,
         kind=task.kind,
+        engine=task.database.engine.dialect,
         task_description=asked.question,
         faulty_query=task.faulty_query,
         faulty_result=episode.symptom,

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cachetools import LRUCache
 
@@ -14,12 +14,20 @@ from sql_env.server.actions.translator import Translator
 from sql_env.server.blocking import fork_safe_lock
 from sql_env.server.chat.tokenizers import load_chat
 from sql_env.server.chat.transcript import Chat
+from sql_env.server.engines.contract import Engine
+from sql_env.server.engines.registry import ENGINES
 from sql_env.server.episode.styles import Style, load_styles
 from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.grading.store import Store
+from sql_env.server.grading.translated import on_engine
 from sql_env.server.settings import Settings
 from sql_env.server.tasks.cache import cache_folder
 from sql_env.server.tasks.catalogue import Catalogue, load_catalogue
+from sql_env.server.tasks.task import Task
+from sql_env.vocabulary import EngineName
+
+if TYPE_CHECKING:
+    from sql_env.server.episode.state import Episode
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -38,6 +46,19 @@ class Resources:
     chat: Chat
     translator: Translator | None
     styles: Mapping[str, Style]
+
+    def on_engine(self, task: Task, engine: EngineName | None = None) -> Task:
+        """The task as it is played: on this engine, or else the settings', or else its own."""
+        return on_engine(self.prepared, task, engine or self.settings.engine, refresh=True)
+
+    def task_of(self, episode: "Episode") -> Task:
+        task, engine = self.catalogue.get(episode.task_id), episode.options.engine
+        return on_engine(self.prepared, task, engine) if engine else task
+
+    def engines(self) -> list[Engine]:
+        """Those on which an episode runs if its reset names none."""
+        used = {self.settings.engine, *(ref.engine.dialect for ref in self.catalogue.databases)}
+        return [engine for engine in ENGINES.values() if engine.dialect in used]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -17,6 +17,7 @@ from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import BuiltInStyle
 
 _FORMS: dict[BuiltInStyle, Form] = {"commands": "verb", "tags": "tag", "tools": "call"}
+_SQL_FENCES = ("```", "```sql", "```sqlite", "```postgres", "```postgresql", "```pgsql")
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +115,7 @@ class Turns:
             return False
         if base == "single_turn":
             before = text.rpartition(command.argument)[0]
-            return before.rstrip().lower().endswith(("```", "```sql", "```sqlite"))
+            return before.rstrip().lower().endswith(_SQL_FENCES)
         has_tag = base != "tags" or f"<{command.action.tag}>" in text
         return command.is_alone and command.form == _FORMS[base] and has_tag
 

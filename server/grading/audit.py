@@ -22,6 +22,7 @@ from sql_env.server.tasks.task import Task
 
 Fault = Literal[
     "broken",
+    "untranslated",
     "random",
     "clock",
     "always_empty",
@@ -36,8 +37,9 @@ Fault = Literal[
     "constant",
     "not_faulty",
 ]
+CANNOT_RUN: tuple[Fault, ...] = ("broken", "untranslated")
 NEVER_DRAWN: tuple[Fault, ...] = (
-    "broken",
+    *CANNOT_RUN,
     "random",
     "clock",
     "always_empty",
@@ -71,11 +73,17 @@ def of_each_gold(task: Task, find: Callable[[Task], list[Finding]]) -> list[Find
     ]
 
 
+def failure(task: Task, error: QueryError) -> Finding:
+    if task.originals:
+        return Finding("untranslated", f"{error}. Its translation is: {task.gold}")
+    return Finding("broken", f"it does not run: {error}")
+
+
 def _audit_gold(prepared: PreparedTasks, task: Task) -> list[Finding]:
     try:
         key = prepared.key(task)
     except QueryError as error:
-        return [Finding("broken", f"it does not run: {error}")]
+        return [failure(task, error)]
     findings = list(_blank(key.expected.gold))
     if key.volatile == "random":
         findings.append(Finding("random", "it calls a random function, which no answer may"))

@@ -46,7 +46,7 @@ def unordered_lists(outputs: Sequence[exp.Expr]) -> Lists:
     """The outputs that join a group's values into one text, in no order that the query sets."""
     found = []
     for position, output in enumerate(outputs):
-        call = output.find(exp.GroupConcat, exp.JSONArrayAgg)
+        call = output.find(exp.GroupConcat, exp.JSONArrayAgg, exp.ArrayAgg)
         if call and not _sets_order(call):
             separator = call.args.get("separator")
             found.append((position, separator.name if separator else ","))
@@ -75,6 +75,9 @@ def _settle(tree: exp.Query, engine: Engine, *, highest: bool) -> bool:
     changed = bool(windows)
     for window in windows:
         _settle_window(window, engine, highest=highest)
+    for call in list(tree.find_all(exp.AnyValue)):
+        call.replace((exp.Max if highest else exp.Min)(this=call.this))
+        changed = True
     for query in list(tree.find_all(exp.Select, exp.SetOperation)):
         # Beside a lone min() or max(), SQLite defines a bare column as that row's.
         if (

@@ -49,6 +49,8 @@ class Expected:
     """Columns of row numbers, which hold the same numbers however the ties fall."""
     any_blank: bool = False
     """Where the gold finds nothing, no rows, zero and NULL are all right."""
+    has_dates: bool = False
+    """A date equals the timestamp of its midnight."""
 
     @property
     def cuts_tie(self) -> bool:
@@ -61,7 +63,7 @@ class Expected:
 
     @cached_property
     def canon(self) -> Canon:
-        return Canon(self.pool, self.lists)
+        return Canon(self.pool, self.lists, has_dates=self.has_dates)
 
     @cached_property
     def pool_columns(self) -> list[Cells]:
@@ -86,7 +88,10 @@ class Expected:
 
     @cached_property
     def _others(self) -> list["Expected"]:
-        return [Expected(reading, self.ordered, lists=self.lists) for reading in self.readings]
+        return [
+            Expected(reading, self.ordered, lists=self.lists, has_dates=self.has_dates)
+            for reading in self.readings
+        ]
 
     def _is_a_choice(self, answer: Result) -> bool:
         """Whether it has the gold's row count, and each row and column that all readings share."""

@@ -1,7 +1,7 @@
 """What a gold query leaves open: the order of tied rows, and choices that the engine makes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sqlglot import exp
@@ -48,6 +48,14 @@ class Gold:
             outputs = choices.outputs_by_name(self.tree, result.columns) if self.tree else []
             self._open_columns = choices.unordered_lists(outputs), choices.row_numbers(outputs)
         lists, numbered = self._open_columns
+        found = Expected(
+            result,
+            self.ordered,
+            None,
+            lists,
+            numbered=numbered,
+            has_dates=self.engine.has_date_types,
+        )
         if self._probe is not None and result.rows:
             try:
                 ties = _find_ties(self._probe, run, result)
@@ -55,8 +63,8 @@ class Gold:
                 ties = None
             # The probe is our rewrite, so it is believed only if it accounts for the gold's rows.
             if ties and _accounts_for(ties, result, lists):
-                return Expected(result, self.ordered, ties, lists, numbered=numbered)
-        return Expected(result, self.ordered, lists=lists, numbered=numbered)
+                return replace(found, ties=ties)
+        return found
 
     @property
     def has_probe(self) -> bool:
@@ -103,7 +111,8 @@ def _probe(gold: exp.Query, engine: Engine, ordered: bool) -> _Probe | None:
         if position is None:
             if not isinstance(tree, exp.Select):
                 return None
-            added.append(_as_collated(syntax.without_aliases(key, gold)))
+            key = syntax.without_aliases(key, gold)
+            added.append(_as_collated(key) if engine.has_case_blind_columns else key)
         keys.append((position, len(added), ignores_case))
     for key in added:
         tree.append("expressions", key)

@@ -10,7 +10,7 @@ from functools import partial
 from operator import itemgetter
 from typing import TypeVar
 
-from sql_env.server.blocking import uninterrupted
+from sql_env.server.blocking import may_block, uninterrupted
 from sql_env.server.engines.contract import Database, Version
 from sql_env.server.engines.limits import Budget, Limits, timeouts
 from sql_env.server.engines.result import QueryError, Result
@@ -21,6 +21,7 @@ from sql_env.server.grading.gold import Gold
 from sql_env.server.grading.memory import ENTRY_BYTES, Memory, rows_size
 from sql_env.server.grading.opened import OpenDatabase
 from sql_env.server.grading.store import Store
+from sql_env.server.grading.translated import mistranslation, original_of
 from sql_env.server.grading.variants.choose import Variant, gives_one_result, make_variants
 from sql_env.server.grading.variants.wording import Wording, wording_of
 from sql_env.server.grading.writes.prepared import PreparedWrites
@@ -71,7 +72,13 @@ class PreparedTasks:
         return ref, self.version(ref)
 
     def gold_id(self, task: Task) -> tuple[Hashable, ...]:
-        return self._database_id(task.database), task.gold, task.ordered, task.trusted
+        return (
+            self._database_id(task.database),
+            task.gold,
+            task.ordered,
+            task.trusted,
+            task.originals,
+        )
 
     def variants_id(self, task: Task) -> tuple[Hashable, ...]:
         return self.gold_id(task), wording_of(task)
@@ -84,7 +91,7 @@ class PreparedTasks:
         return uninterrupted(lambda: OpenDatabase(ref, self.limits, self.store))
 
     def key(self, task: Task) -> AnswerKey:
-        """Raises QueryError if the gold does not run."""
+        """Raises QueryError if the gold does not run, or has lost its meaning in translation."""
         key = self._key(task)
         if isinstance(key, QueryError):
             raise QueryError(key.kind, key.message)
@@ -118,7 +125,15 @@ class PreparedTasks:
         opened = self.open(task.database)
         make = partial(_key_entry, opened.database, task)
         entry = opened.entry(self.key_made_from(task), make, private=not task.trusted)
-        return entries.key_from(entry.value)
+        key = entries.key_from(entry.value)
+        if original := original_of(self, task):
+            may_block()  # The results may be large.
+            meant = self._key(original)
+            if isinstance(meant, QueryError):
+                return meant
+            if not isinstance(key, QueryError) and not meant.expected.accepts(key.expected.gold):
+                return mistranslation(task)
+        return key
 
     def _load_hidden(self, task: Task) -> tuple[Variant, ...]:
         opened, key = self.open(task.database), self.key(task)

@@ -15,6 +15,7 @@ TOLERANCE = 1e-9
 _NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]{0,18})(\.[0-9]{0,16}[1-9])?")
 _AFTER_NUMERALS = ":"  # Digits and the minus sign sort before it.
 _LONG_FRACTION = re.compile(r"[0-9]{1,15}\.[0-9]{10,20}(?![0-9])")
+_MIDNIGHT = " 00:00:00"
 
 Lists = tuple[tuple[int, str], ...]
 """Columns whose cells are lists in no set order, each with the text between its items."""
@@ -57,9 +58,10 @@ class Canon:
     Closeness is not transitive, so it is always judged against the gold's own numbers.
     """
 
-    __slots__ = ("_floats", "_known", "_lists", "_numbers")
+    __slots__ = ("_floats", "_has_dates", "_known", "_lists", "_numbers")
 
-    def __init__(self, gold: Sequence[Row], lists: Lists = ()) -> None:
+    def __init__(self, gold: Sequence[Row], lists: Lists = (), *, has_dates: bool = False) -> None:
+        self._has_dates = has_dates
         cells = {as_number(cell) for row in gold for cell in row if type(cell) is not float}
         exact = {cell for cell in cells if type(cell) is int}
         floats = {cell for cell in cells if type(cell) is float}
@@ -95,6 +97,8 @@ class Canon:
     def _text(self, text: str) -> Value:
         for separator, known in self._lists.items():
             text = known.get(_items(text, separator), text)
+        if self._has_dates and text[10:] == _MIDNIGHT:
+            return text[:10]
         number = as_number(text)
         if type(number) is str and "." in text:
             # A float that was joined to text keeps its last, noisy digits.
@@ -115,7 +119,7 @@ class Canon:
 
 
 def _items(text: str, separator: str) -> Row:
-    return tuple(sorted(text.strip("[]").split(separator) if separator else text))
+    return tuple(sorted(text.strip("[]{}").split(separator) if separator else text))
 
 
 def _near(number: float, ascending: Sequence[float]) -> float | None:

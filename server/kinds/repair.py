@@ -1,7 +1,7 @@
 """A repair: a question that comes with a faulty query, and with what that gives."""
 
 from sql_env.server.engines.render import clip
-from sql_env.server.grading.audit import Finding
+from sql_env.server.grading.audit import CANNOT_RUN, Finding
 from sql_env.server.kinds.question import Answer, Grading, Question
 from sql_env.server.kinds.showing import shown
 from sql_env.server.reward import gain_over
@@ -38,7 +38,7 @@ class Repair(Question):
 
     def audit(self) -> list[Finding]:
         findings = super().audit()
-        if not any(finding.fault == "broken" for finding in findings) and not self._is_faulty():
+        if not any(finding.fault in CANNOT_RUN for finding in findings) and not self._is_faulty():
             findings.append(Finding("not_faulty", "its faulty query is graded as right"))
         return findings
 

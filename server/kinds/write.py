@@ -4,7 +4,7 @@ from sql_env.server import write_verifier
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.grading.audit import NEVER_DRAWN, Finding
+from sql_env.server.grading.audit import CANNOT_RUN, NEVER_DRAWN, Finding
 from sql_env.server.grading.leniency import Leniency
 from sql_env.server.grading.result_key import changes_key
 from sql_env.server.grading.writes.audit import audit_write, weakness
@@ -57,7 +57,7 @@ class Write(Question):
         return self.prepared.writes
 
     def is_playable(self) -> bool:
-        return self._faults().isdisjoint({"broken", "always_empty"})
+        return self._faults().isdisjoint({*CANNOT_RUN, "always_empty"})
 
     def is_fair(self) -> bool:
         return self._faults().isdisjoint(NEVER_DRAWN)

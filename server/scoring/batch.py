@@ -10,7 +10,7 @@ from sql_env.models import ResetOptions, StepError
 from sql_env.server import blocking
 from sql_env.server.actions.perform import Performer
 from sql_env.server.actions.reading import final_query, typed_command
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import task_named, unplayable
 from sql_env.server.episode.observe import breakdown_of
@@ -21,7 +21,7 @@ from sql_env.server.kinds.question import Question
 from sql_env.server.scoring.items import Grade, Item, LocalItem, ScoreOptions, blaming
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import DatabaseRef, Task
-from sql_env.vocabulary import DIFFICULTIES
+from sql_env.vocabulary import DIFFICULTIES, EngineName
 
 _NO_SQL = StepError(kind="no_action", message="The reply holds no SQL query.")
 # A run's variants are all made before its replies are graded, so they must fit in the cache.
@@ -36,7 +36,7 @@ def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions
     for position, item in enumerate(items):
         blocking.stop_if_abandoned()
         with blaming(position):
-            asked.append(_asked_by(resources, item))
+            asked.append(_asked_by(resources, item, options.engine))
             seen.append(SeenData.of(resources.prepared, asked[-1].task.database))
 
     exam = _exam_options(options)
@@ -86,12 +86,15 @@ def _grade(
     )
 
 
-def _asked_by(resources: Resources, item: Item) -> Question:
+def _asked_by(resources: Resources, item: Item, engine: EngineName | None) -> Question:
     """The task that an item answers, or the one turn of a dialogue."""
     if item.task_id in DIFFICULTIES:
         raise NotFoundError(f"{item.task_id!r} is a difficulty, and not a task's id")
-    catalogue = resources.catalogue
-    task = _given(catalogue, item) if item.task_id is None else task_named(catalogue, item.task_id)
+    if item.task_id is None:
+        task = _given(resources.catalogue, item, engine or resources.settings.engine)
+        resources.prepared.refresh(task.database)
+    else:
+        task = resources.on_engine(task_named(resources.catalogue, item.task_id), engine)
     turns = kind_of(resources.prepared, task).turns()
     if item.turn is None and len(turns) > 1:
         raise UsageError(
@@ -100,7 +103,6 @@ def _asked_by(resources: Resources, item: Item) -> Question:
         )
     if (turn := item.turn or 0) >= len(turns):
         raise UsageError(f"{task.id} has no turn {turn}. Its last is {len(turns) - 1}")
-    resources.prepared.refresh(task.database)
     try:
         turns[turn].check()
     except QueryError as error:
@@ -110,14 +112,15 @@ def _asked_by(resources: Resources, item: Item) -> Question:
     return turns[turn]
 
 
-def _given(catalogue: Catalogue, item: Item) -> Task:
+def _given(catalogue: Catalogue, item: Item, engine: EngineName | None) -> Task:
+    """A caller's gold is in the dialect of the engine that grades, and is not translated."""
     path = item.db if isinstance(item, LocalItem) else None
     gold, *alternatives = map(_as_in_a_file, (item.gold, *(item.alternatives or ())))
     return Task(
         id="",
         split="",
         index=0,
-        database=_file(path) if path else _served(catalogue, item),
+        database=_file(path, engine) if path else _for(engine, _served(catalogue, item)),
         question=_as_in_a_file(item.question),
         gold=gold,
         difficulty="medium",  # Grading does not read it.
@@ -135,12 +138,17 @@ def _as_in_a_file(text: str | None) -> str:
     return (text or "").strip().replace("\r\n", "\n")
 
 
-def _file(path: Path) -> DatabaseRef:
+def _file(path: Path, engine: EngineName | None) -> DatabaseRef:
     if "\0" in str(path):
         raise UsageError("db holds a NUL character, which no path may")
     path = Path(os.path.realpath(os.path.expanduser(path)))
-    DEFAULT_ENGINE.check_file(path)
-    return DatabaseRef(path.stem, path)
+    ref = _for(engine, DatabaseRef(path.stem, path))
+    ref.engine.check_file(path)
+    return ref
+
+
+def _for(engine: EngineName | None, ref: DatabaseRef) -> DatabaseRef:
+    return ref.on(ENGINES[engine]) if engine else ref
 
 
 def _served(catalogue: Catalogue, item: Item) -> DatabaseRef:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,7 +21,7 @@ from sql_env.errors import DataError, UsageError
 from sql_env.models import Name, Natural, RewardBreakdown, StepError
 from sql_env.server.surrogates import without_surrogates
 from sql_env.server.tasks.fields import MAX_ALTERNATIVES
-from sql_env.vocabulary import MAX_DECIMALS, Miss, RewardKind, Rule
+from sql_env.vocabulary import MAX_DECIMALS, EngineName, Miss, RewardKind, Rule
 
 MAX_REQUEST_ITEMS = 1024
 """The most items in one `POST /score`."""
@@ -42,6 +43,10 @@ class ScoreOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    # An older server refuses a field that it does not know.
+    engine: EngineName | None = Field(
+        None, exclude_if=not_, description="Where SQL runs. By default the task's own"
+    )
     verifier: Rule = Field("robust", description="The rule by which a query is correct")
     reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
     decimals: StrictInt | None = Field(

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from sql_env.data import BUILT_IN
 from sql_env.errors import DataError
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.contract import Engine
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.tasks.layouts import TaskFile, collection_folders
 from sql_env.server.tasks.records import place
 from sql_env.server.tasks.table import DatabaseName
@@ -38,15 +39,24 @@ def find_databases(
         return [os.path.realpath(folder) for folder in (*of_collection, *file.database_folders)]
 
     found = []
-    for (name, collection), line in lines.items():
+    for (name, collection, engine), line in lines.items():
         try:
-            found.append(_find(name, folders_of(collection), file))
+            found.append(
+                _find(
+                    name,
+                    folders_of(collection),
+                    file,
+                    ENGINES[engine] if engine else DEFAULT_ENGINE,
+                )
+            )
         except DataError as error:
             raise DataError(f"{file.path}, {place(file.path, line)}: {error}") from None
     return found
 
 
-def _find(name: str, folders: list[str], file: TaskFile) -> DatabaseRef | MissingDatabase:
+def _find(
+    name: str, folders: list[str], file: TaskFile, engine: Engine
+) -> DatabaseRef | MissingDatabase:
     """Look for `name` as a path from the file, as a `db_id` in its folders, then as a built-in."""
     as_paths = [os.path.join(folders[-1], each) for each in (name, name.replace("\\", "/"))]
     # These sets' own scripts make working copies beside the database that they call a template.
@@ -55,19 +65,20 @@ def _find(name: str, folders: list[str], file: TaskFile) -> DatabaseRef | Missin
         os.path.join(folder, stem + suffix)
         for folder in folders
         for stem in stems
-        for suffix in (".sqlite", ".db")
+        for suffix in engine.suffixes
     )
     # Unlike Path.is_file, isfile takes a name that no file could have.
     for candidate in filter(os.path.isfile, chain(as_paths, as_ids)):
         path, real = Path(candidate), os.path.realpath(candidate)
-        DEFAULT_ENGINE.check_file(path)
+        engine.check_file(path)
         descriptions = f"{os.path.dirname(real)}/database_description"
         return DatabaseRef(
             name=path.stem.removesuffix("_template") if file.form == "critic" else path.stem,
             location=path if real == candidate else Path(real),
             descriptions=Path(descriptions) if os.path.isdir(descriptions) else None,
+            engine=engine,
         )
     if name in BUILT_IN and not file.benchmark:
-        return DatabaseRef(name, BUILT_IN[name])
-    expected = as_paths[0] if Path(name).suffix else f"{folders[0]}/{stems[0]}.sqlite"
+        return DatabaseRef(name, BUILT_IN[name], engine=engine)
+    expected = as_paths[0] if Path(name).suffix else f"{folders[0]}/{stems[0]}{engine.suffixes[0]}"
     return MissingDatabase(name, Path(expected))

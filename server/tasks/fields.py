@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from sql_env.errors import DataError
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES, engine_called
 from sql_env.server.surrogates import without_surrogates
 from sql_env.server.tasks import published
 from sql_env.server.tasks.records import Record, as_list, inner_record, place
@@ -33,6 +34,7 @@ _FIELDS = {name: name for name in ("db", "question", "query", *_OPTIONAL)} | {
 }
 # These are not checked until they are used, since an older file may hold anything under them.
 _OF_KINDS = frozenset({"kind", "faulty_query", "turns"})
+_UNCHECKED = _OF_KINDS | {"engine"}
 _DIFFICULTY_NAMES: dict[str, Difficulty] = {name: name for name in DIFFICULTIES} | {
     "simple": "easy",  # BIRD's three
     "moderate": "medium",
@@ -62,11 +64,13 @@ def locate_fields(names: tuple[str, ...], path: Path) -> Positions:
     unknown = []
     for position, name in enumerate(names):
         field = field_named(name)
-        if field in _FIELDS or field in _OF_KINDS or field in published.NAMES:
+        if field in _FIELDS or field in _UNCHECKED or field in published.NAMES:
             positions.append((field, position))
         else:
             unknown.append(field)
-    absent = [field for field in (*_OPTIONAL, "faulty_query") if field not in dict(positions)]
+    absent = [
+        field for field in (*_OPTIONAL, "faulty_query", "engine") if field not in dict(positions)
+    ]
     for name in unknown:
         for meant in get_close_matches(name, absent, n=1, cutoff=0.8):
             logger.warning("%s: ignored the field %r. Did you mean %r?", path, name, meant)
@@ -173,6 +177,15 @@ class Fields:
         if len(queries) > MAX_ALTERNATIVES:
             raise self.error(f"a task may have at most {MAX_ALTERNATIVES} alternatives")
         return tuple(filter(None, map(str.strip, queries)))
+
+    def engine(self) -> str | None:
+        """None for the default. In version 1, another value is a label of the file's own."""
+        if "engine" not in self._others or not self.has("engine"):
+            return None
+        engine = engine_called(name := str(self.raw("engine")))
+        if engine is None and self.version() > 1:
+            raise self.error(f"'engine' is {name[:40]!r}, but must be one of: {', '.join(ENGINES)}")
+        return engine.dialect if engine and engine is not DEFAULT_ENGINE else None
 
     def version(self) -> int:
         version = self.optional("version") or "1"

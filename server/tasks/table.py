@@ -34,6 +34,8 @@ class DatabaseName(NamedTuple):
     name: str
     collection: str | None
     """The public set that it is from, in a file that mixes several."""
+    engine: str | None = None
+    """Unless it is the default one."""
 
 
 class Row(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from sql_env.errors import UsageError
 from sql_env.server.engines.contract import Engine, Version
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.vocabulary import Difficulty, TaskKind
@@ -21,6 +22,18 @@ class DatabaseRef:
 
     def __hash__(self) -> int:
         return hash(self.name)  # Every step looks one up, and hashing a path is slow.
+
+    def can_be_on(self, engine: Engine) -> bool:
+        return self.engine.dialect in (engine.dialect, DEFAULT_ENGINE.dialect)
+
+    def on(self, engine: Engine) -> "DatabaseRef":
+        """The same data in another engine, which converts it. Raises UsageError if it cannot."""
+        if not self.can_be_on(engine):
+            raise UsageError(
+                f"The database {self.name} is for {self.engine.name}, "
+                f"so its tasks cannot be played on {engine.name}"
+            )
+        return replace(self, engine=engine)
 
     def version(self) -> Version:
         """The state of its file at this moment. A built-in database has only one."""
@@ -72,6 +85,8 @@ class Task:
     follow_ups: tuple[FollowUp, ...] = field(default=(), repr=False)
     asked_before: tuple[str, ...] = ()
     """In one of `turns`, the questions and evidence before it, on which an answer may rely."""
+    originals: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """If the task was written for another engine: each gold, with what it was translated from."""
 
     def turns(self) -> tuple["Task", ...]:
         """What is graded by itself: each turn of a dialogue as a question, or else this task."""

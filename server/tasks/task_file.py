@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from sql_env.errors import DataError
+from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.tasks.critic import CriticReader
 from sql_env.server.tasks.difficulty import derive_difficulty, hardest, write_difficulty
 from sql_env.server.tasks.fields import FORMAT_VERSION, Fields, locate_fields
@@ -62,7 +63,7 @@ def _row(fields: Fields, kinds: KindReader, index: int) -> Row:
     return Row(
         fields.line,
         task_id,
-        DatabaseName(fields.required("db"), fields.optional("collection")),
+        DatabaseName(fields.required("db"), fields.optional("collection"), fields.engine()),
         fields.difficulty() or _derived_difficulty(attributes),
         _given(attributes),
     )
@@ -164,7 +165,9 @@ def as_record(task: Task, db: str) -> dict[str, object]:
     asked = {"turns": turns} if task.kind == "dialogue" else turns[0]
     # The difficulty stands after the question and its query.
     first = {name: asked.pop(name, None) for name in ("question", "query")}
+    engine = task.database.engine.dialect
     second = {
+        "engine": None if engine == DEFAULT_ENGINE.dialect else engine,
         "kind": None if task.kind == "question" else task.kind,
         "faulty_query": task.faulty_query,
         "decimals": task.decimals,

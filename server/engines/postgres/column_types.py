@@ -46,7 +46,9 @@ def column_types(source: apsw.Connection, table: Table) -> dict[str, ColumnType]
         held = set(text.split(",") if text else ())
         name = _type_name(column.type.upper(), held - {"null"})
         is_mixed = name == "text" and bool(held & _NUMBERS)
-        types[column.name.lower()] = ColumnType(name, "null" in held, is_mixed, held <= {"numeral", "null"})
+        types[column.name.lower()] = ColumnType(
+            name, "null" in held, is_mixed, held <= {"numeral", "null"}
+        )
     return types
 
 

@@ -40,6 +40,8 @@ class PostgreSQL(Engine):
     has_bare_columns = False
     nulls_sort_first = False
     has_case_blind_columns = False
+    dividing_by_zero_fails = True
+    has_date_types = True
     has_double_quoted_strings = False
 
     @property

@@ -26,6 +26,8 @@ class SQLite(Engine):
     has_bare_columns = True
     nulls_sort_first = True
     has_case_blind_columns = True
+    dividing_by_zero_fails = False
+    has_date_types = False
     has_double_quoted_strings = True
 
     @property

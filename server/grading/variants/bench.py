@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from sqlglot import exp
 
 from sql_env.server.engines.contract import ScratchDatabase
-from sql_env.server.engines.quoting import quote, quote_all
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.grading.expected import Expected, is_blank
 from sql_env.server.grading.gold import Gold
@@ -48,6 +47,8 @@ class Bench:
         """For a gold that is never firm: keep the draft, and check only what its readings share."""
         self.admits: Callable[[ScratchDatabase], bool] | None = None
         """A draft is unfair, too, if this says so of the rows that are held."""
+        self.must_run: str | None = None
+        """A draft is unfair, too, if this query fails on it."""
         self.loads = 0
         self.broken: set[Mutant] = set()
         """Mutants that are not valid SQL, or that run away."""
@@ -65,9 +66,7 @@ class Bench:
                     return
                 tables = draft.plan.facts.tables
                 held = {
-                    name: self.scratch.run(
-                        f"SELECT {quote_all(tables[name].columns)} FROM {quote(name)}"
-                    )
+                    name: self.scratch.run(tables[name].all_rows_sql)
                     for name, rows in draft.tables.items()
                     if rows
                 }
@@ -130,6 +129,7 @@ class Bench:
         elif (expected.cuts_tie and ties.all_allowed) or ties.picks_null:
             return None
         others = [scratch.run_reversed(gold.sql)]
+        others += [scratch.run(self.must_run)] if self.must_run else []
         for sql in self._rewrites:
             with suppress(QueryError):  # A rewrite that does not run shows nothing.
                 others.append(scratch.run(sql))

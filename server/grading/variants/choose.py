@@ -24,7 +24,11 @@ from sql_env.server.grading.variants.mutants import Mutator
 from sql_env.server.grading.variants.names import Names
 from sql_env.server.grading.variants.plan import Plan, make_plan
 from sql_env.server.grading.variants.relations import TableRules
-from sql_env.server.grading.variants.rewrites import fair_rewrites, rows_taken_for_granted
+from sql_env.server.grading.variants.rewrites import (
+    fair_rewrites,
+    rows_taken_for_granted,
+    without_needless_guards,
+)
 from sql_env.server.grading.variants.rows import RARE_RECIPES, RECIPES, Recipe, RowGenerator
 from sql_env.server.grading.variants.sharpen import sharpened, with_another_result
 from sql_env.server.grading.variants.wording import Wording
@@ -147,6 +151,7 @@ class _Search:
         self._bench = Bench(scratch, gold, fair_rewrites(gold, names, wording, real), mutants)
         self._bench.fewest_rows = rows_taken_for_granted(gold, real)
         self._bench.admits = admits
+        self._bench.must_run = without_needless_guards(gold, facts.database)
         self._has_choices = bool(gold.readings)
         self._editor = Editor(queries, names, self._bench)
 

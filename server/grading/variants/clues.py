@@ -132,7 +132,7 @@ class _Reader:
                     self._compare(node, node.this, "=", option)
             case exp.If(parent=exp.Case(this=exp.Expr() as subject)):
                 self._compare(node, subject, "=", node.this)
-            case exp.Like() | exp.Glob():
+            case exp.Like() | exp.ILike() | exp.Glob():
                 pattern = names.constant(node.expression)
                 if isinstance(node, exp.Glob) and isinstance(pattern, str):
                     pattern = pattern.replace("*", "%").replace("?", "_")

@@ -18,6 +18,7 @@ from sql_env.server.engines.profile import (
     TableProfile,
     profile_table,
 )
+from sql_env.server.engines.quoting import quote, quote_all
 from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import ColumnRef, ForeignKey, Table
 from sql_env.server.grading.rounding import places_of
@@ -118,6 +119,11 @@ class TableFacts:
     @property
     def name(self) -> str:
         return self.schema.name
+
+    @property
+    def all_rows_sql(self) -> str:
+        names = (column.name for column in self.columns.values())
+        return f"SELECT {quote_all(names)} FROM {quote(self.name)}"
 
     def repeats(self, names: tuple[str, ...]) -> Repeats:
         if names not in self._repeats:
@@ -251,7 +257,7 @@ def _column_facts(
     kept = distinct if whole is None else [v for v in dict.fromkeys(whole) if v is not None]
     return ColumnFacts(
         name,
-        profile.column.type,
+        profile.column.type.upper(),
         values=tuple(dict.fromkeys([*_spread(kept, _VALUES_KEPT), *_ends(kept)])),
         codes=array("H", map(codes.__getitem__, profile.cells)),
         has_nulls=profile.has_nulls,

@@ -140,7 +140,7 @@ class Mutator:
             return
         # Any id stands for another, so the ids beside the gold's say nothing more.
         is_id = sides.literal is not None and self._is_id(found)
-        passing = sides.passing[: 4 if isinstance(node, exp.Like) else 3]
+        passing = sides.passing[: 4 if isinstance(node, (exp.Like, exp.ILike)) else 3]
         missing = () if is_id else sides.missing[:3]
         written = self._text(cell)
         for value in filter(lambda v: v is not None, chain(*zip_longest(missing, passing))):
@@ -241,7 +241,7 @@ def _other_counts(node: exp.Count, facts: Facts) -> Iterator[tuple[exp.Expr, Aim
         yield exp.Count(this=exp.Distinct(expressions=[node.this.copy()])), Twins()
     select = node.parent_select
     options = [
-        (exp.column(column.name, source.alias_or_name, quoted=True), column)
+        (syntax.column_of(source, column.name), column)
         for source in (syntax.sources(select)[::-1] if select else ())
         if (table := facts.tables.get(source.name.lower()))
         for column in table.columns.values()
@@ -260,7 +260,8 @@ def _finer_groups(node: exp.Group, names: Names, facts: Facts) -> Iterator[exp.E
     for key in node.expressions[:1]:
         if isinstance(key, exp.Column) and (place := names.place(key)) and not facts.is_key(place):
             for column, *_ in facts.tables[place[0]].keys[:1]:
-                finer = _changed(key, this=exp.to_identifier(column, quoted=True))
+                name = facts.column((place[0], column)).name
+                finer = _changed(key, this=exp.to_identifier(name, quoted=True))
                 yield _changed(node, expressions=[*(e.copy() for e in node.expressions), finer])
 
 

@@ -4,11 +4,13 @@ A variant is used only if they all agree with the gold on it, so none of them is
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
-from sql_env.server.engines.result import Result
+from sql_env.server.engines.contract import Database
+from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.gold import Gold
 from sql_env.server.grading.variants.names import Names
 from sql_env.server.grading.variants.wording import Wording
@@ -28,6 +30,24 @@ def fair_rewrites(gold: Gold, names: Names, wording: Wording, real: Result) -> l
     if count and len(real.rows) <= count and not gold.tree.args.get("limit"):
         trees.append(gold.tree.limit(count))
     return [syntax.text(tree, gold.engine) for tree in trees]
+
+
+def without_needless_guards(gold: Gold, real: Database) -> str | None:
+    """The gold without its `/ NULLIF(x, 0)`, if the real rows let an answer leave that out.
+
+    Where dividing by zero is an error, such an answer must not meet a zero in a variant.
+    """
+    if gold.tree is None or not gold.engine.dividing_by_zero_fails:
+        return None
+    tree = gold.tree.copy()
+    guards = [each for each in tree.find_all(exp.Nullif) if each.find_ancestor(exp.Div, exp.Mod)]
+    for guard in guards:
+        if syntax.integer(guard.expression) == 0:
+            guard.replace(exp.paren(guard.this, copy=False))
+    with suppress(QueryError):
+        if guards and real.run(sql := syntax.text(tree, gold.engine)):
+            return sql
+    return None
 
 
 def rows_taken_for_granted(gold: Gold, real: Result) -> int:

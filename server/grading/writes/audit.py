@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sql_env.server.engines.result import QueryError
-from sql_env.server.grading.audit import Finding, of_each_gold, open_choices
+from sql_env.server.grading.audit import Finding, failure, of_each_gold, open_choices
 from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.grading.writes.probes import Write
 from sql_env.server.tasks.task import Task
@@ -20,7 +20,7 @@ def weakness(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
     try:
         real = prepared.writes.key(task).expected
     except QueryError as error:
-        yield Finding("broken", f"it does not run: {error}")
+        yield failure(task, error)
         return
     hidden = prepared.writes.hidden(task)
     if real.changes_nothing:
@@ -36,4 +36,6 @@ def _choices(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
     opened = prepared.open(task.database)
     for probe in Write(task.gold, task.database.engine, opened.tables).probes():
         with suppress(QueryError):
-            yield from open_choices(prepared, replace(task, kind="question", gold=probe))
+            yield from open_choices(
+                prepared, replace(task, kind="question", gold=probe, originals=())
+            )

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.limits import Budget, timeouts
-from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.result import QueryError, Row
 from sql_env.server.grading.entries import Entry, Plain
 from sql_env.server.grading.memory import ENTRY_BYTES, Memory, rows_size
 from sql_env.server.grading.opened import OpenDatabase
+from sql_env.server.grading.translated import mistranslation, original_of
+from sql_env.server.grading.values import as_number
 from sql_env.server.grading.variants.wording import Wording, wording_of
 from sql_env.server.grading.writes.expected import ExpectedChanges
 from sql_env.server.grading.writes.variants import WriteVariant, expect, make_write_variants
@@ -61,7 +63,14 @@ class PreparedWrites:
         plain = opened.entry(self._key_made_from(task), make, private=not task.trusted).value
         if "failure" in plain:
             return QueryError(*plain["failure"])
-        return WriteKey(_expected_from(plain["expected"]), Budget(*plain["budget"]))
+        key = WriteKey(_expected_from(plain["expected"]), Budget(*plain["budget"]))
+        if original := original_of(self._prepared, task):
+            meant = self._key(original)
+            if isinstance(meant, QueryError):
+                return meant
+            if not _across_engines(meant.expected).accepts(_across_engines(key.expected).gold):
+                return mistranslation(task)
+        return key
 
     def _load_hidden(self, task: Task) -> tuple[WriteVariant, ...]:
         opened, real = self._prepared.open(task.database), self.key(task).expected
@@ -96,6 +105,19 @@ def _variants_entry(
         variants = make_write_variants(opened, sql, wording, _expected_from(real), seed)
     plain = [(variant.database.source, _plain(variant.expected)) for variant in variants]
     return Entry(plain, lasts=opened.is_certain)
+
+
+def _across_engines(expected: ExpectedChanges) -> ExpectedChanges:
+    """Without what loading into another engine changes: a name's case, and a numeral's type."""
+
+    def plain(row: Row | None) -> Row | None:
+        return row and tuple(map(as_number, row))
+
+    tables = {
+        name.lower(): [(plain(before), plain(after)) for before, after in own]
+        for name, own in expected.gold.tables.items()
+    }
+    return ExpectedChanges(Changes(tables), {n.lower(): at for n, at in expected.numbered.items()})
 
 
 def _plain(expected: ExpectedChanges) -> Plain:

@@ -105,7 +105,7 @@ def _rows_changed(tree: exp.Expr, target: exp.Table, table: Table, values: Value
     """Each row's key and new values. A row that already has them would test nothing."""
 
     def column(name: str) -> exp.Column:
-        return exp.column(name, target.alias_or_name, quoted=True)
+        return syntax.column_of(target, _spelt(table, name))
 
     key = table.primary_key or [table.columns[0].name]
     computed = [value.copy() for _, value in values if value.find(exp.Column)]
@@ -126,11 +126,16 @@ def _lookups(tree: exp.Insert, table: Table, values: Values) -> exp.Select:
     if tree.args.get("conflict") or tree.args.get("alternative"):
         keys = {name.lower() for key in (table.primary_key, *table.unique) for name in key}
         outputs += [
-            exp.Exists(this=_holding(table.name, name, value))
+            exp.Exists(this=_holding(table.name, _spelt(table, name), value))
             for name, value in values
             if name in keys and isinstance(value, exp.Literal)
         ]
     return exp.select(*outputs)
+
+
+def _spelt(table: Table, column: str) -> str:
+    """Between quotes, a name must have the case that it was declared in."""
+    return next((c.name for c in table.columns if c.name.lower() == column.lower()), column)
 
 
 def _holding(table: str, column: str, value: exp.Expr) -> exp.Select:

@@ -7,7 +7,7 @@ from sql_env.server.episode import prompts
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode, messages_of
 from sql_env.server.kinds import kind_of
-from sql_env.vocabulary import TaskKind
+from sql_env.vocabulary import EngineName, TaskKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,18 +15,21 @@ class Asked:
     """Each question in the transcript's words. The first comes with the tables."""
 
     kind: TaskKind
+    engine: EngineName
     turn_count: int
     questions: tuple[str, ...]
 
     @classmethod
     def of(cls, resources: Resources, episode: Episode) -> Self:
         task, options = resources.catalogue.get(episode.task_id), episode.options
+        engine = options.engine or task.database.engine.dialect
+        task = resources.task_of(episode) if episode.turn else task
         _, first = messages_of(episode.segments[:1])
         later = [
             prompts.next_question(resources.styles[options.style], turn, options)
             for turn in kind_of(resources.prepared, task).turns()[1 : episode.turn + 1]
         ]
-        return cls(task.kind, episode.turn_count, (first["content"], *later))
+        return cls(task.kind, engine, episode.turn_count, (first["content"], *later))
 
     @property
     def text(self) -> str:

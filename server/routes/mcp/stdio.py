@@ -23,7 +23,8 @@ class _ConnectedEpisode:
 
     async def reset(self, options: Mapping[str, Any]) -> SQLObservation:
         opening = await self._connection.reset(**options)
-        self._asked = Asked(opening.kind, opening.turn_count, (opening.messages[1]["content"],))
+        question = opening.messages[1]["content"]
+        self._asked = Asked(opening.kind, opening.engine, opening.turn_count, (question,))
         return opening
 
     async def step(self, action: SQLAction) -> SQLObservation:

@@ -14,17 +14,14 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import SQLAction, SQLObservation
 from sql_env.server.actions.table import BASIC_ACTIONS, Action, ToolText
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.host.validation import validated
 from sql_env.server.routes.mcp.asked import Asked
-from sql_env.vocabulary import Difficulty, TaskKind
+from sql_env.vocabulary import Difficulty, EngineName, TaskKind
 
 SERVER = Implementation(name="sql_env", version=version("openenv-sql-env"))
 
-_TASK = (
-    f"Answer a question by writing SQL for a {DEFAULT_ENGINE.name} database. Call `question` "
-    "to read it."
-)
+_TASK = "Answer a question by writing SQL for a {engine} database. Call `question` to read it."
 _NEXT = "Then `next_question` starts another episode."
 _EXPLORE = (
     f"{_TASK} Explore with `describe`, `sample` and `query`, each of which costs a step, "
@@ -97,20 +94,20 @@ class _Tool:
         return self.arguments.model_json_schema()
 
 
-def _tool_for(action: Action, kind: TaskKind) -> _Tool:
+def _tool_for(action: Action, kind: TaskKind, engine: EngineName) -> _Tool:
     more = _MORE_OF_TOOLS.get((kind, action.name), ToolText("", ""))
-    meaning = action.mcp.argument.format(engine=DEFAULT_ENGINE.name) + more.argument
+    meaning = action.mcp.argument.format(engine=ENGINES[engine].name) + more.argument
     field: Any = (str, Field("" if action.optional else ..., description=meaning))
     arguments = create_model("Arguments", __base__=_Arguments, **{action.parameter: field})
     return _Tool(arguments, action.mcp.summary + more.summary)
 
 
 @cache
-def _actions_for(kind: TaskKind) -> dict[str, _Tool]:
-    return {name: _tool_for(action, kind) for name, action in BASIC_ACTIONS.items()}
+def _actions_for(kind: TaskKind, engine: EngineName) -> dict[str, _Tool]:
+    return {name: _tool_for(action, kind, engine) for name, action in BASIC_ACTIONS.items()}
 
 
-_ACTIONS = _actions_for("question")
+_ACTIONS = _actions_for("question", DEFAULT_ENGINE.dialect)
 _QUESTIONS = {
     "question": _Tool(_Arguments, "Show the question and its database's tables. Costs no step."),
     "next_question": _Tool(_Choice, "Leave this episode, start another, and show its question."),
@@ -130,7 +127,8 @@ class EpisodeTools:
         """They are worded for the episode under way, if there is one."""
         tools = self._tools
         with suppress(UsageError):
-            tools = tools | _actions_for(self._episode.asked().kind)
+            asked = self._episode.asked()
+            tools = tools | _actions_for(asked.kind, asked.engine)
         harmless = ToolAnnotations(destructiveHint=False, openWorldHint=False)
         return [
             Tool(
@@ -167,13 +165,14 @@ class EpisodeTools:
 class StandaloneTools(EpisodeTools):
     """For a client that has nothing but tools, so it reads and draws questions with two more."""
 
-    instructions = _EXPLORE
+    instructions = _EXPLORE.format(engine=DEFAULT_ENGINE.name)
     _tools = _ACTIONS | _QUESTIONS
 
     def __init__(self, episode: EpisodeHandle, options: Mapping[str, Any]) -> None:
         """`options` are reset's. A `task_id` fixes the first task, and a `seed` every one."""
         super().__init__(episode)
         self._options = {"mode": "exam", **options}
+        self._engines = {DEFAULT_ENGINE.dialect}
 
     async def start(self, **choice: Any) -> None:
         options = {**self._options, "view": "text"}
@@ -181,7 +180,9 @@ class StandaloneTools(EpisodeTools):
             options |= {"split": None, "difficulty": None}
         opening = await self._episode.reset(options | choice)
         usual = _ONE_STEP if opening.reply_style == "single_turn" else _EXPLORE
-        self.instructions = usual + _MORE_INSTRUCTIONS.get(opening.kind, "")
+        more = _MORE_INSTRUCTIONS.get(opening.kind, "")
+        self.instructions = usual.format(engine=ENGINES[opening.engine].name) + more
+        self._engines.add(opening.engine)
         self._options.pop("task_id", None)
         if (seed := self._options.get("seed")) is not None:
             self._options["seed"] = Random(seed).getrandbits(48)
@@ -198,7 +199,10 @@ class StandaloneTools(EpisodeTools):
             return await super()._perform(name, arguments)
         if name == "next_question":
             await self.start(**arguments.model_dump(exclude_none=True))
-        return _result(self._episode.asked().text)
+        asked = self._episode.asked()
+        # The instructions, which a client reads once, may have named another engine.
+        engine = f"The database is {ENGINES[asked.engine].name}.\n" * (len(self._engines) > 1)
+        return _result(engine + asked.text)
 
     def _outcome(self, observation: SQLObservation) -> dict[str, Any]:
         """The model may read this, and an exam tells it no verdict before the last question."""

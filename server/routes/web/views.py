@@ -104,7 +104,7 @@ def view_routes(resources: Resources, store: EpisodeStore, baseline: Baseline | 
     @router.get("/tables")
     async def tables(episode_id: _EpisodeId) -> list[TableView]:
         episode: Episode = store.get(episode_id).episode
-        database = catalogue.get(episode.task_id).database
+        database = (await blocking.call(lambda: resources.task_of(episode))).database
         opened = await blocking.call(lambda: resources.prepared.open(database))
         named_only = episode.options.schema == "tables"
         return [_table_view(table, database.engine, named_only) for table in opened.tables.values()]

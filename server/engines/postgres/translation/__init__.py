@@ -1,1 +1,1 @@
-"""From SQLite's SQL to PostgreSQL's: what sqlglot leaves undone, as it knows nothing of the data."""
+"""From SQLite's SQL to PostgreSQL's: what sqlglot, which cannot see the data, leaves undone."""

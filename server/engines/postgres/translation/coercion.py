@@ -153,7 +153,3 @@ def _conditions_of(node: exp.Expr) -> list[exp.Expr]:
     is_simple_case = isinstance(node.parent, exp.Case) and node.parent.this
     is_test = isinstance(node, exp.If) and not is_simple_case
     return [node.this] if is_test or isinstance(node, (exp.Where, exp.Having, exp.Not)) else []
-
-
-
-

@@ -57,13 +57,11 @@ class Scope:
         self._asking: set[int] = set()
 
     def find(self, column: exp.Column) -> Found | None:
-        statement = column.find_ancestor(*_STATEMENTS)
-        while statement:
+        for statement in _statements_around(column):
             for source in sources_of(statement):
                 is_meant = column.table in ("", source.alias_or_name)
                 if is_meant and (meaning := self.columns_of(source).get(column.name)):
                     return Found(source, meaning)
-            statement = statement.find_ancestor(*_STATEMENTS)
         return None
 
     def stored(self, node: exp.Expr) -> ColumnType | None:
@@ -96,8 +94,8 @@ class Scope:
         if isinstance(clause, exp.Select):
             return None
         output = syntax.aliases(select).get(column.name)
-        is_sort_key = isinstance(column.parent, exp.Ordered)
-        return output if output and (is_sort_key or not self.find(column)) else None
+        is_own = any(column.name in self.columns_of(each) for each in syntax.sources(select))
+        return output if isinstance(column.parent, exp.Ordered) or not is_own else None
 
     def kind(self, node: ColumnType | exp.Expr | None) -> Kind:
         if isinstance(node, ColumnType):
@@ -139,6 +137,18 @@ class Scope:
             if options == {"integer", "number"}
             else min(filter(None, options), default=None)
         )
+
+
+def _statements_around(node: exp.Expr) -> Iterator[exp.Expr]:
+    """From the inside out. A WITH query, or one in FROM, cannot see the statement that reads it."""
+    is_seen = True
+    while parent := node.parent:
+        if isinstance(parent, _STATEMENTS):
+            yield from [parent] * is_seen
+            is_seen = True
+        elif isinstance(parent, (exp.With, exp.From, exp.Join)) and node.arg_key != "on":
+            is_seen = False
+        node = parent
 
 
 def sources_of(statement: exp.Expr) -> list[exp.Expr]:

@@ -177,7 +177,9 @@ def _drop_idle_null_orders(select: exp.Select, scope: Scope) -> None:
 
 def _may_be_null(key: exp.Expr, scope: Scope) -> bool:
     is_full = all(c and not c.has_nulls for c in map(scope.stored, key.find_all(exp.Column)))
-    return not is_full or bool(key.find(exp.Div, exp.Case, exp.If, exp.Nullif, exp.Query, exp.Window))
+    return not is_full or bool(
+        key.find(exp.Div, exp.Case, exp.If, exp.Nullif, exp.Query, exp.Window)
+    )
 
 
 def _meant(term: exp.Expr, select: exp.Select, scope: Scope) -> exp.Expr:
