@@ -37,7 +37,7 @@ class Workload:
             replies = (
                 f"DESCRIBE {table}",
                 f"SAMPLE {table}",
-                f"QUERY SELECT *, {serial} AS extra FROM ({gold})",
+                f"QUERY SELECT *, {serial} AS extra FROM ({gold}) AS g",
                 f"QUERY {gold} /* {serial} */",
             )
             yield Script({"task_id": task.id, "view": view}, replies)

@@ -9,6 +9,18 @@ from sqlglot.errors import ErrorLevel, SqlglotError
 from sql_env.server.engines.contract import Engine
 
 _DATE_FUNCTIONS = ("date", "time", "datetime", "julianday", "strftime", "unixepoch", "timediff")
+_CLOCKS = (
+    exp.CurrentDate,
+    exp.CurrentTime,
+    exp.CurrentTimestamp,
+    exp.Localtime,
+    exp.Localtimestamp,
+)
+_CLOCK_CALLS = {
+    ("age", 1),
+    *((f"{of}_timestamp", 0) for of in ("clock", "statement", "transaction")),
+}
+_DAYS = ("now", "today", "tomorrow", "yesterday")
 
 
 def parse(sql: str, engine: Engine) -> exp.Query | None:
@@ -19,7 +31,13 @@ def parse(sql: str, engine: Engine) -> exp.Query | None:
         return None
     if isinstance(tree, exp.Create):
         tree = tree.expression
-    return tree if isinstance(tree, exp.Query) else None
+    if not isinstance(tree, exp.Query):
+        return None
+    for fetch in list(tree.find_all(exp.Fetch)):  # FETCH FIRST is the standard's LIMIT.
+        options = fetch.args.get("limit_options")
+        if not (options and options.args.get("with_ties")):
+            fetch.replace(exp.Limit(expression=fetch.args.get("count") or exp.Literal.number(1)))
+    return tree
 
 
 def text(tree: exp.Expr, engine: Engine) -> str:
@@ -52,12 +70,19 @@ def outside_input(node: exp.Expr) -> str | None:
     name = node.name.lower()
     if isinstance(node, exp.Rand) or (isinstance(node, exp.Anonymous) and name == "randomblob"):
         return "random"
-    if isinstance(node, (exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp)):
+    if isinstance(node, _CLOCKS) or (node.is_string and name in _DAYS and _is_cast_to_date(node)):
+        return "clock"
+    if isinstance(node, exp.Anonymous) and (name, len(node.expressions)) in _CLOCK_CALLS:
         return "clock"
     if isinstance(node, (exp.Literal, exp.Column)) and name == "now" and node.parent:
         return "clock" if _is_date_function(node.parent) else None
     has_arguments = any(node.iter_expressions())
     return "clock" if not has_arguments and _is_date_function(node) else None
+
+
+def _is_cast_to_date(node: exp.Expr) -> bool:
+    cast = node.parent
+    return isinstance(cast, exp.Cast) and cast.to.this in exp.DataType.TEMPORAL_TYPES
 
 
 def _is_date_function(node: exp.Expr) -> bool:

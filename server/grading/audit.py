@@ -105,7 +105,9 @@ def open_choices(prepared: PreparedTasks, task: Task) -> list[Finding]:
     if key.expected.any_choice:
         findings.append(Finding("tie", "a window numbers rows that tie"))
     if key.expected.readings and not any(finding.fault == "tie" for finding in findings):
-        findings.append(Finding("arbitrary", "a column is neither grouped nor aggregated"))
+        is_bare = task.database.engine.has_bare_columns
+        cause = "a column is neither grouped nor aggregated" if is_bare else "it may pick any row"
+        findings.append(Finding("arbitrary", cause))
     return [*findings, *_text_numbers(opened, tree)]
 
 

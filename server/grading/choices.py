@@ -78,6 +78,10 @@ def _settle(tree: exp.Query, engine: Engine, *, highest: bool) -> bool:
     for call in list(tree.find_all(exp.AnyValue)):
         call.replace((exp.Max if highest else exp.Min)(this=call.this))
         changed = True
+    for order in (call.this for call in tree.find_all(exp.ArrayAgg)):
+        if isinstance(order, exp.Order) and not isinstance(order.this, exp.Distinct):
+            order.append("expressions", _sort_term(order.this.copy(), engine, highest))
+            changed = True
     for query in list(tree.find_all(exp.Select, exp.SetOperation)):
         # Beside a lone min() or max(), SQLite defines a bare column as that row's.
         if (
@@ -90,7 +94,11 @@ def _settle(tree: exp.Query, engine: Engine, *, highest: bool) -> bool:
                 keeps_name = column.parent is query and query is not tree
                 column.replace(exp.alias_(pick, column.this) if keeps_name else pick)
                 changed = True
-        if query is not tree and query.args.get("limit"):
+        distinct = query.args.get("distinct")
+        picks_rows = isinstance(distinct, exp.Distinct) and distinct.args.get("on")  # DISTINCT ON
+        if picks_rows and not query.args.get("order"):
+            query.order_by(*(key.copy() for key in picks_rows.expressions), copy=False)
+        if picks_rows or (query is not tree and query.args.get("limit")):
             for position in range(1, len(query.selects) + 1):
                 query.order_by(
                     _sort_term(exp.Literal.number(position), engine, highest), copy=False

@@ -80,8 +80,9 @@ class Gold:
     def readings(self) -> tuple[str, ...]:
         """The gold with its open choices made one way, then the other; none if it has none.
 
-        The choices are which row a bare column comes from, which tied rows an inner LIMIT keeps,
-        and how a window orders tied rows. Where the readings agree with the gold, none matters.
+        The choices are which row a bare column or any_value() comes from, which tied rows an inner
+        LIMIT or a DISTINCT ON keeps, and how a window or array_agg() orders tied rows. Where the
+        readings agree with the gold, none matters.
         """
         return choices.readings(self.tree, self.engine) if self.tree else ()
 

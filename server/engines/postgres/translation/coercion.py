@@ -9,6 +9,7 @@ from sql_env.server.engines import syntax
 from sql_env.server.engines.postgres.translation.scope import (
     ARITHMETIC,
     Scope,
+    is_date_shift,
     operands_of,
     options_of,
 )
@@ -42,7 +43,7 @@ class Coercion:
                 self._assign(node.right, self._kind(node.left))
         elif isinstance(node, (*_ORDERINGS, *_EQUALITIES)):
             self._compare(list(node.iter_expressions()), orders=isinstance(node, _ORDERINGS))
-        elif isinstance(node, _OF_NUMBERS):
+        elif isinstance(node, _OF_NUMBERS) and not is_date_shift(node):
             self._each(operands_of(node), self._as_number)
         elif isinstance(node, _OF_TEXT):
             self._each([*operands_of(node), node.args.get("substr")], self._as_text)
@@ -114,9 +115,9 @@ class Coercion:
     def _as_number(self, node: exp.Expr, *, or_zero: bool = True) -> None:
         """Text counts as the number that it starts with, or else as 0 if `or_zero` says so."""
         kind = self._kind(node)
-        if isinstance(node, exp.Query):
-            for output in list(options_of(node)):
-                self._as_number(output.unalias(), or_zero=or_zero)
+        if options := list(options_of(node)):
+            for option in options:
+                self._as_number(option.unalias(), or_zero=or_zero)
         elif node.is_string and _NUMERAL.fullmatch(node.name):
             node.replace(exp.Literal.number(node.name))
         elif kind == "boolean" or isinstance(node, exp.TimeToStr):

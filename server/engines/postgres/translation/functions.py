@@ -1,15 +1,9 @@
 """SQLite's functions and clauses that sqlglot would pass on unchanged, or with another meaning."""
 
-import re
-
 from sqlglot import exp
 
+from sql_env.server.engines.postgres.translation.dates import date_replacement
 from sql_env.server.engines.postgres.translation.scope import Scope
-
-_SHIFT = re.compile(r"[-+]?\d+ (second|minute|hour|day|month|year)s?", re.IGNORECASE)
-_START = re.compile(r"start of (day|month|year)", re.IGNORECASE)
-_SECONDS_A_DAY = 86_400
-_JULIAN_DAY_OF_1970 = 2_440_587.5
 
 
 def replace_functions(tree: exp.Expr, scope: Scope) -> None:
@@ -34,41 +28,12 @@ def _replacement(node: exp.Expr, scope: Scope) -> exp.Expr | None:
             )
         case exp.Collate() if node.expression.name.lower() == "nocase":
             _ignore_case(node)
-        case exp.Date() if node.this:
-            return exp.cast(node.this, "date")
         case exp.Insert() if node.args.get("alternative"):
             _settle_conflicts(node, scope)
-        case exp.Anonymous() if node.expressions:
-            return _call(node.name.lower(), node.expressions)
-    return None
-
-
-def _call(name: str, arguments: list[exp.Expr]) -> exp.Expr | None:
-    if name == "total":
-        return exp.Coalesce(
-            this=exp.Sum(this=arguments[0]), expressions=[exp.Literal.number("0.0")]
-        )
-    if name not in ("date", "datetime", "julianday") or not (moment := _moment(*arguments)):
-        return None
-    if name != "julianday":
-        return exp.cast(moment, "date" if name == "date" else "timestamp")
-    seconds = exp.Extract(this=exp.var("EPOCH"), expression=moment)
-    days = exp.Div(this=seconds, expression=exp.Literal.number(_SECONDS_A_DAY), typed=True)
-    return exp.paren(days + exp.Literal.number(_JULIAN_DAY_OF_1970))
-
-
-def _moment(start: exp.Expr, *modifiers: exp.Expr) -> exp.Expr | None:
-    """A timestamp, or None if one of the modifiers has no simple equal."""
-    is_now = start.is_string and start.name.lower() == "now"
-    moment: exp.Expr = exp.cast(exp.CurrentTimestamp() if is_now else start, "timestamp")
-    for text in (modifier.name if modifier.is_string else "" for modifier in modifiers):
-        if _SHIFT.fullmatch(text):
-            moment = exp.paren(moment + exp.Interval(this=exp.Literal.string(text)))
-        elif unit := _START.fullmatch(text):
-            moment = exp.TimestampTrunc(this=moment, unit=exp.var(unit[1].upper()))
-        else:
-            return None
-    return exp.cast(moment, "timestamp")
+        case exp.Anonymous() if node.name.lower() == "total" and node.expressions:
+            total = exp.Sum(this=node.expressions[0])
+            return exp.Coalesce(this=total, expressions=[exp.Literal.number("0.0")])
+    return date_replacement(node)
 
 
 def _ignore_case(collate: exp.Collate) -> None:

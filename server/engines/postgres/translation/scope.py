@@ -118,6 +118,8 @@ class Scope:
             return _kind_of_type(node.to)
         if isinstance(node, _AS_THEIR_ARGUMENT):
             return self.kind(node.this)
+        if is_date_shift(node) or isinstance(node, exp.TimestampTrunc):
+            return "date"
         if isinstance(node, (*ARITHMETIC, exp.Sum)):
             kinds = {self.kind(operand) for operand in operands_of(node)}
             return "integer" if kinds <= {"integer", "boolean"} else "number"
@@ -158,6 +160,10 @@ def sources_of(statement: exp.Expr) -> list[exp.Expr]:
     clauses = [statement.this, statement.args.get("from_")]
     tables = [table for clause in filter(None, clauses) if (table := clause.find(exp.Table))]
     return [*tables, *(join.this for table in tables for join in table.args.get("joins") or ())]
+
+
+def is_date_shift(node: exp.Expr) -> bool:
+    return isinstance(node, exp.Add) and node.right.is_type("interval")
 
 
 def operands_of(node: exp.Expr) -> list[exp.Expr]:
