@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import mean
@@ -34,6 +33,9 @@ from sql_env.server.kinds.question import Grading
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.server.verifier import Verdict
+from sql_env.vocabulary import ENGINE_NAMES, EngineName
+
+Costs = dict[EngineName, float]
 
 _WITH_DUMPS = ("bird", "defog", "pgexercises")
 _TURN_EPISODES = 64
@@ -142,12 +144,8 @@ def verdicts(folder: Path) -> None:
         print(f"of {tally[label, 'all']} {label} answers, accepted: {counts}")
 
 
-def _scripts(work: Workload, engine: str) -> Iterator[Script]:
-    tasks = (
-        work.tasks
-        if engine == "sqlite"
-        else map(partial(on_engine, _prepared, engine=engine), work.tasks)
-    )
+def _scripts(work: Workload, engine: EngineName) -> Iterator[Script]:
+    tasks = (on_engine(_prepared, task, engine) for task in work.tasks)
     return (replace(s, options=s.options | {"engine": engine}) for s in work.scripts("text", tasks))
 
 
@@ -163,7 +161,7 @@ def _proportional_megabytes(processes: Iterable[psutil.Process]) -> float:
 def speed(folder: Path) -> None:
     """The second pass over Spider dev, by a server for each engine and then with no server."""
     work, data = Workload(folder / "spider", "spider-dev"), f"--data={folder / 'spider'}"
-    scripts = {e: [list(_scripts(work, e)) for _ in range(4)] for e in ("sqlite", "postgres")}
+    scripts = {e: [list(_scripts(work, e)) for _ in range(4)] for e in ENGINE_NAMES}
     with (
         TemporaryDirectory() as cache,
         serve(data, SQL_ENV_CACHE=cache) as one,
@@ -194,15 +192,15 @@ def speed(folder: Path) -> None:
     _print_costs("warm, with no server", costs)
 
 
-def _in_turns(servers: dict[str, Server], scripts: dict[str, list[Script]]) -> dict[str, float]:
-    costs: dict[str, list[float]] = {engine: [] for engine in servers}
+def _in_turns(servers: dict[EngineName, Server], scripts: dict[EngineName, list[Script]]) -> Costs:
+    costs: dict[EngineName, list[float]] = {engine: [] for engine in servers}
     for start in range(0, len(scripts["sqlite"]), turn := len(scripts["sqlite"]) // 4):
         for engine, server in servers.items():
             costs[engine] += microseconds_a_step([server], scripts[engine][start : start + turn])
     return {engine: mean(own) for engine, own in costs.items()}
 
 
-def _print_costs(name: str, costs: dict[str, float]) -> None:
+def _print_costs(name: str, costs: Costs) -> None:
     sqlite, postgres = costs.values()
     print(
         f"{name}: {postgres:.0f} µs against {sqlite:.0f} µs, {postgres / sqlite:.2f} x", flush=True

@@ -8,6 +8,7 @@ import sys
 import time
 from functools import cache
 from pathlib import Path
+from typing import TypeAlias
 
 import psycopg
 
@@ -19,7 +20,7 @@ from sql_env.server.engines.postgres.locks import POLL_SECONDS, locked
 from sql_env.server.engines.postgres.programs import Programs, find_clock_library, find_programs
 
 ADMIN, AGENT = "admin", "agent"
-Session = psycopg.Connection[tuple]
+Session: TypeAlias = psycopg.Connection[tuple]
 
 _SOURCES = Path(__file__).parent
 _MOST_SOCKET_BYTES = 107

@@ -7,6 +7,7 @@ Rows come back one at a time, so a result that is too large is never held.
 import select
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -14,7 +15,7 @@ import psycopg
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 
-from sql_env.server.blocking import stop_if_abandoned
+from sql_env.server.blocking import may_block, stop_if_abandoned
 from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits, count_timeout
 from sql_env.server.engines.postgres.cells import decoder_of
@@ -23,6 +24,7 @@ from sql_env.server.engines.postgres.failures import failure_of
 from sql_env.server.engines.postgres.processes import cpu_seconds, end_backend
 from sql_env.server.engines.result import QueryError, Result, Row, row_bytes
 
+_LOOP_SECONDS = 0.004
 _SLOW_SECONDS = 0.05
 _ROW, _ROWS_END = ExecStatus.SINGLE_TUPLE.value, ExecStatus.TUPLES_OK.value
 _FAILED, _SYNC = ExecStatus.FATAL_ERROR.value, ExecStatus.PIPELINE_SYNC.value
@@ -71,7 +73,8 @@ class Connection:
         """The result of each command that gives rows. Raises QueryError or UnreachableError."""
         self.is_ready = False
         self._job, self._when_slow = job, when_slow
-        self._next_look = time.monotonic() + _SLOW_SECONDS
+        self._started = time.monotonic()
+        self._next_look = self._started + _SLOW_SECONDS
         self._cpu_before: float | None = None
         self._seconds = 0.0
         try:
@@ -87,6 +90,20 @@ class Connection:
             raise outcome
         self.is_ready = True
         return outcome
+
+    def drain(self) -> bool:
+        """Let a job that was left run out, if it soon does. That spares a new connection."""
+
+        def give_up() -> None:
+            raise TimeoutError
+
+        self._when_slow = give_up
+        self._plans.pop(self._job.commands[-1], None)
+        with suppress(TimeoutError, QueryError, UnreachableError, psycopg.Error):
+            while (reply := self._reply()).status not in (_SYNC, _FAILED):
+                pass
+            self.is_ready = reply.status == _SYNC
+        return self.is_ready
 
     def _send(self, job: Job) -> list[bool]:
         """Returns, for each command that was sent, whether it may give rows."""
@@ -109,7 +126,7 @@ class Connection:
         link.send_query_params(b"ROLLBACK", None)
         link.pipeline_sync()
         while link.flush():
-            self._wait(_SLOW_SECONDS / 50)
+            self._wait(_LOOP_SECONDS / 4)
         return [*sent, False]
 
     def _receive(self, sent: list[bool]) -> list[Result] | Exception:
@@ -156,7 +173,7 @@ class Connection:
         link = self._link
         for _ in range(2):  # One None may stand between two commands' replies.
             while link.is_busy() and not self._notice_failure:
-                self._wait(_SLOW_SECONDS)
+                self._wait(_LOOP_SECONDS)
             if self._notice_failure:
                 raise self._notice_failure
             if (reply := link.get_result()) is not None:
@@ -166,7 +183,9 @@ class Connection:
     def _wait(self, seconds: float) -> None:
         if self._socket.poll(seconds * 1000):
             self._link.consume_input()
-        if (now := time.monotonic()) > self._next_look:
+        if (now := time.monotonic()) > self._started + _LOOP_SECONDS:
+            may_block()
+        if now > self._next_look:
             self._next_look = now + _SLOW_SECONDS
             self._look_at_clock()
 

@@ -108,7 +108,8 @@ class Dump:
             raise self._error(restricted, "the dump that starts here is cut short")
 
     def _copied(self, copy: Statement, lines: Lines) -> Iterator[str]:
-        block, size = [], 0
+        block: list[str] = []
+        size = 0
         for _, line in lines:
             if line.rstrip("\r\n") == "\\.":
                 yield "".join(block)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from sql_env.server.blocking import may_block
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits
@@ -44,6 +45,7 @@ class Loaded:
     def _copies_for(self, use: Use) -> list[Copy]:
         """Their names follow from the content, so every process finds the same ones."""
         if not self._copies:
+            may_block()
             name = hashlib.sha256(self.origin.fingerprint().encode()).hexdigest()[:20]
             numbers = range(_COPIES_FOR_WRITES)
             self._copies = {

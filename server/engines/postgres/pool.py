@@ -53,8 +53,10 @@ class Pool:
         atexit.register(self.close)
 
     def run(self, copy: Copy, job: Callable[[], Job]) -> list[Result]:
-        """Run a job as the agent. It is made anew for each try."""
-        may_block()
+        """Run a job as the agent. It is made anew for each try.
+
+        A thread costs more than most queries do, so one is first tried on the event loop.
+        """
         query = object()
 
         def when_slow() -> None:
@@ -64,7 +66,9 @@ class Pool:
 
         def attempt(losses: list[Exception]) -> list[Result]:
             try:
-                self._brief.take(query, _BRIEF_QUERIES)
+                if not self._brief.take(query, _BRIEF_QUERIES, wait=False):
+                    may_block()
+                    self._brief.take(query, _BRIEF_QUERIES)
                 try:
                     return self._run(copy, job(), when_slow, losses)
                 except _CrowdedError:
@@ -84,7 +88,6 @@ class Pool:
             with self._connect(copy, copy.name) as owner:
                 return work(owner)
 
-        may_block()
         return self._retrying(copy, attempt)
 
     @contextmanager
@@ -121,6 +124,7 @@ class Pool:
                 except _NotBuiltError:
                     copy.build(self._join())
             except (UnreachableError, psycopg.Error, FileNotFoundError) as error:
+                may_block()
                 deadline = deadline or time.monotonic() + _RECOVERY_SECONDS
                 if (
                     not _may_pass(error)
@@ -146,6 +150,7 @@ class Pool:
             self._put_back(copy.name, connection)
 
     def _join(self) -> Folder:
+        may_block()
         self._folder = cluster.join(self._memory_bytes)
         return self._folder
 
@@ -169,7 +174,18 @@ class Pool:
                 if len(self._idle) <= MOST_IDLE:
                     return
                 _, connection = self._idle.pop(0)
+        try:
+            may_block()
+        except BaseException:  # The event loop cannot wait for its end.
+            threading.Thread(target=self._recover, args=(database, connection)).start()
+            raise
         connection.close()
+
+    def _recover(self, database: str, connection: Connection) -> None:
+        if not connection.is_ready and connection.drain():
+            self._put_back(database, connection)
+        else:
+            connection.close()
 
 
 def _may_pass(error: Exception) -> bool:

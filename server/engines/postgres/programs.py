@@ -41,7 +41,7 @@ def _programs(path: str) -> Programs:
     if missing := [name for name in ("psycopg", "psutil") if not find_spec(name)]:
         raise UsageError(
             f"PostgreSQL needs {missing[0]}, which is not installed. "
-            "Install the `postgres` extra: uv sync --extra postgres"
+            "Install the `postgres` extra, as with `uv run --extra postgres`"
         )
     on_path = shutil.which("postgres", path=path)
     servers = [on_path] if on_path else [f for p in _PACKAGED for f in glob(f"{p}/postgres")]

@@ -54,12 +54,11 @@ def _described(table: Table, relation: Relation) -> Table:
 
 def _described_column(column: Column, field: Field) -> Column:
     """Its type is spelt as psql spells it. An enum's name alone would not say what it holds."""
-    labels = [
-        *map(sql_literal, field.labels[:_MOST_LABELS]),
-        *["..."] * (len(field.labels) > _MOST_LABELS),
-    ]
-    notes = [" ".join((column.description or "").split()), labels and f"one of {', '.join(labels)}"]
-    return replace(column, type=field.type, description="; ".join(filter(None, notes)) or None)
+    notes = [" ".join(column.description.split())] if column.description else []
+    if field.labels:
+        listed = ", ".join(map(sql_literal, field.labels[:_MOST_LABELS]))
+        notes.append(f"one of {listed}" + ", ..." * (len(field.labels) > _MOST_LABELS))
+    return replace(column, type=field.type, description="; ".join(notes) or None)
 
 
 def columns_read(owner: Session, sql: str) -> list[ColumnRef]:

@@ -19,9 +19,14 @@ INSERT INTO item VALUES (1, 7, 3), (1, 9, 6), (NULL, 7, 9);
 """
 
 
-@pytest.fixture(params=ENGINES)
-def open_script(request, make_database):
-    return lambda script: ENGINES[request.param].open(make_database(script))
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.full)])
+def engine(request):
+    return ENGINES[request.param]
+
+
+@pytest.fixture
+def open_script(engine, make_database):
+    return lambda script: engine.open(make_database(script))
 
 
 def test_a_schema_has_its_keys_generated_columns_and_views(open_script):
@@ -59,7 +64,6 @@ def test_a_long_table_is_sampled_from_end_to_end(open_script):
     assert profile.columns["late"].has_nulls and not profile.columns["x"].repeats
 
 
-@pytest.mark.parametrize("engine", ENGINES.values())
 def test_a_database_opens_through_a_link(engine, make_database, tmp_path):
     link = tmp_path / "link"
     link.symlink_to(make_database(SHOP))
@@ -73,10 +77,17 @@ def test_a_write_is_seen_by_nothing_after_it(open_script):
     assert database.run("SELECT min(price) FROM item").rows == [(3,)]
 
 
-def test_an_empty_copy_fires_its_triggers_for_a_write_and_not_for_loading(open_script):
+def test_an_empty_copy_fires_its_triggers_for_a_write_and_not_for_loading(engine, make_database):
     trigger = "CREATE TRIGGER t AFTER INSERT ON item BEGIN DELETE FROM categories; END"
+    path = make_database(SHOP + trigger)
+    if engine.dialect == "postgres":
+        path = path.with_suffix(".sql")
+        path.write_text(f"""{SHOP}
+            CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN DELETE FROM categories; RETURN NULL; END';
+            CREATE TRIGGER t AFTER INSERT ON item EXECUTE FUNCTION f()""")
     rows = {"categories": [(1, "a", 7)], "item": [(1, 1, 4)]}
-    with closing(open_script(SHOP + trigger).empty_copy()) as scratch, scratch.holding(rows):
+    with closing(engine.open(path).empty_copy()) as scratch, scratch.holding(rows):
         for database in (scratch, scratch.snapshot()):
             changes = database.write("INSERT INTO item VALUES (1, 1, 1)")
             assert changes.tables["categories"] == [((1, "a", 7), None)]

@@ -143,7 +143,7 @@ def _columns_of_keyed(select: exp.Select, scope: Scope, places: set[Place]) -> s
 
 
 def _expand_stars(select: exp.Select, scope: Scope) -> None:
-    outputs = []
+    outputs: list[exp.Expr] = []
     for output in select.expressions:
         starred = (
             s for s in syntax.sources(select) if output.text("table") in ("", s.alias_or_name)
