@@ -26,6 +26,11 @@ RUN uv pip install --no-deps /tmp/source
 
 FROM packages AS build
 ENV PYTHONPYCACHEPREFIX=/app/bytecode
+ARG POSTGRES=0
+RUN [ "$POSTGRES" = 0 ] \
+    || { uv export --quiet --locked --no-default-groups --no-emit-project --prune gradio \
+            --extra postgres --output-file /tmp/postgres.txt \
+        && uv pip install --quiet --no-deps --requirement /tmp/postgres.txt; }
 ARG SPIDER=1
 ARG SPIDER_URL=
 ARG SPIDER_SHA256=
@@ -48,6 +53,13 @@ from sql_env.server.app import create_app; create_app()" \
 
 
 FROM base
+ARG POSTGRES=0
+USER 0:0
+# PostgreSQL's initdb needs its user to have a name.
+RUN [ "$POSTGRES" = 0 ] \
+    || { apt-get update && apt-get install --yes --no-install-recommends postgresql libfaketime \
+        && rm -rf /var/lib/apt/lists/* && useradd --uid 1000 --no-create-home sqlenv; }
+USER 1000:1000
 COPY --from=build /app /app
 ARG TOKENIZER=
 ENV SQL_ENV_TOKENIZER=${TOKENIZER:+/app/tokenizer} SQL_ENV_HOST=0.0.0.0 PORT=7860

@@ -7,15 +7,18 @@ docs/postgres.md explains each figure.
 
 import argparse
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
+from typing import cast
+from unittest.mock import patch
 
 import psutil
 from harness import Script, Server, microseconds_a_step, serve
@@ -23,6 +26,8 @@ from reward import SOURCES, Case, records
 from workload import Workload
 
 from sql_env import SQLEnvironment
+from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.postgres.cluster import join
 from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.audit import NEVER_DRAWN
@@ -149,8 +154,22 @@ def _scripts(work: Workload, engine: EngineName) -> Iterator[Script]:
     return (replace(s, options=s.options | {"engine": engine}) for s in work.scripts("text", tasks))
 
 
-def _cluster_of(process: psutil.Process) -> list[psutil.Process]:
-    return [each for each in process.children(recursive=True) if each.name() == "postgres"]
+@dataclass(frozen=True)
+class _WithCluster(Server):
+    """A server, and the cluster that it uses, which is not among its children."""
+
+    cluster: Server
+
+    def cpu_seconds(self) -> float:
+        return super().cpu_seconds() + self.cluster.cpu_seconds()
+
+
+def _start_cluster(cache: str) -> psutil.Process:
+    """The keeper of the cluster that a server with this cache will join."""
+    with patch.dict(os.environ, SQL_ENV_CACHE=cache):
+        folder = join(Limits().query_memory_bytes)
+    postmaster = int((folder.data / "postmaster.pid").read_text().split()[0])
+    return cast(psutil.Process, psutil.Process(postmaster).parent())
 
 
 def _proportional_megabytes(processes: Iterable[psutil.Process]) -> float:
@@ -167,11 +186,13 @@ def speed(folder: Path) -> None:
         serve(data, SQL_ENV_CACHE=cache) as one,
         serve(data, SQL_ENV_CACHE=cache) as other,
     ):
-        servers = dict(zip(scripts, (one, other), strict=True))
+        keeper = _start_cluster(cache)
+        both = _WithCluster(other.process, other.port, Server(keeper, 0))
+        servers = dict(zip(scripts, (one, both), strict=True))
         for name, passes in (("first visit, empty store", [0]), ("warm", [1, 2])):
             turns = {e: [s for n in passes for s in scripts[e][n]] for e in scripts}
             _print_costs(name, _in_turns(servers, turns))
-        cluster = _cluster_of(other.process)
+        cluster = [keeper, *keeper.children(recursive=True)]
         print(
             f"memory: {_proportional_megabytes([one.process]):.0f} MB for the SQLite server,"
             f" {_proportional_megabytes([other.process]):.0f} MB for the other, and"

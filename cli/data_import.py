@@ -1,12 +1,17 @@
 """`sql-env data import`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from sql_env.cli.options import ForceOption
 from sql_env.cli.terminal import progress_bar
+from sql_env.errors import UsageError
+from sql_env.vocabulary import ENGINE_NAMES, EngineName
+
+if TYPE_CHECKING:
+    from sql_env.server.engines.contract import Database
 
 
 def data_import(
@@ -18,8 +23,12 @@ def data_import(
             "a DuckDB file; or a SQLAlchemy URL.",
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The SQLite file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")],
     force: ForceOption = False,
+    engine: Annotated[
+        EngineName,
+        typer.Option(help="The snapshot's engine. With postgres, it is a server's dump, as .sql."),
+    ] = ENGINE_NAMES[0],
     table: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Copy only this table, view or sheet. May be repeated."),
@@ -73,10 +82,13 @@ def data_import(
         bool, typer.Option("--drop-nul", help="Leave out the NUL bytes in CSV files.")
     ] = False,
 ) -> None:
-    """Make a SQLite snapshot of files or of another database."""
+    """Make a snapshot of files or of another database."""
+    from sql_env.datatools.importing.as_dump import import_as_dump
     from sql_env.datatools.importing.from_csv import CsvOptions
     from sql_env.datatools.importing.from_sql import Selection
     from sql_env.datatools.importing.sources import import_data
+    from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
+    from sql_env.server.settings import Settings
 
     out = out.expanduser()
     csv_options = CsvOptions(
@@ -92,24 +104,29 @@ def data_import(
         has_header=not no_header,
         drop_nul=drop_nul,
     )
+    selection, limits = Selection(tuple(schema or ()), tuple(table or ())), None
     with progress_bar("Reading") as bar:
-        import_data(
-            sources,
-            out,
-            force=force,
-            csv_options=csv_options,
-            selection=Selection(tuple(schema or ()), tuple(table or ())),
-            on_rows=lambda name, rows: bar.update(rows, description=name),
-        )
-    _show_tables(out)
+        if ENGINES[engine] is DEFAULT_ENGINE:
+            import_data(
+                sources,
+                out,
+                force=force,
+                csv_options=csv_options,
+                selection=selection,
+                on_rows=lambda name, rows: bar.update(rows, description=name),
+            )
+        elif csv_options != CsvOptions():
+            raise UsageError("The options that say how to read cells are for CSV, not for a server")
+        else:
+            limits = Settings.load(port=0).limits
+            import_as_dump(sources, out, ENGINES[engine], selection, limits, force=force)
+    _show_tables(ENGINES[engine].open(out, limits))
     typer.echo(f"Wrote {out}")
 
 
-def _show_tables(snapshot: Path) -> None:
+def _show_tables(snapshot: "Database") -> None:
     """Show what was written, so that a column of the wrong type is seen at once."""
-    from sql_env.server.engines.registry import DEFAULT_ENGINE
-
-    for table in DEFAULT_ENGINE.open(snapshot).read_schema():
+    for table in snapshot.read_schema():
         if table.row_count is None:
             continue
         typer.echo(f"{table.name}: {table.row_count:,} row{'s' * (table.row_count != 1)}")

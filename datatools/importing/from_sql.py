@@ -11,6 +11,7 @@ from sql_env.datatools.importing.names import chosen
 from sql_env.errors import DataError
 from sql_env.server.engines.external.source import SourceDatabase
 from sql_env.server.engines.external.types import Converter
+from sql_env.server.engines.registry import engine_called
 from sql_env.server.engines.schema import ForeignKey, Table
 from sql_env.server.engines.sqlite.writer import SnapshotWriter
 
@@ -35,8 +36,8 @@ class _Origin(NamedTuple):
 def import_tables(
     source: SourceDatabase, snapshot: SnapshotWriter, selection: Selection, on_rows: OnRows
 ) -> None:
-    schemas = _choose_schemas(source, selection.schemas)
-    origins = _choose_tables(source, schemas, selection.tables)
+    schemas = choose_schemas(source, selection.schemas)
+    origins = choose_tables(source, schemas, selection.tables)
     if not selection.tables:
         _report_left_out(source, schemas, others=not selection.schemas)
     names = _snapshot_names(origins)
@@ -63,18 +64,19 @@ def import_tables(
     if source.other_engine:
         logger.warning(
             "The snapshot is SQLite. SQL that is written for %s can fail on it or answer "
-            "differently, as in division, dates, letter case and the order of NULLs",
+            "differently, as in division, dates, letter case and the order of NULLs%s",
             source.other_engine,
+            ". To keep it, add --engine postgres" * bool(engine_called(source.other_engine)),
         )
 
 
-def _choose_schemas(source: SourceDatabase, wanted: Sequence[str]) -> list[str]:
+def choose_schemas(source: SourceDatabase, wanted: Sequence[str]) -> list[str]:
     known = source.schemas() if wanted else ()
     named = dict.fromkeys(chosen(name, known, "schema") for name in wanted)
     return list(named) or [source.default_schema]
 
 
-def _choose_tables(
+def choose_tables(
     source: SourceDatabase, schemas: Sequence[str], wanted: Sequence[str]
 ) -> list[_Origin]:
     tables = [_Origin(schema, name) for schema in schemas for name in sorted(source.tables(schema))]

@@ -25,7 +25,7 @@ pytestmark = [
 ]
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STRANGER = 54321
+STRANGER, NOBODY = 54321, 65534
 WARNING = "WARNING: SPIDER WAS NOT FETCHED"
 
 
@@ -155,6 +155,16 @@ def test_a_failed_fetch_warns_and_the_built_in_tasks_play_with_nothing_writable(
         assert answer(url, "ecommerce/1", gold).final_score == 1.0
         endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT max(i) FROM n"
         assert answer(url, "ecommerce/1", endless).error.kind == "limit"
+
+
+def test_postgres_can_be_built_in(engine, image, contain):
+    assert not list(image.path("/app/venv").glob("lib/*/site-packages/psycopg*"))
+    with_postgres = engine.build("Dockerfile", SPIDER="0", POSTGRES="1")
+    with_postgres.env["SQL_ENV_ENGINE"] = "postgres"
+    # The image's own user has a name only in the image's /etc, for which this machine's stands in.
+    with contain(with_postgres, uid=NOBODY) as (_, url):
+        seen = answer(url, "ecommerce/1", "SELECT count(*) FROM orders WHERE order_id::text = ''")
+        assert (seen.engine, seen.error, seen.correct) == ("postgres", None, False)
 
 
 def test_spider_can_be_left_out_and_a_bad_tokenizer_fails_the_build(engine, closed_url):

@@ -5,6 +5,7 @@ server that it came from.
 """
 
 import hashlib
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -22,10 +23,13 @@ from sql_env.server.engines.render import clip
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.version import file_version
 
+logger = logging.getLogger(__name__)
+
 _OF_ANOTHER_SERVER = re.compile(
     r"""(grant|revoke|reassign|security\ label|alter\ default\ privileges|vacuum|analy[sz]e)\b
     | (create|alter|drop|comment\ on)
-        \ (role|user|group|database|tablespace|policy|publication|subscription)\b
+        \ (role|user|group|database|tablespace|policy|publication|subscription
+        |server|foreign|event\ trigger)\b
     | comment\ on\ (extension|schema)\b
     | alter\ .*\ owner\ to\ \S+$
     | (re)?set\ (?!(session\ |local\ )?(search_path|schema|datestyle|intervalstyle|time\ ?zone
@@ -35,14 +39,13 @@ _OF_ANOTHER_SERVER = re.compile(
     re.VERBOSE,
 )
 _ALL_TRIGGERS = re.compile(r"alter table .* (disable|enable) trigger all")
+_ADDS_FOREIGN_KEY = re.compile(r"alter table .* add constraint \S+ foreign key")
 _AUTHORIZATION = re.compile(r"""\s+AUTHORIZATION\s+("[^"]*"|\w+)""", re.IGNORECASE)
 _OF_ROWS = ("copy", "insert", "update", "delete", "merge", "refresh")
-_NO_RIGHT = (
-    "A dump may not touch files, run programs or make random ids. "
-    "Load it into your own server, and import that with `sql-env data import --engine postgres`"
-)
+_NO_RIGHT = "A dump may not touch files, run programs, make random ids or act as a superuser"
 _NOT_THERE = ("42P01", "42704", "42883", "3F000")
 _BLOCK_CHARS = 100_000
+_SHOWN_CHARS = 50
 
 
 class Dump:
@@ -51,6 +54,7 @@ class Dump:
     def __init__(self, path: Path) -> None:
         self._path, self._version = path, file_version(path)
         self.name, self.size = path.name, path.stat().st_size
+        self._warned: set[str] = set()
 
     def fingerprint(self) -> str:
         with self._path.open("rb") as file:
@@ -134,11 +138,24 @@ class Dump:
                 raise
             # pg_dump --clean starts by dropping what a new database does not have.
             is_clean_up = statement.verb == "drop" or " drop " in statement.code
-            if not (is_clean_up and error.sqlstate in _NOT_THERE):
-                raise self._error(statement, _cause(error)) from None
+            is_not_there = error.sqlstate in _NOT_THERE
+            # In a dump of some tables, a key may refer to one that was left out.
+            is_loose_key = is_not_there and _ADDS_FOREIGN_KEY.match(statement.code)
+            failure = self._error(statement, _cause(error))
+            if is_loose_key or statement.code.startswith("create extension"):
+                self._warn(f"Passed over {failure}".partition(_NO_RIGHT)[0])
+            elif not (is_clean_up and is_not_there):
+                raise failure from None
+
+    def _warn(self, message: str) -> None:
+        """Once, though the dump is loaded for each of its copies."""
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)
 
     def _error(self, statement: Statement, cause: str) -> DataError:
-        return DataError(f"{self._path}, line {statement.line}: {cause}")
+        start = " ".join(statement.text[:200].split())[:_SHOWN_CHARS]
+        return DataError(f"{self._path}, line {statement.line} ({start}): {cause}")
 
 
 def _as_ours(statement: Statement) -> str:

@@ -17,6 +17,7 @@ _DISPLAY_COMMAND = re.compile(r"\.(mode|headers?|echo|width|nullvalue|print|time
 _OWN_TABLE = re.compile(r"CREATE TABLE (IF NOT EXISTS )?[\"`]?sqlite_(sequence|stat\d)\b[^;]*;\s*")
 _OTHER_DUMP = re.compile(r"-- (PostgreSQL|MySQL|MariaDB|phpMyAdmin)\b.*\bdump\b", re.IGNORECASE)
 _USE_A_SERVER = "load it into its own server, and import that by its URL"
+_NAME_IT = '. Or let a task name it as it is, with "engine": "postgres"'
 
 
 def run_dump(connection: apsw.Connection, path: Path, lines: Iterable[str]) -> None:
@@ -62,7 +63,8 @@ def _statements(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     start, pending, next_check = 0, list[str](), 0
     for number, line in enumerate(lines, start=1):
         if other := number < 10 and _OTHER_DUMP.match(line):
-            raise DataError(f"{path} is a dump from {other[1]}, not SQLite: {_USE_A_SERVER}")
+            way = _USE_A_SERVER + _NAME_IT * (other[1].lower() == "postgresql")
+            raise DataError(f"{path} is a dump from {other[1]}, not SQLite: {way}")
         if not pending:
             if _COMMENT.fullmatch(line) or _DISPLAY_COMMAND.match(line):
                 continue

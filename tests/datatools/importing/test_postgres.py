@@ -9,10 +9,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from typer.testing import CliRunner
 
+from sql_env.cli.main import app
 from sql_env.datatools.importing.from_sql import Selection
 from sql_env.datatools.importing.sources import import_data
 from sql_env.errors import DataError, UsageError
+from sql_env.server.engines.registry import ENGINES
 from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.tasks.task import DatabaseRef
 
@@ -236,3 +239,47 @@ def test_nothing_of_the_shared_source_is_left_out_in_silence(snapshot, url, exec
     copy = snapshot(f"{url}2", selection=Selection(schemas=("public", "sales")))
     assert copy.tables() == ["ev", "item", "pair", "deal"]
     assert "views: dear, mv." in caplog.text
+
+
+def import_as_postgres(url, out, *flags):
+    command = ["data", "import", url, "--engine=postgres", f"--out={out}", *flags]
+    result = CliRunner().invoke(app, command)
+    assert PASSWORD not in result.output and quote(PASSWORD, safe="") not in result.output
+    return result
+
+
+def test_a_postgres_snapshot_keeps_its_types_views_and_partitions(url, execute, tmp_path):
+    out = tmp_path / "shop.sql"
+    result = import_as_postgres(url, out, "--schema=public")
+    assert (
+        "customers: 2 rows\n  id integer, primary key\n  zip character varying(5)" in result.stdout
+    )
+    execute("UPDATE customers SET email = 'later' WHERE id = 2")
+    copy = ENGINES["postgres"].open(out)
+    assert copy.run("SELECT email, 'sad'::mood > 'ok' FROM customers WHERE id = 2").rows == [
+        (None, True)
+    ]
+    execute("UPDATE customers SET email = NULL WHERE id = 2")
+    assert copy.run("SELECT day + 1, zip FROM events, zips").rows == [("2024-01-03", "00123")]
+
+
+def test_a_postgres_snapshot_of_some_tables_drops_its_keys_to_the_others(url, tmp_path, caplog):
+    out = tmp_path / "some.sql"
+    result = import_as_postgres(url, out, "--table=EVENTS", '--table=Order "Lines" 5%')
+    assert result.exit_code == 0, result.output
+    tables = ENGINES["postgres"].open(out).read_schema()
+    assert {t.name: t.row_count for t in tables} == {"events": 1, 'Order "Lines" 5%': 1}
+    assert "zoë" not in out.read_text() and "customers" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda url: url.replace("me:", "nobody:"), "authentication failed"),
+        (lambda url: "shop.csv", "takes one URL"),
+        (lambda url: url.replace("postgresql", "mysql"), "takes one URL"),
+    ],
+)
+def test_a_postgres_snapshot_that_fails_says_why_and_writes_nothing(url, tmp_path, change, cause):
+    result = import_as_postgres(change(url), tmp_path / "shop.sql")
+    assert result.exit_code and cause in result.output and not list(tmp_path.iterdir())

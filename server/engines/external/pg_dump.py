@@ -1,0 +1,73 @@
+"""A snapshot of a live PostgreSQL database, taken by pg_dump in one read-only transaction."""
+
+import os
+import subprocess
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from sql_env.errors import DataError, UsageError
+from sql_env.server.engines.external.url import create_engine, failure
+from sql_env.server.engines.postgres.programs import find_programs
+from sql_env.server.engines.quoting import quote
+
+_LEFT_OUT = (
+    "owner",
+    "privileges",
+    "tablespaces",
+    "publications",
+    "subscriptions",
+    "security-labels",
+    "blobs",
+)
+# Each table, view and partition, with the table that it is a part of.
+_RELATIONS = """
+SELECT n.nspname, c.relname, rn.nspname, r.relname FROM pg_class c
+JOIN pg_namespace n ON n.oid = c.relnamespace
+JOIN pg_class r ON r.oid = coalesce(pg_partition_root(c.oid), c.oid)
+JOIN pg_namespace rn ON rn.oid = r.relnamespace
+WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^(pg_|information_schema$)'
+"""
+
+
+def check_url(url: object) -> sa.URL:
+    if not isinstance(url, sa.URL) or url.get_backend_name() != "postgresql":
+        raise UsageError(
+            "--engine postgres takes one URL, such as postgresql://user@host/name. A task may name "
+            "a dump as it is, and any SQLite snapshot plays under reset(engine='postgres')"
+        )
+    return url
+
+
+def write_dump(
+    url: sa.URL, out: Path, schemas: Sequence[str], tables: Collection[tuple[str, str]]
+) -> None:
+    """Of these schemas and tables, or of all where none is given."""
+    from psycopg.conninfo import make_conninfo
+
+    options = url.translate_connect_args(username="user", database="dbname") | dict(url.query)
+    password = options.pop("password", None)  # Anyone can read a command's arguments.
+    command = [
+        str(find_programs().folder / "pg_dump"),
+        *(f"--no-{part}" for part in _LEFT_OUT),
+        *("--no-password", "--encoding=UTF8", "--extension=*", f"--file={out}"),
+        *(f"--schema={quote(schema)}" for schema in schemas),
+        # Unlike --table, this keeps the types and functions that the chosen tables need.
+        *(f"--exclude-table={name}" for name in (_others(url, tables) if tables else ())),
+        f"--dbname={make_conninfo('', **options)}",
+    ]
+    variables = os.environ | ({"PGPASSWORD": str(password)} if password else {})
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        advice = " Put a newer PostgreSQL on the PATH" * ("version mismatch" in done.stderr)
+        raise failure(url, DataError(done.stderr + advice))
+
+
+def _others(url: sa.URL, tables: Collection[tuple[str, str]]) -> list[str]:
+    try:
+        with create_engine(url).connect() as connection:
+            found = connection.exec_driver_sql(_RELATIONS).all()
+    except sa.exc.SQLAlchemyError as error:
+        raise failure(url, error) from None
+    return [f"{quote(row[0])}.{quote(row[1])}" for row in found if (row[2], row[3]) not in tables]
