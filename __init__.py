@@ -1,4 +1,4 @@
-"""SQLEnv: an RL environment in which a language model answers questions by exploring SQLite.
+"""SQLEnv: an RL environment in which a language model answers questions by writing SQL.
 
 Names load on first use, so that importing the package is cheap.
 """

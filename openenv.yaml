@@ -1,7 +1,7 @@
 spec_version: 1
 name: sql_env
 version: 0.1.0
-description: Answer a question by exploring a SQLite database
+description: Answer a question by exploring a SQLite or PostgreSQL database
 type: space
 runtime: fastapi
 app: sql_env.server.app:app

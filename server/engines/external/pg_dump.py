@@ -46,7 +46,8 @@ def write_dump(
     """Of these schemas and tables, or of all where none is given."""
     from psycopg.conninfo import make_conninfo
 
-    options = url.translate_connect_args(username="user", database="dbname") | dict(url.query)
+    options = url.translate_connect_args(username="user", database="dbname")
+    options |= {name: ",".join(values) for name, values in url.normalized_query.items()}
     password = options.pop("password", None)  # Anyone can read a command's arguments.
     command = [
         str(find_programs().folder / "pg_dump"),

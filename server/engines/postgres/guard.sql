@@ -39,7 +39,7 @@ BEGIN
 
     FOR found IN
         SELECT oid::regclass AS name FROM pg_class
-        WHERE relkind IN ('r', 'v') AND has_table_privilege('public', oid, 'SELECT')
+        WHERE relkind IN ('r', 'v') AND has_any_column_privilege('public', oid, 'SELECT')
     LOOP
         EXECUTE format('REVOKE ALL ON %s FROM PUBLIC', found.name);
         EXECUTE format('GRANT SELECT ON %s TO loaders', found.name);

@@ -4,7 +4,7 @@
 UPDATE pg_proc SET prosecdef = false WHERE prosecdef;
 
 -- An extension's volatile functions are those that draw random numbers, as pgcrypto's do.
-UPDATE pg_proc SET proacl = '{}'
+UPDATE pg_proc SET proacl = ARRAY[makeaclitem(proowner, proowner, 'EXECUTE', false)]
 WHERE oid >= 16384 AND provolatile = 'v' AND prorettype <> 'trigger'::regtype
     AND prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'));
 

@@ -22,6 +22,7 @@ from sql_env.server.host.service import Service
 from sql_env.server.host.validation import validated
 from sql_env.server.routes.mcp.queued import QueuedEpisode
 from sql_env.server.routes.mcp.tools import SERVER, EpisodeTools
+from sql_env.server.routes.service import SQLService
 from sql_env.vocabulary import Difficulty, Mode
 
 _SERVER_ERROR = -32000
@@ -121,7 +122,7 @@ def refusal(service: Service, error: Exception, request_id: int | str | None = N
 class Responder:
     """Answers one client's requests."""
 
-    service: Service
+    service: SQLService
     tools: EpisodeTools
     """The tools for a call that names no session."""
     departure: Departure
@@ -146,7 +147,9 @@ class Responder:
             case "ping":
                 return {}
             case "tools/list":
-                tools = self._tools_of(validated(_InSession, params)).tools()
+                tools = self._tools_of(validated(_InSession, params)).tools(
+                    self.service.usual_engine
+                )
                 return _as_json(types.ListToolsResult(tools=tools))
             case "tools/call":
                 return await self._call(validated(_ToolCall, params))

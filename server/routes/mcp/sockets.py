@@ -67,7 +67,7 @@ class _Socket(Session):
         if step.type == "list_tools":
             listed = [
                 Tool(name=tool.name, description=tool.description, input_schema=tool.inputSchema)
-                for tool in tools.tools()
+                for tool in tools.tools(self._service.usual_engine)
             ]
             return ListToolsObservation(tools=listed)
         outcome = (await tools.call(step.tool_name, step.arguments)).structuredContent or {}

@@ -123,9 +123,9 @@ class EpisodeTools:
     def __init__(self, episode: EpisodeHandle) -> None:
         self._episode = episode
 
-    def tools(self) -> list[Tool]:
-        """They are worded for the episode under way, if there is one."""
-        tools = self._tools
+    def tools(self, engine: EngineName = DEFAULT_ENGINE.dialect) -> list[Tool]:
+        """They are worded for the episode under way, or else for a question on this engine."""
+        tools = self._tools | _actions_for("question", engine)
         with suppress(UsageError):
             asked = self._episode.asked()
             tools = tools | _actions_for(asked.kind, asked.engine)

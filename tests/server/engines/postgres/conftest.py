@@ -138,7 +138,7 @@ def processes_of():
     from sql_env.server.engines.postgres.processes import is_of_cluster
 
     def find(folder, role=""):
-        own = [each for each in psutil.process_iter() if is_of_cluster(each, folder.name)]
-        return [each for each in own if f" {role}" in " ".join(each.cmdline())]
+        own = [p for p in psutil.process_iter(["cmdline"]) if is_of_cluster(p, folder.name)]
+        return [each for each in own if f" {role}" in " ".join(each.info["cmdline"] or ())]
 
     return find

@@ -102,7 +102,7 @@ def test_an_answer_is_graded_on_hidden_data_with_partial_credit_and_a_miss(exam)
         (
             'SELECT keeper_id, array_agg("Name") FROM "Animals" GROUP BY 1',
             'SELECT keeper_id, array_agg("Name" ORDER BY id DESC) FROM "Animals" GROUP BY 1',
-            'SELECT keeper_id, array_agg("Name") FROM "Animals" WHERE weight < 321 GROUP BY 1 LIMIT 3',
+            'SELECT keeper_id, array_agg("Name") FROM "Animals" GROUP BY 1 LIMIT 3',
         ),
         (
             "SELECT sum(id) / NULLIF(count(*) FILTER (WHERE eats = 'meat'), 0) FROM \"Animals\"",

@@ -94,7 +94,7 @@ def test_a_variant_runs_no_more(target, failure, sql):
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_no_function_or_catalogue_reaches_beyond_the_data(target, failure, expression):
     assert failure(target.run, f"SELECT {expression}").kind == "forbidden"
-    write = f"DELETE FROM keepers WHERE ({expression})::text = ''"
+    write = f"DELETE FROM keepers WHERE (SELECT {expression})::text = ''"
     assert failure(target.write, write).kind == "forbidden"
 
 

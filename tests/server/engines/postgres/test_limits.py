@@ -121,13 +121,14 @@ def test_a_slow_query_leaves_the_event_loop_and_stops_when_its_caller_has_gone(
     database.run("SELECT 1")
 
     async def play():
-        slow = "SELECT count(*) FROM generate_series(1, 300000)"
-        assert (await blocking.call(lambda: database.run(slow))).rows == [(300_000,)]
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(blocking.call(lambda: database.run(ENDLESS)), 0.5)
+        eventually(lambda: not processes_of(folder, "agent"))
+        for count in (1, 1, 100_000, 1, 900_000, 1):  # Brief, past the loop's wait, and slow.
+            counting = partial(database.run, f"SELECT count(*) FROM generate_series(1, {count})")
+            assert (await blocking.call(counting)).rows == [(count,)]
 
     asyncio.run(play())
-    eventually(lambda: all(p.status() == "sleeping" for p in processes_of(folder, "agent")))
 
 
 def test_a_variant_may_be_larger_than_a_sockets_buffer(open_dump):

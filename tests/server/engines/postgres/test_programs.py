@@ -46,7 +46,7 @@ def test_an_old_server_is_refused(bare_machine):
 @pytest.mark.skipif(sys.platform != "linux", reason="PostgreSQL episodes need Linux")
 def test_without_libfaketime_the_error_names_it(bare_machine):
     install(bare_machine, "17.2")
-    with pytest.raises(UsageError, match=r"libfaketime, which stops .* apt-get install"):
+    with pytest.raises(UsageError, match=r"libfaketime, which stops .*apt-get install"):
         programs.find_clock_library(programs.find_programs())
 
 
