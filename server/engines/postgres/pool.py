@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +14,7 @@ import psycopg
 
 from sql_env.errors import DataError
 from sql_env.server.blocking import may_block, stop_if_abandoned, usable_cores
+from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.places import Places
 from sql_env.server.engines.postgres import cluster
@@ -25,7 +27,7 @@ from sql_env.server.engines.result import Result
 
 T = TypeVar("T")
 
-MOST_IDLE = 64
+MOST_IDLE = 128
 _BRIEF_QUERIES = min(2 * usable_cores(), 16)
 _MOST_LOSSES = 5
 _RECOVERY_SECONDS = 120
@@ -47,6 +49,7 @@ class Pool:
         self._memory_bytes, self._slow_queries = limits.query_memory_bytes, limits.sandboxes
         self._brief, self._slow = Places(), Places()
         self._idle: list[tuple[str, Connection]] = []
+        self._most_idle = min(MOST_IDLE, spare_descriptors())
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._folder: Folder | None = None
@@ -171,9 +174,14 @@ class Pool:
         if connection.is_ready:
             with self._lock:
                 self._idle.append((database, connection))
-                if len(self._idle) <= MOST_IDLE:
+                if len(self._idle) <= self._most_idle:
                     return
-                _, connection = self._idle.pop(0)
+                # A database's second connection goes before another's only one.
+                counts = Counter(name for name, _ in self._idle)
+                spare = (n for n, (name, _) in enumerate(self._idle) if counts[name] > 1)
+                _, connection = self._idle.pop(next(spare, 0))
+            connection.close()
+            return
         try:
             may_block()
         except BaseException:  # The event loop cannot wait for its end.
@@ -182,7 +190,7 @@ class Pool:
         connection.close()
 
     def _recover(self, database: str, connection: Connection) -> None:
-        if not connection.is_ready and connection.drain():
+        if connection.drain():
             self._put_back(database, connection)
         else:
             connection.close()

@@ -18,11 +18,11 @@ import apsw
 
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
+from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.engines.sqlite import clock, guard
 from sql_env.server.engines.sqlite.connection import connect, image_of
-from sql_env.server.engines.sqlite.descriptors import spare_descriptors
 from sql_env.server.engines.sqlite.reel import Reel
 from sql_env.server.engines.sqlite.rehearsal import Rehearsal
 from sql_env.server.engines.sqlite.statement import run_statement

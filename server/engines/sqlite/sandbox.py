@@ -15,10 +15,10 @@ from typing import IO, cast
 
 from sql_env.server.blocking import is_serving, may_block, stop_if_abandoned, usable_cores
 from sql_env.server.engines.changes import Changes
+from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Limits, count_timeout
 from sql_env.server.engines.places import Places
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.engines.sqlite.descriptors import spare_descriptors
 from sql_env.server.engines.sqlite.worker import Job
 
 Reply = Result | Changes | str
