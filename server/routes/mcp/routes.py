@@ -1,7 +1,7 @@
 """`/mcp` over HTTP, for OpenEnv's client and for any that speaks MCP's streamable HTTP."""
 
 import uuid
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Header, Request, Response
 from starlette.routing import WebSocketRoute
@@ -21,6 +21,7 @@ from sql_env.server.routes.mcp.rpc import (
 )
 from sql_env.server.routes.mcp.sockets import McpSessions
 from sql_env.server.routes.mcp.tools import EpisodeTools, StandaloneTools
+from sql_env.server.routes.service import SQLService
 
 _SessionHeader = Annotated[str | None, Header(alias="Mcp-Session-Id", max_length=255)]
 _VersionHeader = Annotated[str | None, Header(alias="MCP-Protocol-Version")]
@@ -29,7 +30,7 @@ _BODY = {"content": {"application/json": {"schema": RpcRequest.model_json_schema
 
 
 def mcp_routes(sessions: McpSessions) -> APIRouter:
-    service = sessions.service
+    service = cast(SQLService, sessions.service)
     router = APIRouter(tags=["MCP"], routes=[WebSocketRoute("/mcp", sessions)])
 
     @router.post(
