@@ -38,6 +38,8 @@ class SQLMetadata(EnvironmentMetadata):
 
     tokenizer_id: str
     engines: dict[str, str]
+    usual_engines: list[str]
+    """Those on which an episode runs if its reset names none."""
 
 
 class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
@@ -217,11 +219,13 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         return self._turns(self.episode).action_for(validated(ChatMessage, dict(message)))
 
     def get_metadata(self) -> SQLMetadata:
-        engines = " or ".join(engine.name for engine in self._resources.engines())
+        usual = self._resources.engines()
+        engines = " or ".join(engine.name for engine in usual)
         return SQLMetadata(
             name="sql_env",
             description=f"Answer a question by exploring a {engines} database",
             version=version("openenv-sql-env"),
             tokenizer_id=self._resources.chat.fingerprint,
             engines=installed_versions(),
+            usual_engines=[engine.dialect for engine in usual],
         )

@@ -48,6 +48,7 @@ class _Page(BaseModel):
 
 class _Metadata(BaseModel):
     engines: dict[str, str] = {}  # An older server reports none.
+    usual_engines: list[str] = [DEFAULT_ENGINE.dialect]
 
 
 class _Refusal(BaseModel):
@@ -138,11 +139,12 @@ def style_digest(target: Target, style: str) -> str | None:
 
 def engine_versions(target: Target, chosen: EngineName | None) -> dict[str, str]:
     """Of those that may grade. A translated gold is checked on the default engine too."""
+    named = chosen and [DEFAULT_ENGINE.dialect, chosen]
     if target.url is None:
-        usual = load_resources(settings_for(target.data)).engines()
-        engines = [DEFAULT_ENGINE, ENGINES[chosen]] if chosen else usual
-        return {engine.dialect: engine.version for engine in engines}
-    return _get(target, "/metadata", _Metadata).engines
+        usual = [engine.dialect for engine in load_resources(settings_for(target.data)).engines()]
+        return {name: ENGINES[name].version for name in named or usual}
+    server = _get(target, "/metadata", _Metadata)
+    return {k: v for k, v in server.engines.items() if k in (named or server.usual_engines)}
 
 
 def _get(target: Target, route: str, model: type[Model], **params: Any) -> Model:

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from sql_env import Scorer, SQLAction, SQLEnvClient, SQLEnvironment
 from sql_env.cli.main import app
 from sql_env.errors import DataError, UsageError
+from sql_env.integrations.trl_tools import SQLToolEnv
 from sql_env.server.actions.table import Command
 from sql_env.server.actions.writing import as_reply
 from sql_env.server.episode.resources import load_resources, settings_for
@@ -232,6 +233,14 @@ def test_the_commands_take_the_engine(tmp_path, dump_tasks, no_variables):
     assert Scorer(chosen).score(HEAVY, "chosen/own/0").correct
 
 
+def test_trls_tools_and_prompt_name_the_dialect():
+    tools = SQLToolEnv(engine="postgres")
+    assert "a PostgreSQL database" in tools.reset(task_id="ecommerce/1")
+    assert "PostgreSQL" in tools.answer.__doc__ and "SQLite" in SQLToolEnv().answer.__doc__
+    tools.answer(sql=COMPLETED)
+    assert tools.get_reward() == 1.0
+
+
 def test_a_server_with_two_workers_plays_on_one_cluster(start_server, tmp_path, eventually):
     from sql_env.server.engines.postgres.folder import home
 
@@ -249,13 +258,13 @@ def test_a_server_with_two_workers_plays_on_one_cluster(start_server, tmp_path, 
     assert asyncio.run(play_many()) == [1.0] * 16
     assert Scorer(url=server.url).score(COMPLETED, "ecommerce/1").correct
     with httpx.Client(base_url=server.url, timeout=120) as http:
+        listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+        assert "PostgreSQL" in http.post("/mcp", json=listing).text
         assert http.get("/metadata").json()["engines"].keys() == {"sqlite", "postgres"}
         assert "engine" not in http.post("/reset", json={"engine": "sqlite"}).json()["observation"]
         started = http.post("/reset", json={"task_id": 1}).json()["episode_id"]
         tables = http.get("/web/tables", params={"episode_id": started})
         assert "numeric" in tables.text
-        listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
-        assert "PostgreSQL" in http.post("/mcp", json=listing).text
     [cluster] = set(home().iterdir()) - before
     server.stop()
     eventually(lambda: not cluster.exists())
