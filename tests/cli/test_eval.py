@@ -94,7 +94,7 @@ def test_a_run_records_its_sqlite_and_resumes_under_no_other(server, tmp_path):
     engines = httpx.get(f"{server.url}/metadata").json()["engines"]
     evaluate("--limit=1", "--url", server.url)
     path = tmp_path / "run.jsonl"
-    assert read_run(path).config.engines == engines
+    assert read_run(path).config.engines == {"sqlite": engines["sqlite"]}
 
     header, episode = map(json.loads, path.read_text().splitlines())
     header["config"]["engines"] = {"sqlite": "3.0.0"}
