@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from sql_env.errors import DataError
-from sql_env.server.engines.contract import Version
+from sql_env.server.engines.contract import Source, Version
 
 
 def first_bytes(path: Path) -> bytes:
@@ -27,6 +27,11 @@ def file_version(path: Path) -> Version:
         raise DataError(f"the database {path.name} cannot be read: the file is empty")
     # Unlike the time of modification, the time of change cannot be set back, as `cp -p` does.
     return file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, *log_version(name)
+
+
+def check_version(source: Source, version: Version) -> None:
+    if isinstance(source, Path) and file_version(source) != version:
+        raise DataError(f"the database {source.name} has changed while it was in use")
 
 
 def log_version(database: str) -> Version:

@@ -6,7 +6,7 @@ from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Engine
-from sql_env.server.grading.values import Lists
+from sql_env.server.grading.values import ARRAY, Lists
 
 _BY_POSITION = (exp.RowNumber, exp.Ntile, exp.Lag, exp.Lead)
 _BY_POSITION_IN_FRAME = (exp.FirstValue, exp.LastValue, exp.NthValue)
@@ -49,7 +49,8 @@ def unordered_lists(outputs: Sequence[exp.Expr]) -> Lists:
         call = output.find(exp.GroupConcat, exp.JSONArrayAgg, exp.ArrayAgg)
         if call and not _sets_order(call):
             separator = call.args.get("separator")
-            found.append((position, separator.name if separator else ","))
+            usual = ARRAY if isinstance(call, exp.ArrayAgg) else ","
+            found.append((position, separator.name if separator else usual))
     return tuple(found)
 
 

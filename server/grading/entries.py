@@ -42,7 +42,8 @@ class AnswerKey:
 def _makers_version() -> str:
     """A change to the code that makes entries outdates them all, with no number to forget."""
     server = Path(__file__).parent.parent
-    sources = sorted([*server.glob("grading/**/*.py"), *server.glob("engines/**/*.py")])
+    patterns = ("grading/**/*.py", "engines/**/*.py", "engines/**/*.sql", "encoding.py")
+    sources = sorted(path for pattern in patterns for path in server.glob(pattern))
     digest = hashlib.sha256(f"{sys.version_info[:2]} {sqlglot.__version__}".encode())
     for path in sources:
         digest.update(path.read_bytes())

@@ -19,6 +19,8 @@ _MIDNIGHT = " 00:00:00"
 
 Lists = tuple[tuple[int, str], ...]
 """Columns whose cells are lists in no set order, each with the text between its items."""
+ARRAY = "{,}"
+"""In `Lists`, it stands for the braces and commas of an array."""
 
 
 def close(a: float, b: float) -> bool:
@@ -119,7 +121,9 @@ class Canon:
 
 
 def _items(text: str, separator: str) -> Row:
-    return tuple(sorted(text.strip("[]{}").split(separator) if separator else text))
+    if separator == ARRAY:
+        text, separator = text.strip("{}"), ","
+    return tuple(sorted(text.strip("[]").split(separator) if separator else text))
 
 
 def _near(number: float, ascending: Sequence[float]) -> float | None:

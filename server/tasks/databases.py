@@ -3,9 +3,10 @@
 A file may name tens of thousands, over which pathlib would take seconds, so paths here are text.
 """
 
+import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,8 @@ from sql_env.server.tasks.layouts import TaskFile, collection_folders
 from sql_env.server.tasks.records import place
 from sql_env.server.tasks.table import DatabaseName
 from sql_env.server.tasks.task import DatabaseRef
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,20 +41,34 @@ def find_databases(
         of_collection = collection_folders(file.database_folders[-1], collection)
         return [os.path.realpath(folder) for folder in (*of_collection, *file.database_folders)]
 
-    found = []
-    for (name, collection, engine), line in lines.items():
+    found, is_any_ignored = [], False
+    for (name, collection, engine, version), line in lines.items():
         try:
-            found.append(
-                _find(
-                    name,
-                    folders_of(collection),
-                    file,
-                    ENGINES[engine] if engine else DEFAULT_ENGINE,
-                )
+            one = _find(
+                name, folders_of(collection), file, ENGINES[engine or DEFAULT_ENGINE.dialect]
             )
         except DataError as error:
             raise DataError(f"{file.path}, {place(file.path, line)}: {error}") from None
+        # Release 0.1 ignored `engine`, so a task that it could play keeps its meaning.
+        if engine and version == 1 and isinstance(one, DatabaseRef) and _is_of_default_engine(one):
+            one, is_any_ignored = replace(one, engine=DEFAULT_ENGINE), True
+        found.append(one)
+    if is_any_ignored:
+        logger.warning(
+            "%s: ignored 'engine' beside a %s database. It counts in a task that has version 2",
+            file.path,
+            DEFAULT_ENGINE.name,
+        )
     return found
+
+
+def _is_of_default_engine(ref: DatabaseRef) -> bool:
+    try:
+        if isinstance(ref.location, Path):
+            DEFAULT_ENGINE.check_file(ref.location)
+    except DataError:
+        return False
+    return True
 
 
 def _find(

@@ -36,6 +36,8 @@ class DatabaseName(NamedTuple):
     """The public set that it is from, in a file that mixes several."""
     engine: str | None = None
     """Unless it is the default one."""
+    version: int = 1
+    """That of its tasks' format, if they name an engine."""
 
 
 class Row(NamedTuple):

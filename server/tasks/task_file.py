@@ -50,7 +50,7 @@ def _translator(file: TaskFile) -> Callable[[Record], Record | Skip]:
 
 
 def _row(fields: Fields, kinds: KindReader, index: int) -> Row:
-    fields.version()
+    version = fields.version()
     task_id = fields.optional("id") or str(index)
     if fields.is_graded_elsewhere():
         return Row(fields.line, task_id, "it has no gold query that can run here", "easy", {})
@@ -60,10 +60,11 @@ def _row(fields: Fields, kinds: KindReader, index: int) -> Row:
         "decimals": fields.decimals(),
         "allow_extra_columns": fields.boolean("allow_extra_columns"),
     }
+    in_engine = (engine, version) if (engine := fields.engine()) else ()
     return Row(
         fields.line,
         task_id,
-        DatabaseName(fields.required("db"), fields.optional("collection"), fields.engine()),
+        DatabaseName(fields.required("db"), fields.optional("collection"), *in_engine),
         fields.difficulty() or _derived_difficulty(attributes),
         _given(attributes),
     )

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
 
 from sql_env.server.engines.result import Row, Value
 
@@ -11,6 +12,15 @@ Decoder = Callable[[bytes], Value]
 _MOST_DIGITS = 100
 _FIELD = re.compile(r'[(,](?:"((?:[^"\\]|""|\\.)*+)"|([^,)]*))', re.DOTALL)
 _ESCAPED = re.compile(r'["\\](.)', re.DOTALL)
+
+
+class TypeId(IntEnum):
+    """The ids of the built-in types whose values are not plain text."""
+
+    BOOLEAN, BYTEA, CHAR = 16, 17, 1042
+    BIGINT, SMALLINT, INTEGER = 20, 21, 23
+    REAL, DOUBLE, NUMERIC = 700, 701, 1700
+    TIMESTAMPTZ = 1184
 
 
 def _float(text: bytes) -> Value:
@@ -23,15 +33,15 @@ def _numeric(text: bytes) -> Value:
     return int(text) if text.lstrip(b"-").isdigit() and len(text) < _MOST_DIGITS else _float(text)
 
 
-# By the type's id. A value of any other type is the text that psql shows.
+# A value of any other type is the text that psql shows.
 _DECODERS: dict[int, Decoder] = {
-    16: lambda text: text == b"t",
-    17: lambda text: bytes.fromhex(text[2:].decode()),
-    **dict.fromkeys((20, 21, 23), int),
-    **dict.fromkeys((700, 701), _float),
-    1700: _numeric,
-    1042: lambda text: text.rstrip(b" ").decode(),  # The padding of char(n) means nothing.
-    1184: lambda text: text.removesuffix(b"+00").decode(),  # The zone is always UTC.
+    TypeId.BOOLEAN: lambda text: text == b"t",
+    TypeId.BYTEA: lambda text: bytes.fromhex(text[2:].decode()),
+    **dict.fromkeys((TypeId.SMALLINT, TypeId.INTEGER, TypeId.BIGINT), int),
+    **dict.fromkeys((TypeId.REAL, TypeId.DOUBLE), _float),
+    TypeId.NUMERIC: _numeric,
+    TypeId.CHAR: lambda text: text.rstrip(b" ").decode(),  # Its padding means nothing.
+    TypeId.TIMESTAMPTZ: lambda text: text.removesuffix(b"+00").decode(),  # The zone is always UTC.
 }
 
 

@@ -48,11 +48,11 @@ def join(memory_bytes: int) -> Folder:
     key = ascii((place, programs, memory_bytes, _code_version()))
     folder = Folder(clusters / hashlib.sha256(key.encode()).hexdigest()[:12])
     with locked(clusters):
-        if folder.has_keeper():
+        if folder.is_running():
             _share(folder)
             return folder
         for other in map(Folder, clusters.iterdir()):
-            if not other.has_keeper():  # It was killed, along with its keeper.
+            if not other.is_running():  # Its keeper was killed, or the process that started it.
                 other.remove()
         _keepers[:] = [process for process in _keepers if process.poll() is None]
         _start(folder, programs, memory_bytes)
@@ -125,6 +125,7 @@ def _start(folder: Folder, programs: Programs, memory_bytes: int) -> None:
                 )
             )
         _guard(folder)
+        folder.ready.touch()
     except BaseException:
         folder.remove()
         raise

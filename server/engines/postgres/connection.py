@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 import psycopg
@@ -20,8 +21,10 @@ from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits, count_timeout
 from sql_env.server.engines.postgres.cells import decoder_of
 from sql_env.server.engines.postgres.cluster import Session, UnreachableError
-from sql_env.server.engines.postgres.failures import failure_of
+from sql_env.server.engines.postgres.failures import LostError, failure_of
+from sql_env.server.engines.postgres.keeper import IDLE_BACKEND_BYTES
 from sql_env.server.engines.postgres.processes import cpu_seconds, end_backend
+from sql_env.server.engines.postgres.rehearsal import Rehearsal
 from sql_env.server.engines.result import QueryError, Result, Row, row_bytes
 
 _LOOP_SECONDS = 0.004
@@ -40,8 +43,15 @@ class Job:
     excerpt: Excerpt | None = None
     plans_kept: int = 0
     """If above 0, the last command is planned once, and this many such plans are kept."""
-    on_notice: Callable[[PGresult], None] | None = None
-    """It may raise QueryError, to stop the job."""
+    rehearsal: Rehearsal | None = None
+    """If the job writes, this is told of each row."""
+
+
+class Outcome(NamedTuple):
+    """The result of each command that gives rows, and the CPU time, if the job was slow."""
+
+    results: list[Result]
+    seconds: float
 
 
 class Connection:
@@ -69,9 +79,11 @@ class Connection:
         if not self.is_ready:
             end_backend(self._backend)
 
-    def run(self, job: Job, when_slow: Callable[[], None]) -> list[Result]:
-        """The result of each command that gives rows. Raises QueryError or UnreachableError."""
+    def run(self, job: Job, when_slow: Callable[[], None]) -> Outcome:
+        """Raises QueryError or LostError."""
         self.is_ready = False
+        if job.rehearsal:
+            job.rehearsal.begin()
         self._job, self._when_slow = job, when_slow
         self._started = time.monotonic()
         self._next_look = self._started + _SLOW_SECONDS
@@ -79,17 +91,21 @@ class Connection:
         self._seconds = 0.0
         try:
             outcome = self._receive(self._send(job))
+            is_lean = time.monotonic() < self._started + _LOOP_SECONDS or self._is_lean()
         except (psycopg.OperationalError, psutil.NoSuchProcess) as error:
-            raise UnreachableError(str(error)) from None
+            raise LostError(str(error)) from None
         except UnicodeDecodeError:
             raise QueryError("sql", "A value in the result is not valid UTF-8.") from None
         if isinstance(outcome, Exception):
             self._plans.pop(job.commands[-1], None)  # It may have failed to be planned.
-            # After a limit, the process may hold memory that the next query would then lack.
-            self.is_ready = isinstance(outcome, QueryError) and outcome.kind != "limit"
+            self.is_ready = is_lean and isinstance(outcome, QueryError) and outcome.kind != "limit"
             raise outcome
-        self.is_ready = True
-        return outcome
+        self.is_ready = is_lean
+        return Outcome(outcome, self._seconds)
+
+    def _is_lean(self) -> bool:
+        """A query can leave memory taken, as in the cache of regular expressions."""
+        return self._backend.memory_info().data < IDLE_BACKEND_BYTES
 
     def drain(self) -> bool:
         """Let a job that was left run out, if it soon does. That spares a new connection."""
@@ -144,7 +160,7 @@ class Connection:
                     pass
                 return failure
             link.get_result()  # The None that ends each command's replies.
-        return results if (reply := self._reply()).status == _SYNC else UnreachableError(reply)
+        return results if (reply := self._reply()).status == _SYNC else LostError(reply)
 
     def _result(self, first: PGresult) -> tuple[Result, PGresult]:
         """A command's rows, and the reply that follows them."""
@@ -178,7 +194,7 @@ class Connection:
                 raise self._notice_failure
             if (reply := link.get_result()) is not None:
                 return reply
-        raise UnreachableError("the connection was lost")
+        raise LostError("the connection was lost")
 
     def _wait(self, seconds: float) -> None:
         if self._socket.poll(seconds * 1000):
@@ -204,8 +220,8 @@ class Connection:
     def _on_notice(self, notice: PGresult) -> None:
         """libpq calls this, and would lose what it raised."""
         try:
-            if not self.is_ready and self._job.on_notice and not self._notice_failure:
-                self._job.on_notice(notice)
+            if not self.is_ready and self._job.rehearsal and not self._notice_failure:
+                self._job.rehearsal.note(notice)
         except QueryError as error:
             self._notice_failure = error
 

@@ -27,7 +27,7 @@ from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import ForeignKey, Table
 from sql_env.server.engines.sqlite.connection import connect
 from sql_env.server.engines.sqlite.engine import SQLite
-from sql_env.server.engines.version import file_version
+from sql_env.server.engines.version import check_version, file_version
 
 _ROWS_BETWEEN_LOOKS = 10_000
 _WHOLE_NUMBERS = ("integer", "bigint")
@@ -47,9 +47,7 @@ class Conversion:
         return self._original.fingerprint()
 
     def check_unchanged(self) -> None:
-        source = self._original.source
-        if isinstance(source, Path) and file_version(source) != self._version:
-            raise DataError(f"the database {self.name} has changed while it was in use")
+        check_version(self._original.source, self._version)
 
     @property
     def _schema(self) -> Schema:
@@ -88,32 +86,24 @@ class Conversion:
     def _load_table(
         self, owner: Session, source: apsw.Connection, table: Table, with_rows: bool
     ) -> None:
-        name, types = _named(table.name), self._schema.types[table.name.lower()]
-        declared = self._declared(source, table)
-        plain = {
-            c.name: f"{_named(c.name)} {types[c.name.lower()].name}"
-            + " NOT NULL" * (not c.nullable)
-            for c in table.columns
-        }
-        computed = [
-            f"{text} {declared.get(column, '')}" if column in declared else text
-            for column, text in plain.items()
-        ]
-        stored = table.stored_columns
-        if not (declared and _try(owner, f"CREATE TABLE {name} ({', '.join(computed)})")):
-            owner.execute(f"CREATE TABLE {name} ({', '.join(plain.values())})".encode())
-            stored = table.columns
-        stored = tuple(c for c in table.columns if c in stored or c.name not in declared)
+        types = self._schema.types[table.name.lower()]
+        formulas = self._formulas(source, table)
+        # If PostgreSQL cannot compute the generated columns, they are loaded as plain ones.
+        if not (formulas and _try(owner, _create_table(table, types, formulas))):
+            formulas = {}
+            owner.execute(_create_table(table, types, formulas).encode())
         if with_rows:
-            columns = {column.name: types[column.name.lower()] for column in stored}
-            listed = ", ".join(map(_named, columns))
-            with owner.cursor().copy(f"COPY {name} ({listed}) FROM STDIN".encode()) as copy:
+            columns = {
+                c.name: types[c.name.lower()] for c in table.columns if c.name not in formulas
+            }
+            copying = f"COPY {_named(table.name)} ({_listed(list(columns))}) FROM STDIN"
+            with owner.cursor().copy(copying.encode()) as copy:
                 for row in _rows(source, table, columns):
                     copy.write_row([None if cell is None else cell_text(cell) for cell in row])
         for statement in (*self._rules(source, table), *_keys(table, types)):
             _try(owner, statement)
 
-    def _declared(self, source: apsw.Connection, table: Table) -> dict[str, str]:
+    def _formulas(self, source: apsw.Connection, table: Table) -> dict[str, str]:
         """How each generated column is computed."""
         return {
             column.name: f"GENERATED ALWAYS AS ({self._expression(rule.this, table)}) STORED"
@@ -143,6 +133,15 @@ def _named(name: str) -> str:
 
 def _listed(names: tuple[str, ...] | list[str]) -> str:
     return ", ".join(map(_named, names))
+
+
+def _create_table(table: Table, types: Mapping[str, ColumnType], formulas: dict[str, str]) -> str:
+    columns = (
+        f"{_named(c.name)} {types[c.name.lower()].name} {formulas.get(c.name, '')}"
+        + " NOT NULL" * (not c.nullable)
+        for c in table.columns
+    )
+    return f"CREATE TABLE {_named(table.name)} ({', '.join(columns)})"
 
 
 def _try(owner: Session, statement: str) -> bool:

@@ -8,10 +8,11 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psycopg
+from psycopg import errors
 from psycopg.pq import TransactionStatus
 
 from sql_env.errors import DataError
@@ -21,7 +22,7 @@ from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.statements import Lines, Statement, read_statements
 from sql_env.server.engines.render import clip
 from sql_env.server.engines.schema import Table
-from sql_env.server.engines.version import file_version
+from sql_env.server.engines.version import check_version, file_version
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,12 @@ _ADDS_FOREIGN_KEY = re.compile(r"alter table .* add constraint \S+ foreign key")
 _AUTHORIZATION = re.compile(r"""\s+AUTHORIZATION\s+("[^"]*"|\w+)""", re.IGNORECASE)
 _OF_ROWS = ("copy", "insert", "update", "delete", "merge", "refresh")
 _NO_RIGHT = "A dump may not touch files, run programs, make random ids or act as a superuser"
-_NOT_THERE = ("42P01", "42704", "42883", "3F000")
+_OF_TRANSACTIONS = ("begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release")
+_NOT_THERE = (
+    *(errors.UndefinedTable, errors.UndefinedObject),
+    *(errors.UndefinedFunction, errors.InvalidSchemaName),
+)
+_UNLOGGED = re.compile(r"(create( \w+)?|select .* into|alter .* set) unlogged\b")
 _BLOCK_CHARS = 100_000
 _SHOWN_CHARS = 50
 
@@ -63,8 +69,7 @@ class Dump:
         return digest
 
     def check_unchanged(self) -> None:
-        if file_version(self._path) != self._version:
-            raise DataError(f"the database {self.name} has changed while it was in use")
+        check_version(self._path, self._version)
 
     def completed(self, table: Table) -> Table:
         return table
@@ -80,15 +85,19 @@ class Dump:
             has_rows = statement.verb == "copy" and " from stdin" in statement.code
             rows = self._copied(statement, lines) if has_rows else None
             if with_rows:
-                self._run(owner, statement, rows)
+                self._run(owner, statement, rows, may_fail=_may_be_passed_over(statement))
             elif statement.verb not in _OF_ROWS:
                 with suppress(DataError):  # It has run with the rows, and may need them.
-                    self._run(owner, statement, None)
+                    self._run(
+                        owner, statement, None, may_fail=statement.verb not in _OF_TRANSACTIONS
+                    )
             for _ in rows or ():
                 pass
             if statement.code.startswith("create extension"):
+                if _is_in_transaction(owner):
+                    owner.execute("COMMIT AND CHAIN")  # Or the seal would not see it.
                 seal()
-        if owner.info.transaction_status != TransactionStatus.IDLE:
+        if _is_in_transaction(owner):
             raise DataError(f"{self._path} ends inside a transaction, so it may be cut short")
 
     def _own_statements(self, lines: Lines) -> Iterator[Statement]:
@@ -125,10 +134,16 @@ class Dump:
                 block, size = [], 0
         raise self._error(copy, "the rows of this COPY are cut short")
 
-    def _run(self, owner: Session, statement: Statement, rows: Iterator[str] | None) -> None:
+    def _run(
+        self, owner: Session, statement: Statement, rows: Iterator[str] | None, *, may_fail: bool
+    ) -> None:
+        """One that `may_fail` gets a savepoint, or its failure would undo its whole transaction."""
         try:
             if rows is None:
-                owner.execute(_as_ours(statement).encode())
+                with (
+                    owner.transaction() if may_fail and _is_in_transaction(owner) else nullcontext()
+                ):
+                    owner.execute(_as_ours(statement).encode())
                 return
             with owner.cursor().copy(statement.text.encode()) as copy:
                 for block in rows:
@@ -136,16 +151,12 @@ class Dump:
         except psycopg.Error as error:
             if owner.broken:
                 raise
-            # pg_dump --clean starts by dropping what a new database does not have.
-            is_clean_up = statement.verb == "drop" or " drop " in statement.code
-            is_not_there = error.sqlstate in _NOT_THERE
-            # In a dump of some tables, a key may refer to one that was left out.
-            is_loose_key = is_not_there and _ADDS_FOREIGN_KEY.match(statement.code)
             failure = self._error(statement, _cause(error))
-            if is_loose_key or statement.code.startswith("create extension"):
-                self._warn(f"Passed over {failure}".partition(_NO_RIGHT)[0])
-            elif not (is_clean_up and is_not_there):
+            is_harmless = isinstance(error, _NOT_THERE) or statement.verb == "create"
+            if not (is_harmless and _may_be_passed_over(statement)):
                 raise failure from None
+            if not _is_clean_up(statement):
+                self._warn(f"Passed over {failure}".partition(_NO_RIGHT)[0])
 
     def _warn(self, message: str) -> None:
         """Once, though the dump is loaded for each of its copies."""
@@ -158,12 +169,30 @@ class Dump:
         return DataError(f"{self._path}, line {statement.line} ({start}): {cause}")
 
 
+def _is_in_transaction(owner: Session) -> bool:
+    return owner.info.transaction_status != TransactionStatus.IDLE
+
+
+def _is_clean_up(statement: Statement) -> bool:
+    """pg_dump --clean starts by dropping what a new database does not have."""
+    return statement.verb == "drop" or (statement.verb == "alter" and " drop " in statement.code)
+
+
+def _may_be_passed_over(statement: Statement) -> bool:
+    """An extension may be beyond us, and a key may refer to a table that the dump left out."""
+    is_extension = statement.code.startswith("create extension")
+    return is_extension or _is_clean_up(statement) or bool(_ADDS_FOREIGN_KEY.match(statement.code))
+
+
 def _as_ours(statement: Statement) -> str:
     """The same for a role that is no superuser, in a database that has a `public` schema."""
     if triggers := _ALL_TRIGGERS.fullmatch(statement.code):
         return (
             f"SET session_replication_role = {'replica' if triggers[1] == 'disable' else 'origin'}"
         )
+    if _UNLOGGED.match(statement.code):  # Such a table would be empty after a crash.
+        logged = "LOGGED" if statement.verb == "alter" else ""
+        return re.sub(r"\bunlogged\b", logged, statement.text, count=1, flags=re.IGNORECASE)
     if statement.code.startswith("create schema"):
         text = _AUTHORIZATION.sub("", statement.text).strip()
         is_public = text.lower().split()[2:] in (["public"], ['"public"'])
@@ -175,6 +204,6 @@ def _cause(error: psycopg.Error) -> str:
     found = error.diag
     parts = (found.message_primary or str(error), found.message_detail, found.context)
     cause = ". ".join(clip(" ".join(part.split()), 300).rstrip(".") for part in parts if part)
-    if error.sqlstate == "53200":
+    if isinstance(error, errors.OutOfMemory):
         return f"{cause}. To admit it, raise SQL_ENV_QUERY_MEMORY_BYTES"
-    return f"{cause}. {_NO_RIGHT}" if error.sqlstate == "42501" else cause
+    return f"{cause}. {_NO_RIGHT}" if isinstance(error, errors.InsufficientPrivilege) else cause

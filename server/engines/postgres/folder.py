@@ -63,6 +63,14 @@ class Folder:
         """It has the locks of each database, and a mark for each that is whole."""
         return self.path / "copies"
 
+    @property
+    def ready(self) -> Path:
+        """It is made last, so a cluster whose start was cut short has none."""
+        return self.path / "ready"
+
+    def client_ids(self) -> set[int]:
+        return {int(name.partition("-")[0]) for name in os.listdir(self.clients)}
+
     def create(self) -> None:
         self.path.mkdir()
         self.path.chmod(0o711)
@@ -73,6 +81,9 @@ class Folder:
 
     def has_keeper(self) -> bool:
         return is_locked(self.log)
+
+    def is_running(self) -> bool:
+        return self.ready.exists() and self.has_keeper()
 
     def remove(self) -> None:
         end_cluster(self.name)

@@ -21,15 +21,17 @@ from sql_env.server.engines.postgres.locks import is_locked, locked
 from sql_env.server.engines.postgres.processes import end_backend, is_alive, is_of_cluster
 
 ENDED = "The server has ended."
+MOST_CONNECTIONS = 1000
+IDLE_BACKEND_BYTES = 32_000_000
+"""The memory that a connection may hold between queries, beside what a query may take."""
 
 _POLL_SECONDS = 0.1
 _POLLS_PER_SWEEP = 10
-_IDLE_BACKEND_BYTES = 32_000_000
 _SPILL_MULTIPLE = 4
 
 _SETTINGS = {
     "listen_addresses": "",
-    "max_connections": 1000,
+    "max_connections": MOST_CONNECTIONS,
     "max_locks_per_transaction": 32,
     "shared_buffers": "128MB",
     "dynamic_shared_memory_type": "mmap",  # Then a killed cluster leaves nothing in /dev/shm.
@@ -76,7 +78,7 @@ def _start(folder: Folder, server: str, clock: str, memory: int) -> "subprocess.
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
         "DONT_FAKE_MONOTONIC": "1",
     }
-    most = memory + _IDLE_BACKEND_BYTES
+    most = memory + IDLE_BACKEND_BYTES
     return subprocess.Popen(
         [server, "-D", folder.data, *(f"--{name}={value}" for name, value in settings.items())],
         stdin=subprocess.DEVNULL,

@@ -4,15 +4,10 @@ A variant's rows travel with each query, as settings that end with its transacti
 written or locked, no other session can see them, and one plan serves all of a task's variants.
 """
 
-import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import lru_cache
-
-import psycopg
 
 from sql_env.server.engines.postgres.cluster import Session
-from sql_env.server.engines.postgres.relations import OURS, Relation
+from sql_env.server.engines.postgres.relations import OURS, Relation, tag_of
 from sql_env.server.engines.quoting import quote, sql_literal
 
 # The agent may not use this schema, so only the views can call these. Unlike unnest(), this one
@@ -31,6 +26,20 @@ UPDATE pg_constraint SET conrelid = %(view)s::regclass, conkey = ARRAY(
     WHERE t.attrelid = conrelid AND t.attnum = ANY (conkey) AND v.attrelid = %(view)s::regclass
 ) WHERE conrelid = %(table)s::regclass AND contype = 'p'
 """
+# A view's rows have a type of their own, and nothing inherits from one. So none can stand for a
+# table whose rows a function takes or a view shows whole, that a function is bound to, or that has
+# a child. Objects from 16384 on are the dump's.
+_NEEDS_REAL_TABLES = """
+WITH row_types AS (
+    SELECT unnest(ARRAY[t.oid, typarray]) AS oid FROM pg_type t JOIN pg_class c ON c.oid = typrelid
+    WHERE relkind IN ('r', 'p', 'm') AND c.oid >= 16384
+)
+SELECT FROM pg_proc p JOIN row_types t ON t.oid = ANY (proargtypes) WHERE p.oid >= 16384
+UNION ALL SELECT FROM pg_attribute JOIN row_types t ON t.oid = atttypid
+UNION ALL SELECT FROM pg_depend
+    WHERE classid = 'pg_proc'::regclass AND refclassid = 'pg_class'::regclass AND objid >= 16384
+UNION ALL SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT relispartition
+"""
 
 
 def giving(table: str, rows: str) -> bytes:
@@ -38,9 +47,13 @@ def giving(table: str, rows: str) -> bytes:
     return f"SET {_setting(table)} = {sql_literal(rows)}".encode()
 
 
-@lru_cache(20_000)
 def _setting(table: str) -> str:
-    return f"sql_env.t{hashlib.sha256(table.encode()).hexdigest()[:12]}"
+    return f"sql_env.t{tag_of(table)}"
+
+
+def would_be_true(owner: Session) -> bool:
+    """Whether every query would give on a mirror what it gives on tables with the same rows."""
+    return not owner.execute(_NEEDS_REAL_TABLES).fetchall()
 
 
 def install(owner: Session, admin: Session, relations: Sequence[Relation]) -> None:
@@ -56,5 +69,4 @@ def install(owner: Session, admin: Session, relations: Sequence[Relation]) -> No
         admin.execute(_MOVE_KEY, {"view": stored.full_name, "table": table})
     # The dump's own views still read the empty tables. A materialized one is now computed.
     for view in (relation for relation in relations if not relation.is_table):
-        with suppress(psycopg.ProgrammingError):  # It shows whole rows, whose type is now another.
-            owner.execute(f"CREATE OR REPLACE VIEW {view.full_name} AS {view.view_sql}".encode())
+        owner.execute(f"CREATE OR REPLACE VIEW {view.full_name} AS {view.view_sql}".encode())

@@ -19,11 +19,12 @@ from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.places import Places
 from sql_env.server.engines.postgres import cluster
 from sql_env.server.engines.postgres.cluster import AGENT, Session, UnreachableError
-from sql_env.server.engines.postgres.connection import Connection, Job
+from sql_env.server.engines.postgres.connection import Connection, Job, Outcome
 from sql_env.server.engines.postgres.copies import Copy
+from sql_env.server.engines.postgres.failures import LostError, OutOfMemoryError, is_stopped
 from sql_env.server.engines.postgres.folder import Folder
+from sql_env.server.engines.postgres.keeper import MOST_CONNECTIONS
 from sql_env.server.engines.postgres.locks import POLL_SECONDS, try_lock
-from sql_env.server.engines.result import Result
 
 T = TypeVar("T")
 
@@ -39,27 +40,45 @@ class _CrowdedError(Exception):
 
 
 class _NotBuiltError(Exception):
-    """Loading takes long, so it is done without a place among the queries."""
+    """Its argument is a copy. Loading takes long, so no place or lock is held meanwhile."""
 
 
 class Pool:
-    """Brief queries have places of their own, so that they never wait behind slow ones."""
+    """Call `run`, `as_owner` and `alone` inside `retrying`. Threads may share one."""
 
     def __init__(self, limits: Limits) -> None:
         self._memory_bytes, self._slow_queries = limits.query_memory_bytes, limits.sandboxes
+        # Brief queries have places of their own, so that they never wait behind slow ones.
         self._brief, self._slow = Places(), Places()
         self._idle: list[tuple[str, Connection]] = []
-        self._most_idle = min(MOST_IDLE, spare_descriptors())
+        self._most_idle = MOST_IDLE
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._folder: Folder | None = None
         atexit.register(self.close)
 
-    def run(self, copy: Copy, job: Callable[[], Job]) -> list[Result]:
-        """Run a job as the agent. It is made anew for each try.
+    def retrying(self, name: str, work: Callable[[], T]) -> T:
+        """Return `work()`, once the cluster and its copies are there. `name` is for an error."""
+        losses, deadline = 0, None
+        while True:
+            try:
+                try:
+                    return work()
+                except _NotBuiltError as missing:
+                    missing.args[0].build(self._join())
+            except (UnreachableError, psycopg.Error, FileNotFoundError) as error:
+                may_block()
+                losses += isinstance(error, LostError)
+                deadline = deadline or time.monotonic() + _RECOVERY_SECONDS
+                if not _may_pass(error) or losses >= _MOST_LOSSES or time.monotonic() > deadline:
+                    cause = " ".join(str(error).split())
+                    raise DataError(f"PostgreSQL failed on {name}: {cause}") from None
+                self.close()  # They are lost too, or else they are what fills the cluster.
+                stop_if_abandoned()
+                time.sleep(10 * POLL_SECONDS)
 
-        A thread costs more than most queries do, so one is first tried on the event loop.
-        """
+    def run(self, copy: Copy, job: Job) -> Outcome:
+        """As the agent. A thread costs more than most jobs, so one may start on the event loop."""
         query = object()
 
         def when_slow() -> None:
@@ -67,31 +86,24 @@ class Pool:
                 raise _CrowdedError
             self._brief.leave(query)
 
-        def attempt(losses: list[Exception]) -> list[Result]:
+        try:
+            if not self._brief.take(query, _BRIEF_QUERIES, wait=False):
+                may_block()
+                self._brief.take(query, _BRIEF_QUERIES)
             try:
-                if not self._brief.take(query, _BRIEF_QUERIES, wait=False):
-                    may_block()
-                    self._brief.take(query, _BRIEF_QUERIES)
-                try:
-                    return self._run(copy, job(), when_slow, losses)
-                except _CrowdedError:
-                    self._brief.leave(query)
-                self._slow.take(query, self._slow_queries)
-                return self._run(copy, job(), when_slow, losses)
-            finally:
+                return self._run(copy, job, when_slow)
+            except _CrowdedError:
                 self._brief.leave(query)
-                self._slow.leave(query)
-
-        return self._retrying(copy, attempt)
+            self._slow.take(query, self._slow_queries)
+            return self._run(copy, job, when_slow)
+        finally:
+            self._brief.leave(query)
+            self._slow.leave(query)
 
     def as_owner(self, copy: Copy, work: Callable[[Session], T]) -> T:
-        """For our own SQL, which reads the catalogue."""
-
-        def attempt(_: object) -> T:
-            with self._connect(copy, copy.name) as owner:
-                return work(owner)
-
-        return self._retrying(copy, attempt)
+        """For our own SQL, which reads the catalogue or tidies up."""
+        with self._connect(copy, copy.name) as owner:
+            return work(owner)
 
     @contextmanager
     def alone(self, copies: Sequence[Copy]) -> Iterator[Copy]:
@@ -117,40 +129,19 @@ class Pool:
         for _, connection in idle if os.getpid() == self._process else ():
             connection.close()
 
-    def _retrying(self, copy: Copy, attempt: Callable[[list[Exception]], T]) -> T:
-        losses: list[Exception] = []
-        deadline = None
-        while True:
+    def _run(self, copy: Copy, job: Job, when_slow: Callable[[], None]) -> Outcome:
+        if used := self._take(copy.name):
             try:
-                try:
-                    return attempt(losses)
-                except _NotBuiltError:
-                    copy.build(self._join())
-            except (UnreachableError, psycopg.Error, FileNotFoundError) as error:
-                may_block()
-                deadline = deadline or time.monotonic() + _RECOVERY_SECONDS
-                if (
-                    not _may_pass(error)
-                    or len(losses) >= _MOST_LOSSES
-                    or time.monotonic() > deadline
-                ):
-                    cause = " ".join(str(error).split())
-                    raise DataError(f"PostgreSQL failed on {copy.origin.name}: {cause}") from None
-                self.close()  # They are lost too, or else they are what fills the cluster.
-                stop_if_abandoned()
-                time.sleep(10 * POLL_SECONDS)
-
-    def _run(
-        self, copy: Copy, job: Job, when_slow: Callable[[], None], losses: list[Exception]
-    ) -> list[Result]:
-        connection = self._take(copy.name) or Connection(self._connect(copy, AGENT))
+                return used.run(job, when_slow)
+            except OutOfMemoryError:
+                pass  # Earlier queries may hold some of it, so only a new connection can tell.
+            finally:
+                self._put_back(copy.name, used)
+        new = Connection(self._connect(copy, AGENT))
         try:
-            return connection.run(job, when_slow)
-        except UnreachableError as error:
-            losses.append(error)
-            raise
+            return new.run(job, when_slow)
         finally:
-            self._put_back(copy.name, connection)
+            self._put_back(copy.name, new)
 
     def _join(self) -> Folder:
         may_block()
@@ -160,8 +151,12 @@ class Pool:
     def _connect(self, copy: Copy, role: str) -> Session:
         folder = self._join()
         if not copy.is_built(folder):
-            raise _NotBuiltError
-        return cluster.connect(folder, copy.name, role)
+            raise _NotBuiltError(copy)
+        session = cluster.connect(folder, copy.name, role)
+        # Half of the cluster's connections are left for the queries that are under way.
+        share = MOST_CONNECTIONS // 2 // len({os.getpid(), *folder.client_ids()})
+        self._most_idle = min(MOST_IDLE, spare_descriptors(), share)
+        return session
 
     def _take(self, database: str) -> Connection | None:
         with self._lock:
@@ -172,15 +167,8 @@ class Pool:
 
     def _put_back(self, database: str, connection: Connection) -> None:
         if connection.is_ready:
-            with self._lock:
-                self._idle.append((database, connection))
-                if len(self._idle) <= self._most_idle:
-                    return
-                # A database's second connection goes before another's only one.
-                counts = Counter(name for name, _ in self._idle)
-                spare = (n for n, (name, _) in enumerate(self._idle) if counts[name] > 1)
-                _, connection = self._idle.pop(next(spare, 0))
-            connection.close()
+            for surplus in self._keep(database, connection):
+                surplus.close()
             return
         try:
             may_block()
@@ -188,6 +176,17 @@ class Pool:
             threading.Thread(target=self._recover, args=(database, connection)).start()
             raise
         connection.close()
+
+    def _keep(self, database: str, connection: Connection) -> list[Connection]:
+        """Returns those that make room. A database's second goes before another's only one."""
+        surplus = []
+        with self._lock:
+            self._idle.append((database, connection))
+            while len(self._idle) > self._most_idle:
+                counts = Counter(name for name, _ in self._idle)
+                spare = (n for n, (name, _) in enumerate(self._idle) if counts[name] > 1)
+                surplus.append(self._idle.pop(next(spare, 0))[1])
+        return surplus
 
     def _recover(self, database: str, connection: Connection) -> None:
         if connection.drain():
@@ -198,10 +197,9 @@ class Pool:
 
 def _may_pass(error: Exception) -> bool:
     """Whether the cluster has gone, which is not so if it has answered with an ordinary error."""
-    if isinstance(error, psycopg.Error):
-        code = error.sqlstate or "57"
-        return isinstance(error, psycopg.OperationalError) and code.startswith("57")
-    return True
+    if isinstance(error, psycopg.OperationalError):
+        return error.sqlstate is None or is_stopped(error.sqlstate)
+    return not isinstance(error, psycopg.Error)
 
 
 @cache

@@ -1,6 +1,8 @@
 """The tables and views of a loaded database, with what is needed to copy them."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from sql_env.server.engines.postgres.cluster import Session
@@ -62,6 +64,12 @@ class Relation:
     @property
     def field_names(self) -> str:
         return quote_all(field.name for field in self.fields)
+
+
+@lru_cache(20_000)
+def tag_of(table: str) -> str:
+    """A short, plain word for a table, with which we name what we add for it."""
+    return hashlib.sha256(table.lower().encode()).hexdigest()[:12]
 
 
 def read_schemas(owner: Session) -> list[str]:

@@ -6,29 +6,37 @@ Each table gets a trigger that tells the client of every row that changes.
 from collections.abc import Iterator, Sequence
 
 from sql_env.server.engines.postgres.cluster import AGENT, Session
-from sql_env.server.engines.postgres.relations import OURS, Relation
+from sql_env.server.engines.postgres.relations import OURS, Relation, tag_of
 from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 
+WRITING = "SE000"
+"""The code of a notice whose message is the size of a row that is about to be stored."""
 CHANGED = "SE001"
-"""The code of a notice whose message is a table's number, and whose detail and hint are rows."""
+"""The code of a notice whose message is a table's tag, and whose detail and hint are rows."""
 WORN = "SE002"
 """The code of the error that asks for `CLEAR`."""
 
 REWIND = f"SELECT {OURS}.rewind()".encode()
-"""Sets the sequences back, which a rollback does not."""
+"""Sets the sequences back, which a rollback does not, and fills a variant's materialized views."""
 CLEAR = (f"SELECT {OURS}.clear()".encode(), b"COMMIT")
 """Rids the empty tables of the space that undone rows have left."""
 
-# Its name sorts first, so it fires before any other trigger.
+# These names sort first, so these triggers fire before the dump's own.
 _LOG = """
-CREATE FUNCTION {ours}.log_{number}() RETURNS trigger LANGUAGE plpgsql AS {body};
+CREATE FUNCTION {ours}.log_{tag}() RETURNS trigger LANGUAGE plpgsql AS {body};
 CREATE TRIGGER "!" AFTER INSERT OR UPDATE OR DELETE ON {table}
-    FOR EACH ROW EXECUTE FUNCTION {ours}.log_{number}();
+    FOR EACH ROW EXECUTE FUNCTION {ours}.log_{tag}();
+CREATE TRIGGER "!!" BEFORE INSERT OR UPDATE ON {table}
+    FOR EACH ROW EXECUTE FUNCTION {ours}.log_{tag}();
 GRANT SELECT (ctid), INSERT, UPDATE, DELETE ON {table} TO {agent}
 """
 _LOG_BODY = """
 BEGIN
-    RAISE INFO '{number}' USING ERRCODE = '{code}',
+    IF TG_WHEN = 'BEFORE' THEN
+        RAISE INFO '%', octet_length(NEW::text) USING ERRCODE = '{writing}';
+        RETURN NEW;
+    END IF;
+    RAISE INFO '{tag}' USING ERRCODE = '{code}',
         DETAIL = CASE WHEN TG_OP = 'INSERT' THEN '' ELSE ROW({old})::text END,
         HINT = CASE WHEN TG_OP = 'DELETE' THEN '' ELSE ROW({new})::text END;
     RETURN NULL;
@@ -36,10 +44,11 @@ END
 """
 # As a replica, a session fires no trigger and checks no foreign key.
 _HOLD = """
-CREATE FUNCTION {ours}.hold_{number}(given text[], is_clear boolean) RETURNS SETOF text
+CREATE FUNCTION {ours}.hold_{tag}(given text[], is_clear boolean) RETURNS SETOF text
     LANGUAGE plpgsql SECURITY DEFINER SET session_replication_role = replica AS {body}
 """
-# Rows must lie in the order given, and in under ten pages, which the planner takes as all alike.
+# Undone rows must not sway a result. So new rows have to lie in the order given, and the table has
+# to stay under ten pages: the planner assumes that many for any smaller one that was never vacuumed.
 _HOLD_BODY = """
 #variable_conflict use_variable
 DECLARE
@@ -61,6 +70,7 @@ BEGIN
     END LOOP;
 END
 """
+_REFRESH = "BEGIN REFRESH MATERIALIZED VIEW {}; EXCEPTION WHEN OTHERS THEN END;"
 # Each sequence with its state, and with a column that takes its numbers.
 _SEQUENCES = """
 SELECT DISTINCT ON (seqrelid) seqrelid::regclass::text, pg_sequence_last_value(seqrelid),
@@ -77,25 +87,27 @@ ORDER BY seqrelid, attrelid
 """
 
 
-def holding(number: int, rows: str, *, is_clear: bool) -> bytes:
-    """The query that inserts an array of rows into a table, and gives those that it took."""
-    return f"SELECT {OURS}.hold_{number}({sql_literal(rows)}, {is_clear})".encode()
+def holding(table: str, rows: str, *, is_clear: bool, shows: bool) -> bytes:
+    """The query that inserts an array of rows. It `shows` those that were taken, or counts them."""
+    call = f"{OURS}.hold_{tag_of(table)}({sql_literal(rows)}, {is_clear})"
+    return f"SELECT {'*' if shows else 'count(*)'} FROM {call}".encode()
 
 
 def install(
     owner: Session, admin: Session, relations: Sequence[Relation], *, is_blank: bool
 ) -> None:
-    """Tables are numbered by their position among `relations`."""
     admin.execute(f"GRANT EXECUTE ON FUNCTION nextval, currval, lastval TO {AGENT}")
     commands = [f"CREATE SCHEMA {OURS}", f"GRANT USAGE ON SCHEMA {OURS} TO {AGENT}"]
     for schema in {relation.schema for relation in relations}:
         commands.append(f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA {quote(schema)} TO {AGENT}")
-    for number, relation in enumerate(relations):
+    for relation in relations:
         if relation.is_table:
-            commands += [_log(number, relation)] + [_hold(number, relation)] * is_blank
+            commands += [_log(relation)] + [_hold(relation)] * is_blank
         elif relation.kind == "v":
             commands.append(f"GRANT INSERT, UPDATE, DELETE ON {relation.full_name} TO {AGENT}")
-    commands.append(_procedure("rewind", "".join(_rewinding(owner, is_blank))))
+    stale = [each.full_name for each in relations if each.kind == "m" and is_blank]
+    refreshing = (_REFRESH.format(name) for name in stale)
+    commands.append(_procedure("rewind", "".join([*_rewinding(owner, is_blank), *refreshing])))
     if is_blank:
         tables = ", ".join(relation.full_name for relation in relations if relation.is_table)
         commands.append(_procedure("clear", f"TRUNCATE {tables};" if tables else ""))
@@ -103,19 +115,23 @@ def install(
     owner.execute(";".join(commands).encode())
 
 
-def _log(number: int, table: Relation) -> str:
+def _log(table: Relation) -> str:
     old, new = (", ".join(f"{row}.{quote(f.name)}" for f in table.fields) for row in ("OLD", "NEW"))
-    body = sql_literal(_LOG_BODY.format(number=number, code=CHANGED, old=old, new=new))
-    return _LOG.format(ours=OURS, number=number, body=body, table=table.full_name, agent=AGENT)
+    body = sql_literal(
+        _LOG_BODY.format(tag=tag_of(table.name), code=CHANGED, writing=WRITING, old=old, new=new)
+    )
+    return _LOG.format(
+        ours=OURS, tag=tag_of(table.name), body=body, table=table.full_name, agent=AGENT
+    )
 
 
-def _hold(number: int, table: Relation) -> str:
+def _hold(table: Relation) -> str:
     names = quote_all(field.name for field in table.fields)
     values = (f"cells.{quote(f.name)}" if not f.is_generated else "DEFAULT" for f in table.fields)
     body = _HOLD_BODY.format(
         table=table.full_name, names=names, values=", ".join(values), code=WORN
     )
-    return _HOLD.format(ours=OURS, number=number, body=sql_literal(body))
+    return _HOLD.format(ours=OURS, tag=tag_of(table.name), body=sql_literal(body))
 
 
 def _rewinding(owner: Session, is_blank: bool) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import psycopg
 
 from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.postgres.cells import TypeId
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.relations import Field, Relation
 from sql_env.server.engines.postgres.statements import statements_in
@@ -16,8 +17,7 @@ from sql_env.server.engines.schema import Column, ColumnRef, Table, reflect_tabl
 ANY_SIZE = Limits(max_value_bytes=2**40, max_result_bytes=2**40)
 """For a sample, which bounds its own size."""
 
-_BYTEA = 17
-_SHORT_TYPES = frozenset({16, 20, 21, 23, 700, 701, 1082, 1114, 1184, 1700})
+_SHORT_TYPES = frozenset(TypeId) - {TypeId.BYTEA, TypeId.CHAR}
 _MOST_LABELS = 50
 _COLUMNS_READ = """
 WITH RECURSIVE used (relation, number) AS (
@@ -91,4 +91,4 @@ def _cut(field: Field, chars: int) -> str:
     name = quote(field.name)
     if field.type_id in _SHORT_TYPES:
         return name
-    return f"substr({name}{'' if field.type_id == _BYTEA else '::text'}, 1, {chars})"
+    return f"substr({name}{'' if field.type_id == TypeId.BYTEA else '::text'}, 1, {chars})"

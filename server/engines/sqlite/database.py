@@ -9,7 +9,6 @@ from typing import cast
 
 import apsw
 
-from sql_env.errors import DataError
 from sql_env.server.blocking import may_block
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database, Engine, ScratchDatabase, Source
@@ -21,7 +20,7 @@ from sql_env.server.engines.sqlite import quick, sandbox, survey
 from sql_env.server.engines.sqlite.connection import connect, virtual_tables
 from sql_env.server.engines.sqlite.scratch import SQLiteScratch, empty_image
 from sql_env.server.engines.sqlite.worker import Job
-from sql_env.server.engines.version import file_version
+from sql_env.server.engines.version import check_version, file_version
 
 _STEPS_PER_BYTE = 100
 _GOLD_MULTIPLE = 20
@@ -89,8 +88,7 @@ class SQLiteDatabase(Database):
 
     def _check_unchanged(self) -> None:
         """Called after a read, as neither its rows nor its error count if the file has changed."""
-        if isinstance(self.source, Path) and file_version(self.source) != self._version:
-            raise DataError(f"the database {self.source.name} has changed while it was in use")
+        check_version(self.source, self._version)
 
     @contextmanager
     def _connected(self) -> Iterator[apsw.Connection]:

@@ -24,7 +24,12 @@ def database_of(tmp_path, write_database):
 def test_a_task_for_postgres_takes_a_dump_or_a_sqlite_database(database_of, engine):
     assert database_of(engine=engine) == ("postgres", "shop.sql")
     assert database_of(engine=engine, db="shop.sqlite", version=2) == ("postgres", "shop.sqlite")
-    assert database_of(engine=engine, db="school") == ("postgres", "school")
+    assert database_of(engine=engine, db="school", version=2) == ("postgres", "school")
+
+
+def test_a_task_that_the_first_release_played_stays_on_sqlite(database_of, caplog):
+    assert database_of(engine="postgres", db="shop.sqlite") == ("sqlite", "shop.sqlite")
+    assert "ignored 'engine'" in caplog.text and "version 2" in caplog.text
 
 
 @pytest.mark.parametrize("engine", [None, "", "SQLite", "gpt-4", {"name": "v8"}, 6])

@@ -3,7 +3,7 @@
 from sqlglot import exp
 
 from sql_env.server.engines.postgres.translation.dates import date_replacement
-from sql_env.server.engines.postgres.translation.scope import Scope
+from sql_env.server.engines.postgres.translation.scope import Scope, options_of
 
 
 def replace_functions(tree: exp.Expr, scope: Scope) -> None:
@@ -37,11 +37,13 @@ def _replacement(node: exp.Expr, scope: Scope) -> exp.Expr | None:
 
 
 def _ignore_case(collate: exp.Collate) -> None:
+    """A collation on either side of a comparison holds for all of it."""
     comparison = collate.parent
-    collate.replace(lowered := exp.Lower(this=collate.this))
-    for side in list(comparison.iter_expressions()) if isinstance(comparison, exp.Binary) else ():
-        if side is not lowered and isinstance(comparison, exp.Predicate):
-            side.replace(exp.Lower(this=side.copy()))
+    collate.replace(bare := collate.this)
+    sides = comparison.iter_expressions() if isinstance(comparison, exp.Predicate) else [bare]
+    for side in list(sides):
+        for value in list(options_of(side)) if isinstance(side, exp.Query) else [side]:
+            value.unalias().replace(exp.Lower(this=value.unalias().copy()))
 
 
 def _settle_conflicts(insert: exp.Insert, scope: Scope) -> None:
