@@ -141,7 +141,7 @@ class _QueryBuilder:
             operator = next(op for op, word in zip(_OPERATORS, words, strict=True) if word)
             dates = [c for c in self._main.columns if "date" in words_of(c.name)]
             if dates and re.fullmatch(r"(19|20)\d\d", number):
-                yield f"substr({self._take(dates[0])}, 1, 4) {operator} '{number}'"
+                yield f"substr(CAST({self._take(dates[0])} AS TEXT), 1, 4) {operator} '{number}'"
             elif column := self._nearest(match.start(), is_number=True):
                 yield f"{self._take(column)} {operator} {number}"
 

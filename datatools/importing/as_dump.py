@@ -7,7 +7,7 @@ from sql_env.datatools.importing.from_sql import Selection, choose_schemas, choo
 from sql_env.datatools.output import new_file
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.contract import Engine
-from sql_env.server.engines.external.pg_dump import check_url, write_dump
+from sql_env.server.engines.external.pg_dump import check_url, warn_of_settings, write_dump
 from sql_env.server.engines.external.server import open_server
 from sql_env.server.engines.external.url import create_engine, may_hold_password, parse_url
 from sql_env.server.engines.limits import Limits
@@ -32,9 +32,9 @@ def import_as_dump(
             is_some = bool(selection.schemas)
             schemas = choose_schemas(server, selection.schemas) if is_some else server.own_schemas()
             tables = choose_tables(server, schemas, selection.tables) if selection.tables else []
+        warn_of_settings(url)
         write_dump(url, draft, schemas if is_some else (), set(tables))
         try:
             engine.open(draft, limits).read_schema()
         except DataError as error:
-            cause = str(error).replace(str(draft), "the dump")
-            raise DataError(f"{cause}. Choose what to copy with --schema or --table") from None
+            raise DataError(str(error).replace(str(draft), "The dump")) from None

@@ -18,6 +18,7 @@ STARTS_WRITE = r"""(?i:
   | update \s++ (?:or\s++\w++\s++)? (?:["`\[][^"`\]\n]{1,200}+.|\S{1,200}+) \s++
     (?:as\s++\w++\s++)? set\b
   | delete \s++ from\b
+  | merge \s++ into \s++ (?:\S{1,200}+\s++){1,3}? using\b
   | begin (?:[ ]\w++){0,2}+ ;
 )"""
 _STATEMENT = re.compile(
@@ -97,6 +98,7 @@ def is_plain(text: str) -> bool:
 
 _LITERALS = r"""
     (?<=\w)'(?:s|t|d|m|ll|re|ve)(?=\s)  # An apostrophe of prose opens no string.
+  | (?<=\b[eE])'(?:[^'\\]|\\.)*+' | (?<![\w$])\$(?P<tag>[A-Za-z_]{0,20}+)\$[^$]*+\$(?P=tag)\$
   | '[^']*+' | "[^"]*+" | `[^`\n]++` | \[[^\[\]\n]*+\] | /\*.*?(?:\*/|\Z)
 """
 _KEYWORD = (
@@ -133,7 +135,7 @@ _UNFINISHED = re.compile(r"(?:[,(=]|\b(?i:select|distinct|from|join|where|and|or
 def _scanner(stop: str) -> re.Pattern[str]:
     comment = rf"--(?:(?!</(?:sql|solution|answer)>|(?:{_MARKUP})[ \t\r]*+(?:\n|\Z))[^\n])*+"
     # Every alternative starts with one of these marks, and testing that first is much faster.
-    marks = r"""(?=[-`~<;*.:!'"\[/\n}])"""
+    marks = r"""(?=[-`~<;*.:!'"\[/\n}$])"""
     pattern = rf"{marks} (?: (?P<stop>{stop}) | {_LITERALS} | {comment} )"
     return re.compile(pattern, re.VERBOSE | re.DOTALL)
 

@@ -12,6 +12,7 @@ _MAX_CHARS = 2000
 _MAX_NAME_WORDS = 8
 
 _WORD = re.compile(r"\w+(?:[-$]\w+)*")
+_QUALIFIED = re.compile(r'\w+"?\."?(\w+)')  # After its schema's name.
 _PART_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])")
 
 # The words with which one asks about a table, as opposed to those that name it.
@@ -40,7 +41,9 @@ def find_table(text: str, tables: Sequence[str]) -> str | None:
         for table in tables:
             if wanted and spelling(table) == wanted:
                 return table
-    return max(_mentions(_WORD.findall(name), tables), key=len, default=None)
+    mentioned = max(_mentions(_WORD.findall(name), tables), key=len, default=None)
+    qualified = _QUALIFIED.fullmatch(name)
+    return mentioned or (qualified and find_table(qualified[1], tables))
 
 
 def nearest_table(text: str, tables: Sequence[str]) -> str | None:

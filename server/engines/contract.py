@@ -37,6 +37,8 @@ class Engine(ABC):
     suffixes: tuple[str, ...]
     """Of the files in which a task's `db_id` is looked for."""
 
+    json_separator: str
+    """What stands between the items of a JSON array."""
     has_bare_columns: bool
     """A grouped query may show a column that is neither grouped nor aggregated."""
     nulls_sort_first: bool

@@ -8,6 +8,7 @@ from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Engine
 from sql_env.server.grading.values import ARRAY, Lists
 
+_SEPARATORS: dict[type[exp.Expr], str] = {exp.ArrayAgg: ARRAY, exp.GroupConcat: ","}
 _BY_POSITION = (exp.RowNumber, exp.Ntile, exp.Lag, exp.Lead)
 _BY_POSITION_IN_FRAME = (exp.FirstValue, exp.LastValue, exp.NthValue)
 
@@ -42,16 +43,21 @@ def outputs_by_name(tree: exp.Query, names: Sequence[str]) -> list[exp.Expr]:
     return [named.get(o.name.lower(), o) if isinstance(o, exp.Column) else o for o in own]
 
 
-def unordered_lists(outputs: Sequence[exp.Expr]) -> Lists:
+def unordered_lists(outputs: Sequence[exp.Expr], engine: Engine) -> Lists:
     """The outputs that join a group's values into one text, in no order that the query sets."""
     found = []
     for position, output in enumerate(outputs):
-        call = output.find(exp.GroupConcat, exp.JSONArrayAgg, exp.ArrayAgg)
+        call = next(filter(_makes_list, output.walk()), None)
         if call and not _sets_order(call):
             separator = call.args.get("separator")
-            usual = ARRAY if isinstance(call, exp.ArrayAgg) else ","
+            usual = _SEPARATORS.get(type(call), engine.json_separator)
             found.append((position, separator.name if separator else usual))
     return tuple(found)
+
+
+def _makes_list(node: exp.Expr) -> bool:
+    is_jsonb = isinstance(node, exp.Anonymous) and node.name.lower() == "jsonb_agg"
+    return is_jsonb or isinstance(node, (exp.GroupConcat, exp.JSONArrayAgg, exp.ArrayAgg))
 
 
 def row_numbers(outputs: Sequence[exp.Expr]) -> tuple[int, ...]:

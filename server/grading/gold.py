@@ -46,7 +46,10 @@ class Gold:
         result = run(self.sql)
         if self._open_columns is None:
             outputs = choices.outputs_by_name(self.tree, result.columns) if self.tree else []
-            self._open_columns = choices.unordered_lists(outputs), choices.row_numbers(outputs)
+            self._open_columns = (
+                choices.unordered_lists(outputs, self.engine),
+                choices.row_numbers(outputs),
+            )
         lists, numbered = self._open_columns
         found = Expected(
             result,
@@ -93,6 +96,8 @@ class Gold:
 
 def _probe(gold: exp.Query, engine: Engine, ordered: bool) -> _Probe | None:
     order, limit, offset = (gold.args.get(name) for name in ("order", "limit", "offset"))
+    if isinstance(limit, exp.Fetch):  # WITH TIES cuts no tie, so only the order is left open.
+        limit = offset = None
     count = syntax.integer(limit.expression) if limit else None
     skipped = syntax.integer(offset.expression) if offset else 0
     if (limit and count is None) or skipped is None:
@@ -101,8 +106,9 @@ def _probe(gold: exp.Query, engine: Engine, ordered: bool) -> _Probe | None:
         return None
 
     tree = gold.copy()
-    tree.set("limit", None)
-    tree.set("offset", None)
+    if limit or offset:
+        tree.set("limit", None)
+        tree.set("offset", None)
     keys, added = [], []
     for term in order.expressions if order else []:
         key = term.this

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 
 QUERY_VERBS = frozenset({"select", "values"})
-WRITE_VERBS = frozenset({"insert", "replace", "update", "delete"})
+WRITE_VERBS = frozenset({"insert", "replace", "update", "delete", "merge"})
 
 _QUOTED_OR_COMMENT = re.compile(
-    r"""('[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\])|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL
+    r"""(\b[eE]'(?:[^'\\]|\\.)*'|(?<![\w$])\$\$[^$]*\$\$|'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\])|--[^\n]*|/\*.*?(?:\*/|\Z)""",
+    re.DOTALL,
 )
 _WORD_OR_PARENTHESIS = re.compile(r"\w+|[()]")
 

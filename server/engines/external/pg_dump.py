@@ -1,5 +1,6 @@
 """A snapshot of a live PostgreSQL database, taken by pg_dump in one read-only transaction."""
 
+import logging
 import os
 import subprocess
 from collections.abc import Collection, Sequence
@@ -12,6 +13,8 @@ from sql_env.server.engines.external.url import create_engine, failure
 from sql_env.server.engines.postgres.programs import find_programs
 from sql_env.server.engines.quoting import quote
 
+logger = logging.getLogger(__name__)
+
 _LEFT_OUT = (
     "owner",
     "privileges",
@@ -21,6 +24,9 @@ _LEFT_OUT = (
     "security-labels",
     "blobs",
 )
+_SETTINGS = """
+SELECT current_setting('TimeZone'), datcollate FROM pg_database WHERE datname = current_database()
+"""
 # Each table, view and partition, with the table that it is a part of.
 _RELATIONS = """
 SELECT n.nspname, c.relname, rn.nspname, r.relname FROM pg_class c
@@ -65,10 +71,23 @@ def write_dump(
         raise failure(url, DataError(done.stderr + advice))
 
 
+def warn_of_settings(url: sa.URL) -> None:
+    """A dump holds neither of these, and both can change an answer."""
+    [(zone, collation)] = _rows(url, _SETTINGS)
+    if zone.removeprefix("Etc/") not in ("UTC", "GMT"):
+        logger.warning("The server's time zone is %s, but episodes run in UTC", zone)
+    if collation.partition(".")[0] not in ("C", "POSIX"):
+        logger.warning("The server sorts text as %s, but episodes sort it by its bytes", collation)
+
+
 def _others(url: sa.URL, tables: Collection[tuple[str, str]]) -> list[str]:
+    found = _rows(url, _RELATIONS)
+    return [f"{quote(row[0])}.{quote(row[1])}" for row in found if (row[2], row[3]) not in tables]
+
+
+def _rows(url: sa.URL, sql: str) -> Sequence[sa.Row]:
     try:
         with create_engine(url).connect() as connection:
-            found = connection.exec_driver_sql(_RELATIONS).all()
+            return connection.exec_driver_sql(sql).all()
     except sa.exc.SQLAlchemyError as error:
         raise failure(url, error) from None
-    return [f"{quote(row[0])}.{quote(row[1])}" for row in found if (row[2], row[3]) not in tables]

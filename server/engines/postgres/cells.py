@@ -1,5 +1,6 @@
 """Values as PostgreSQL writes and reads them as text."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +21,7 @@ class TypeId(IntEnum):
     BOOLEAN, BYTEA, CHAR = 16, 17, 1042
     BIGINT, SMALLINT, INTEGER = 20, 21, 23
     REAL, DOUBLE, NUMERIC = 700, 701, 1700
-    TIMESTAMPTZ = 1184
+    TIMESTAMPTZ, MONEY, JSON = 1184, 790, 114
 
 
 def _float(text: bytes) -> Value:
@@ -33,6 +34,19 @@ def _numeric(text: bytes) -> Value:
     return int(text) if text.lstrip(b"-").isdigit() and len(text) < _MOST_DIGITS else _float(text)
 
 
+def _json(text: bytes) -> Value:
+    """Spaced and ordered as jsonb is, so that an answer may use either type."""
+
+    def as_jsonb(members: list[tuple[str, object]]) -> dict[str, object]:
+        return dict(sorted(members, key=lambda member: (len(member[0].encode()), member[0])))
+
+    try:
+        spelt = json.dumps(json.loads(text, object_pairs_hook=as_jsonb), ensure_ascii=False)
+        return spelt.encode().decode()  # It fails on half of a surrogate pair.
+    except (ValueError, RecursionError):
+        return text.decode()
+
+
 # A value of any other type is the text that psql shows.
 _DECODERS: dict[int, Decoder] = {
     TypeId.BOOLEAN: lambda text: text == b"t",
@@ -40,6 +54,8 @@ _DECODERS: dict[int, Decoder] = {
     **dict.fromkeys((TypeId.SMALLINT, TypeId.INTEGER, TypeId.BIGINT), int),
     **dict.fromkeys((TypeId.REAL, TypeId.DOUBLE), _float),
     TypeId.NUMERIC: _numeric,
+    TypeId.MONEY: lambda text: float(text.translate(None, b"$,")),
+    TypeId.JSON: _json,
     TypeId.CHAR: lambda text: text.rstrip(b" ").decode(),  # Its padding means nothing.
     TypeId.TIMESTAMPTZ: lambda text: text.removesuffix(b"+00").decode(),  # The zone is always UTC.
 }

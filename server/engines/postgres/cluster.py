@@ -132,7 +132,9 @@ def _start(folder: Folder, programs: Programs, memory_bytes: int) -> None:
 
 
 def _initialize(folder: Folder, programs: Programs) -> None:
-    options = f"--username={ADMIN}", "--auth=trust", "--no-locale", "--encoding=UTF8", "--no-sync"
+    # Text sorts by its bytes on every machine, and every alphabet has its upper and lower case.
+    locale = "--locale=C", "--lc-ctype=C.UTF-8", "--encoding=UTF8"
+    options = f"--username={ADMIN}", "--auth=trust", "--no-sync", *locale
     command = [str(programs.folder / "initdb"), "-D", str(folder.data), *options]
     try:
         done = subprocess.run(command, capture_output=True, text=True, cwd="/", env={}, **account())
@@ -157,6 +159,7 @@ def _guard(folder: Folder) -> None:
             time.sleep(10 * POLL_SECONDS)
     with session:
         session.execute(script("guard.sql"))
+        session.execute(script("seal.sql"))
         if session.execute("SELECT now()").fetchall() != [(NOW,)]:
             raise DataError(
                 f"libfaketime did not stop PostgreSQL's clock. {folder.log.read_text()}"

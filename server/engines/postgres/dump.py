@@ -17,7 +17,7 @@ from psycopg.pq import TransactionStatus
 
 from sql_env.errors import DataError
 from sql_env.server.blocking import stop_if_abandoned
-from sql_env.server.encoding import read_dump
+from sql_env.server.encoding import file_encoding, read_dump
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.statements import Lines, Statement, read_statements
 from sql_env.server.engines.render import clip
@@ -43,7 +43,7 @@ _ALL_TRIGGERS = re.compile(r"alter table .* (disable|enable) trigger all")
 _ADDS_FOREIGN_KEY = re.compile(r"alter table .* add constraint \S+ foreign key")
 _AUTHORIZATION = re.compile(r"""\s+AUTHORIZATION\s+("[^"]*"|\w+)""", re.IGNORECASE)
 _OF_ROWS = ("copy", "insert", "update", "delete", "merge", "refresh")
-_NO_RIGHT = "A dump may not touch files, run programs, make random ids or act as a superuser"
+_NO_RIGHT = "A dump may not touch files, run programs, draw random bytes or act as a superuser"
 _OF_TRANSACTIONS = ("begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release")
 _NOT_THERE = (
     *(errors.UndefinedTable, errors.UndefinedObject),
@@ -60,6 +60,7 @@ class Dump:
     def __init__(self, path: Path) -> None:
         self._path, self._version = path, file_version(path)
         self.name, self.size = path.name, path.stat().st_size
+        self._encoding: str | None = None
         self._warned: set[str] = set()
 
     def fingerprint(self) -> str:
@@ -78,7 +79,8 @@ class Dump:
         return sql
 
     def load(self, owner: Session, seal: Callable[[], object], *, with_rows: bool) -> None:
-        lines = enumerate(read_dump(self._path), 1)
+        self._encoding = self._encoding or file_encoding(self._path)  # It may warn.
+        lines = enumerate(read_dump(self._path, self._encoding), 1)
         owner.execute("SELECT setseed(0)")  # Rows that random() makes are then always the same.
         for statement in self._own_statements(lines):
             stop_if_abandoned()
@@ -151,12 +153,11 @@ class Dump:
         except psycopg.Error as error:
             if owner.broken:
                 raise
-            failure = self._error(statement, _cause(error))
             is_harmless = isinstance(error, _NOT_THERE) or statement.verb == "create"
             if not (is_harmless and _may_be_passed_over(statement)):
-                raise failure from None
+                raise self._error(statement, _cause(error)) from None
             if not _is_clean_up(statement):
-                self._warn(f"Passed over {failure}".partition(_NO_RIGHT)[0])
+                self._warn(f"{self.name}, line {statement.line}: passed over, as {_said(error)}")
 
     def _warn(self, message: str) -> None:
         """Once, though the dump is loaded for each of its copies."""
@@ -200,10 +201,16 @@ def _as_ours(statement: Statement) -> str:
     return statement.text
 
 
-def _cause(error: psycopg.Error) -> str:
+def _said(error: psycopg.Error) -> str:
     found = error.diag
     parts = (found.message_primary or str(error), found.message_detail, found.context)
-    cause = ". ".join(clip(" ".join(part.split()), 300).rstrip(".") for part in parts if part)
+    return ". ".join(clip(" ".join(part.split()), 300).rstrip(".") for part in parts if part)
+
+
+def _cause(error: psycopg.Error) -> str:
+    cause = _said(error)
     if isinstance(error, errors.OutOfMemory):
         return f"{cause}. To admit it, raise SQL_ENV_QUERY_MEMORY_BYTES"
+    if isinstance(error, _NOT_THERE):
+        return f"{cause}. If this is a dump of some schemas or tables, it needs more of them"
     return f"{cause}. {_NO_RIGHT}" if isinstance(error, errors.InsufficientPrivilege) else cause

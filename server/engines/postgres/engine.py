@@ -11,9 +11,10 @@ from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.connection import HEADER
 from sql_env.server.engines.version import file_version, first_bytes
 
+_MAKE_PLAIN = "`pg_restore --file NEW.sql` makes it plain"
 _NOT_PLAIN = {
-    b"PGDMP": "it is in pg_dump's custom format. `pg_restore --file NEW.sql` makes it plain",
-    b"toc.dat": "it is in pg_dump's tar format. `pg_restore --file NEW.sql` makes it plain",
+    b"PGDMP": f"it is in pg_dump's custom format. {_MAKE_PLAIN}",
+    b"toc.dat": f"it is in pg_dump's tar format. {_MAKE_PLAIN}",
     b"\x1f\x8b": "it is compressed with gzip. Unpack it first",
     b"version https://git-lfs": "it is a Git LFS pointer, which `git lfs pull` replaces",
 }
@@ -37,6 +38,7 @@ class PostgreSQL(Engine):
     dialect = "postgres"
     suffixes = (".sql", ".sqlite", ".db")
 
+    json_separator = ", "
     has_bare_columns = False
     nulls_sort_first = False
     has_case_blind_columns = False
@@ -51,6 +53,8 @@ class PostgreSQL(Engine):
         return programs.version
 
     def check_file(self, path: Path) -> None:
+        if (path / "toc.dat").is_file():
+            raise DataError(f"{path} is in pg_dump's directory format. {_MAKE_PLAIN}")
         start = first_bytes(path)
         causes = (cause for magic, cause in _NOT_PLAIN.items() if start.startswith(magic))
         if cause := next(causes, "") if start else "the file is empty":

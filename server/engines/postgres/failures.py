@@ -87,6 +87,6 @@ def _refusal(code: str, message: str) -> str | None:
     if kind == "function":
         return f"{name}() {_REPEATABLE if _RANDOM.search(name) else 'is not available.'}"
     return (
-        f"This use of {name} is not available. The task's tables can be read, without their "
-        "system columns, and so can information_schema.tables and information_schema.columns."
+        f"This use of {name} is not available. The task's tables can be read, but not their "
+        "partitions or system columns. So can information_schema.tables and .columns."
     )

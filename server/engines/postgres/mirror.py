@@ -13,7 +13,6 @@ from sql_env.server.engines.quoting import quote, sql_literal
 # The agent may not use this schema, so only the views can call these. Unlike unnest(), this one
 # does not let the planner look at the rows.
 _FUNCTIONS = f"""
-CREATE SCHEMA {OURS};
 CREATE FUNCTION {OURS}.setting(text) RETURNS text
     LANGUAGE internal STABLE STRICT AS 'show_config_by_name';
 CREATE FUNCTION {OURS}.rows(anyarray) RETURNS SETOF anyelement
@@ -58,7 +57,6 @@ def would_be_true(owner: Session) -> bool:
 
 def install(owner: Session, admin: Session, relations: Sequence[Relation]) -> None:
     admin.execute(_FUNCTIONS)
-    admin.execute(f"GRANT USAGE ON SCHEMA {OURS} TO {quote(owner.info.user)}")
     for number, stored in enumerate(r for r in relations if r.kind != "v"):
         hidden = quote(f"sql-env {number}")
         table = f"{quote(stored.schema)}.{hidden}"

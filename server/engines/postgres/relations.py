@@ -17,7 +17,8 @@ WHERE nspname !~ '^(pg_|information_schema$|sql-env$)' ORDER BY nspname <> 'publ
 """
 _RELATIONS = """
 SELECT c.oid, nspname, relname, relkind, obj_description(c.oid, 'pg_class'),
-    CASE WHEN relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid) END
+    CASE WHEN relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid) END,
+    (SELECT string_agg(inhparent::regclass::text, ', ') FROM pg_inherits WHERE inhrelid = c.oid)
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'p', 'v', 'm') AND NOT relispartition AND nspname = ANY (%s)
 ORDER BY c.oid
@@ -25,6 +26,7 @@ ORDER BY c.oid
 _FIELDS = """
 SELECT attrelid, attname, format_type(atttypid, atttypmod),
     coalesce(nullif(typbasetype, 0), atttypid), attgenerated <> '',
+    format_type(nullif(typbasetype, 0), typtypmod),
     ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder)
 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
 WHERE attrelid = ANY (%s) AND attnum > 0 AND NOT attisdropped ORDER BY attrelid, attnum
@@ -38,6 +40,8 @@ class Field(NamedTuple):
     type: str
     type_id: int
     is_generated: bool
+    base_type: str | None
+    """If its type is a domain."""
     labels: list[str]
     """The values of its type, if that is an enum."""
 
@@ -51,6 +55,8 @@ class Relation:
     kind: str
     comment: str | None
     view_sql: str | None
+    parents: str | None
+    """The tables that it inherits from."""
     fields: tuple[Field, ...]
 
     @property
@@ -84,7 +90,7 @@ def read_relations(owner: Session) -> list[Relation]:
     for relation, *field in owner.execute(_FIELDS, [[row[0] for row in found]]):
         fields.setdefault(relation, []).append(Field(*field))
     return [
-        Relation(schema, name, kind, comment, view_sql, tuple(fields[number]))
-        for number, schema, name, kind, comment, view_sql in found
+        Relation(schema, name, kind, comment, view_sql, parents, tuple(fields[number]))
+        for number, schema, name, kind, comment, view_sql, parents in found
         if number in fields
     ]

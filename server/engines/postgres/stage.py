@@ -17,10 +17,21 @@ WORN = "SE002"
 """The code of the error that asks for `CLEAR`."""
 
 REWIND = f"SELECT {OURS}.rewind()".encode()
-"""Sets the sequences back, which a rollback does not, and fills a variant's materialized views."""
+"""Sets the sequences back, as a rollback does not, and fills a variant's materialized views."""
 CLEAR = (f"SELECT {OURS}.clear()".encode(), b"COMMIT")
 """Rids the empty tables of the space that undone rows have left."""
 
+_MAKERS_OF_IDS = """
+SELECT oid::regprocedure::text FROM pg_proc WHERE provolatile = 'v' AND prorettype = 'uuid'::regtype
+    AND pronargs = 0 AND proowner = current_user::regrole
+"""
+# New ids start far beyond those that the dump has made, which a variant's rows may hold too.
+_RIGHTS = """
+GRANT EXECUTE ON FUNCTION nextval, currval, lastval, {makers} TO {agent};
+GRANT USAGE ON SCHEMA {ours} TO {agent};
+GRANT CREATE ON SCHEMA {ours} TO loaders;
+SELECT setval('{ours}.ids', 1000000000000)
+"""
 # These names sort first, so these triggers fire before the dump's own.
 _LOG = """
 CREATE FUNCTION {ours}.log_{tag}() RETURNS trigger LANGUAGE plpgsql AS {body};
@@ -96,8 +107,9 @@ def holding(table: str, rows: str, *, is_clear: bool, shows: bool) -> bytes:
 def install(
     owner: Session, admin: Session, relations: Sequence[Relation], *, is_blank: bool
 ) -> None:
-    admin.execute(f"GRANT EXECUTE ON FUNCTION nextval, currval, lastval TO {AGENT}")
-    commands = [f"CREATE SCHEMA {OURS}", f"GRANT USAGE ON SCHEMA {OURS} TO {AGENT}"]
+    makers = ", ".join(name for (name,) in admin.execute(_MAKERS_OF_IDS))
+    admin.execute(_RIGHTS.format(makers=makers, ours=OURS, agent=AGENT).encode())
+    commands: list[str] = []
     for schema in {relation.schema for relation in relations}:
         commands.append(f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA {quote(schema)} TO {AGENT}")
     for relation in relations:

@@ -17,7 +17,7 @@ from sql_env.server.engines.schema import Column, ColumnRef, Table, reflect_tabl
 ANY_SIZE = Limits(max_value_bytes=2**40, max_result_bytes=2**40)
 """For a sample, which bounds its own size."""
 
-_SHORT_TYPES = frozenset(TypeId) - {TypeId.BYTEA, TypeId.CHAR}
+_SHORT_TYPES = frozenset(TypeId) - {TypeId.BYTEA, TypeId.CHAR, TypeId.JSON}
 _MOST_LABELS = 50
 _COLUMNS_READ = """
 WITH RECURSIVE used (relation, number) AS (
@@ -49,12 +49,15 @@ def reflect(owner: Session, relations: Sequence[Relation]) -> list[Table]:
 
 def _described(table: Table, relation: Relation) -> Table:
     columns = tuple(map(_described_column, table.columns, relation.fields))
-    return replace(table, columns=columns, view_sql=relation.view_sql, description=relation.comment)
+    notes = (relation.comment, relation.parents and f"inherits from {relation.parents}")
+    description = "; ".join(filter(None, notes)) or None
+    return replace(table, columns=columns, view_sql=relation.view_sql, description=description)
 
 
 def _described_column(column: Column, field: Field) -> Column:
-    """Its type is spelt as psql spells it. An enum's name alone would not say what it holds."""
+    """Its type is spelt as psql spells it. An enum's or domain's name does not say enough."""
     notes = [" ".join(column.description.split())] if column.description else []
+    notes += [f"a {field.base_type}"] if field.base_type else []
     if field.labels:
         listed = ", ".join(map(sql_literal, field.labels[:_MOST_LABELS]))
         notes.append(f"one of {listed}" + ", ..." * (len(field.labels) > _MOST_LABELS))

@@ -23,6 +23,7 @@ class SQLite(Engine):
     dialect = "sqlite"
     suffixes = (".sqlite", ".db")
 
+    json_separator = ","
     has_bare_columns = True
     nulls_sort_first = True
     has_case_blind_columns = True
@@ -44,8 +45,8 @@ class SQLite(Engine):
             cause = "it is a Git LFS pointer, which `git lfs pull` replaces with the database"
         elif path.suffix.lower() == ".sql":
             cause = (
-                'a task on a PostgreSQL dump needs "engine": "postgres", '
-                "and `sql-env data import` makes a database from a SQLite dump"
+                "`sql-env data import` makes one from a SQLite dump or a server's URL. "
+                'To name a PostgreSQL dump as it is, a task needs "engine": "postgres"'
             )
         else:
             cause = "`sql-env data import` makes one from CSV files or another database"

@@ -122,12 +122,12 @@ def _neighbours(column: ColumnFacts, literal: Value) -> tuple[tuple[Value, ...],
     holds_text, holds_dates = isinstance(own[0], str), bool(column.values and day_of(own[0]))
     pivot = number(literal)
     if pivot is not None and not holds_dates:
-        around = _numbers_around(column, pivot)
+        nearest = _numbers_around(column, pivot)
         if holds_text:
             width = len(str(literal))
-            below, _, above = (tuple(str(n).zfill(width) for n in side) for side in around)
+            below, _, above = (tuple(str(n).zfill(width) for n in side) for side in nearest)
             return below, (str(literal),), above
-        return around
+        return nearest
     if not holds_text and column.values and not any(isinstance(value, str) for value in own):
         return (), (), ()
 
@@ -145,8 +145,7 @@ def _numbers_around(column: ColumnFacts, pivot: float) -> tuple[tuple[Value, ...
     whole = all(n == int(n) for n in numbers) and (bool(column.values) or pivot == int(pivot))
     if whole and abs(pivot) < 2**52:
         at = int(pivot) if pivot == int(pivot) else None
-        around = math.ceil(pivot) - 1, at, math.floor(pivot) + 1
-        options: tuple[float | None, ...] = around
+        options: tuple[float | None, ...] = math.ceil(pivot) - 1, at, math.floor(pivot) + 1
     else:
         step = 10 ** -max(column.places, 1) if abs(pivot) >= 1 or not pivot else 0.01
         options = round(pivot - step, 8), round(pivot, 10), round(pivot + step, 8)
@@ -189,6 +188,12 @@ def _overlays(column: ColumnFacts, operator: str, digits: str, start: int) -> Si
         _fitting(column, _overlaid(samples, str(int(digits) + step).zfill(len(digits)), start))
         for step in (-1, 0, 1)
     )
+    return around(operator, below, at, above)
+
+
+def around(operator: str, *sides: tuple[Value, ...]) -> Sides:
+    """From the values just below a boundary, at it and just above it."""
+    below, at, above = sides
     passing, missing = {
         "=": (at, below[:1] + above[:1]),
         ">=": (at[:1] + above, below[:1]),

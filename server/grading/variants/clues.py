@@ -9,7 +9,7 @@ from sqlglot import exp
 from sql_env.server.engines import syntax
 from sql_env.server.engines.result import Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading.variants import boundaries, cells
+from sql_env.server.grading.variants import boundaries, cells, compounds
 from sql_env.server.grading.variants.boundaries import Sides
 from sql_env.server.grading.variants.facts import Facts
 from sql_env.server.grading.variants.names import Mention, Names
@@ -104,6 +104,12 @@ def read_clues(trees: Sequence[exp.Query], names: Names, facts: Facts) -> Clues:
     return reader.clues
 
 
+def _array_under(node: exp.Expr) -> exp.Expr | None:
+    """What ANY or ALL goes through, unless that is a subquery."""
+    inner = node.this.unnest() if isinstance(node, (exp.Any, exp.All)) else None
+    return None if isinstance(inner, exp.Query) else inner
+
+
 def _every_column(names: Names, facts: Facts) -> list[ColumnRef]:
     tables = (source.name.lower() for source in names.sources)
     return [(table, column) for table in tables for column in facts.tables[table].columns]
@@ -118,7 +124,9 @@ class _Reader:
     def read_condition(self, node: exp.Expr) -> None:
         names = self._names
         if operator := _OPERATORS.get(type(node)):
-            if names.constant(node.this) is None:
+            if (array := _array_under(node.expression)) is not None:
+                self._among(node, operator, array)
+            elif names.constant(node.this) is None:
                 self._compare(node, node.this, operator, node.expression)
             else:
                 self._compare(node, node.expression, operator.translate(_MIRRORED), node.this)
@@ -137,6 +145,8 @@ class _Reader:
                 if isinstance(node, exp.Glob) and isinstance(pattern, str):
                     pattern = pattern.replace("*", "%").replace("?", "_")
                 self._like(node, pattern)
+            case exp.ArrayContainsAll() | exp.ArrayOverlaps() | exp.JSONBContains():
+                self._contains(node, node.this, names.constant(node.expression))
             case exp.StrPosition():
                 if (part := names.constant(node.args.get("substr"))) is not None:
                     self._like(node, f"%{part!s}%")
@@ -169,6 +179,8 @@ class _Reader:
         # The literal says something of a column only so far as the subject is that column.
         if len(mentions) == 1 and not meant.find(exp.Predicate, exp.Case, exp.If, exp.Count):
             sides = self._sides(meant, mentions[0], operator, value)
+            if is_plain and self._facts.column(mentions[0].place).type == "INTERVAL":
+                sides = boundaries.around(operator, *self._durations_around(value))
             reads_clock = any(map(syntax.outside_input, other.walk()))
             if reads_clock and self._facts.column(mentions[0].place).is_past:
                 sides = sides.in_the_past()
@@ -178,10 +190,38 @@ class _Reader:
         column = self._facts.column(mention.place)
         if self._names.mention(subject.this if syntax.is_aggregate(subject) else subject):
             return boundaries.compared(column, operator, value)
+        if path := compounds.path_of(subject):
+            return compounds.member(column, path, operator, value)
         if subject.find(*_ARITHMETIC):
             return boundaries.containing(column, value)
         start = syntax.integer(subject.args.get("start")) or 1
         return boundaries.transformed(column, operator, value, start - 1)
+
+    def _durations_around(self, length: Value) -> list[tuple[Value, ...]]:
+        """The engine does the sums, as only it knows how they are written."""
+        start = exp.cast(exp.Literal.string(length), "interval")
+        steps = (exp.cast(exp.Literal.string(f"{n} minutes"), "interval") for n in (-1, 0, 1))
+        return [tuple(filter(None, [self._names.constant(start + step)])) for step in steps]
+
+    def _among(self, node: exp.Expr, operator: str, array: exp.Expr) -> None:
+        """`x = ANY (ARRAY[...])` is an IN list, and `'a' = ANY (column)` looks for an item."""
+        if isinstance(array, exp.Array):
+            for option in array.expressions:
+                self._compare(node, node.this, operator, option)
+        elif operator == "=" and (item := self._names.constant(node.this)) is not None:
+            self._contains(node, array, compounds.as_array(item))
+
+    def _contains(self, node: exp.Expr, whole: exp.Expr, part: Value) -> None:
+        if (mention := self._names.mention(whole)) and isinstance(part, str):
+            column, needs_all = (
+                self._facts.column(mention.place),
+                not isinstance(node, exp.ArrayOverlaps),
+            )
+            if column.type.endswith("[]"):
+                sides = compounds.with_items(column, part, needs_all=needs_all)
+            else:
+                sides = compounds.with_members(column, part)
+            self._add(Filter(node, whole, mention, sides))
 
     def _match(self, node: exp.Expr, left: exp.Expr, operator: str, right: exp.Expr) -> None:
         names = self._names

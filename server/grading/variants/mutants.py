@@ -18,6 +18,7 @@ from sql_env.server.grading.variants.scale import number
 _MAX_REWRITES = 40
 _OTHER_COLUMNS = 4
 _MAX_BOUNDARIES = 150
+_CONDITIONS = (exp.Predicate, exp.ArrayContainsAll, exp.ArrayOverlaps, exp.JSONBContains)
 _HOLE = "\0"
 
 _OTHER_AGGREGATES: dict[type[exp.Expr], tuple[type[exp.Expr], ...]] = {
@@ -120,7 +121,7 @@ class Mutator:
         return self._with_text(node, f"CASE WHEN {where} THEN NOT ({text}) ELSE ({text}) END")
 
     def _is_condition(self, node: exp.Expr) -> bool:
-        return id(node) in self._in_copy and isinstance(node, exp.Predicate)
+        return id(node) in self._in_copy and isinstance(node, _CONDITIONS)
 
     def _of_filter(self, found: Filter) -> Iterator[Mutant]:
         node, sides, names = found.node, found.sides, self._names
