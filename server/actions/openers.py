@@ -41,7 +41,7 @@ _CALL = rf"""(?<![\w-]) (?=[a-z]) (?:
   | (?:(?<!\.)|(?={_VERB}\()) (?P<function>{_TOOL}) (?=\(\s*+(?:\w++\s*+=|["')]))
 )"""
 _FINAL_LABEL = r"""(?ai:
-    \b(?: final (?:[ ](?:sql(?:ite)?|query|answer|solution|statement)){1,3}+
+    \b(?: final (?>(?:[ ](?:sql(?:ite)?|query|answer|solution|statement)){1,3})
           (?:[ ](?:is|w\w++[ ]be))?
         | (?:the|my)[ ]answer[ ]is )
     (?=[*_ ]*+(?::|\r?$) | [ ](?:`|select\b|with\b))

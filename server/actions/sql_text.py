@@ -133,7 +133,7 @@ _UNFINISHED = re.compile(r"(?:[,(=]|\b(?i:select|distinct|from|join|where|and|or
 
 @cache
 def _scanner(stop: str) -> re.Pattern[str]:
-    comment = rf"--(?:(?!</(?:sql|solution|answer)>|(?:{_MARKUP})[ \t\r]*+(?:\n|\Z))[^\n])*+"
+    comment = rf"--(?>(?:(?!</(?:sql|solution|answer)>|(?:{_MARKUP})[ \t\r]*+(?:\n|\Z))[^\n])*)"
     # Every alternative starts with one of these marks, and testing that first is much faster.
     marks = r"""(?=[-`~<;*.:!'"\[/\n}$])"""
     pattern = rf"{marks} (?: (?P<stop>{stop}) | {_LITERALS} | {comment} )"

@@ -40,7 +40,7 @@ TAGGED_ARGUMENT = r"""
 """
 _TAGGED_ARGUMENT = re.compile(rf"\s*+(?:{TAGGED_ARGUMENT})", re.VERBOSE)
 _ATTRIBUTE = re.compile(
-    r"""(?P<key>\w++)=(?P<mark>["'])(?P<value>(?:(?!(?P=mark)).)*+).\s*+/?>""", re.S
+    r"""(?P<key>\w++)=(?P<mark>["'])(?P<value>(?>(?:(?!(?P=mark)).)*)).\s*+/?>""", re.S
 )
 _END_TAG = re.compile(r"</[^<>]{0,20}?(?:param|arg|function|invoke|tool_call)\w*+>|\Z")
 
@@ -137,7 +137,7 @@ def _string(text: str, start: int, quote: str) -> tuple[str | None, int]:
     if quote.startswith("<"):  # A control token, between two of which nothing is escaped.
         end = text.find(quote, start)
         return (None, len(text)) if end < 0 else (text[start:end], end + len(quote))
-    string = re.compile(rf"(?s)((?:\\.|(?!{quote}).)*+){quote}").match(text, start)
+    string = re.compile(rf"(?s)((?>(?:\\.|(?!{quote}).)*)){quote}").match(text, start)
     if string is None:
         return None, len(text)
     if not _AFTER_STRING.match(text, string.end()):
