@@ -59,7 +59,7 @@ CREATE FUNCTION {ours}.hold_{tag}(given text[], is_clear boolean) RETURNS SETOF 
     LANGUAGE plpgsql SECURITY DEFINER SET session_replication_role = replica AS {body}
 """
 # Undone rows must not sway a result. So new rows have to lie in the order given, and the table has
-# to stay under ten pages: the planner assumes that many for any smaller one that was never vacuumed.
+# to stay under ten pages, which the planner assumes of any smaller one that was never vacuumed.
 _HOLD_BODY = """
 #variable_conflict use_variable
 DECLARE

@@ -248,12 +248,13 @@ def import_as_postgres(url, out, *flags):
     return result
 
 
-def test_a_postgres_snapshot_keeps_its_types_views_and_partitions(url, execute, tmp_path):
+def test_a_postgres_snapshot_keeps_its_types_views_and_partitions(url, execute, tmp_path, caplog):
     out = tmp_path / "shop.sql"
     result = import_as_postgres(url, out, "--schema=public")
     assert (
         "customers: 2 rows\n  id integer, primary key\n  zip character varying(5)" in result.stdout
     )
+    assert "time zone is Asia/Tokyo" in caplog.text
     execute("UPDATE customers SET email = 'later' WHERE id = 2")
     copy = ENGINES["postgres"].open(out)
     assert copy.run("SELECT email, 'sad'::mood > 'ok' FROM customers WHERE id = 2").rows == [

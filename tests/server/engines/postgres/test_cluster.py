@@ -107,6 +107,14 @@ def test_after_the_keeper_is_killed_too_the_next_start_cleans_up(start_worker, p
     assert not folder.path.exists() and not processes_of(folder)
 
 
+def test_a_cluster_whose_start_was_cut_short_is_not_joined(start_worker):
+    _, folder = start_worker()
+    unfinished = postmaster_of(folder)
+    folder.ready.unlink()
+    second, _ = start_worker()
+    assert ask(second, "SELECT 1") == "1" and postmaster_of(folder) != unfinished
+
+
 @pytest.mark.parametrize("victim", ["backend", "bystander", "postmaster", "everything"])
 def test_a_query_that_a_crash_cuts_short_is_run_again(
     victim, open_dump, own_cluster, processes_of, eventually
@@ -115,7 +123,7 @@ def test_a_query_that_a_crash_cuts_short_is_run_again(
     limits = limits | {"cpu_seconds": 60}
     open_dump("CREATE TABLE other (n int)", **limits).run("SELECT 1")
     [bystander] = processes_of(folder, "agent")
-    database = open_dump(**limits)
+    database = open_dump("CREATE UNLOGGED TABLE keepers AS VALUES (1), (2), (3)", **limits)
     database.run("SELECT 1")
     [backend] = set(processes_of(folder, "agent")) - {bystander}
     with ThreadPoolExecutor(1) as threads:

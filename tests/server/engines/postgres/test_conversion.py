@@ -81,6 +81,7 @@ def test_ids_defaults_and_checks_come_along(both, failure):
         "SELECT date(born, 'start of year', '+1 month') FROM user",
         "SELECT strftime('%Y', born) AS year, count(*) FROM user GROUP BY year",
         "SELECT id FROM user WHERE city = 'OSLO' COLLATE NOCASE",
+        "SELECT id FROM user WHERE city COLLATE NOCASE IN ('OSLO', 'x')",
         "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 4) SELECT sum(i) FROM n",
     ],
 )

@@ -77,8 +77,7 @@ def test_a_dump_loads_without_the_server_that_it_came_from(content, open_dump, v
         "DO $$ BEGIN SET ROLE admin; COPY t TO '{file}'; END $$",
         "DO $$ BEGIN ALTER ROLE agent SUPERUSER; END $$",
         "SET SESSION AUTHORIZATION admin; COPY t TO '{file}'",
-        "INSERT INTO t VALUES (gen_random_uuid())",
-        'CREATE EXTENSION "uuid-ossp"; INSERT INTO t VALUES (uuid_generate_v4())',
+        "BEGIN; CREATE EXTENSION pgcrypto; INSERT INTO t VALUES (gen_random_bytes(4)); COMMIT",
     ],
 )
 def test_a_dump_can_touch_no_file_and_run_no_program(statement, open_dump):
@@ -91,11 +90,11 @@ def test_a_dump_can_touch_no_file_and_run_no_program(statement, open_dump):
 
 
 def test_an_extension_or_a_key_that_cannot_be_had_is_passed_over_with_a_warning(open_dump, caplog):
-    database = open_dump("""CREATE EXTENSION dblink;
-        CREATE TABLE t (n int);
-        ALTER TABLE ONLY t ADD CONSTRAINT k FOREIGN KEY (n) REFERENCES left_out (n);""")
-    assert [table.name for table in database.read_schema()] == ["t"]
-    assert database.run("SELECT 1 FROM information_schema.tables WHERE table_name = 't'").rows
+    database = open_dump("""BEGIN; CREATE EXTENSION dblink;
+        CREATE TABLE t AS SELECT 1 AS n;
+        ALTER TABLE ONLY t ADD CONSTRAINT k FOREIGN KEY (n) REFERENCES left_out (n);
+        COMMIT""")
+    assert database.run("TABLE t").rows == [(1,)]
     assert ["dblink" in caplog.messages[0], "left_out" in caplog.messages[1]] == [True, True]
 
 
@@ -129,10 +128,40 @@ def test_a_file_that_is_no_plain_dump_says_what_it_is(content, cause, make_dump)
         ENGINES["postgres"].check_file(make_dump(content))
 
 
-def test_random_rows_are_the_same_in_every_copy(open_dump):
-    database = open_dump("CREATE TABLE t (x float8); INSERT INTO t VALUES (random())")
+def test_random_rows_and_ids_are_the_same_in_every_copy_and_every_write(open_dump, variant_of):
+    database = open_dump("""
+        BEGIN; CREATE EXTENSION "uuid-ossp";
+        CREATE TABLE t (
+            id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+            other uuid DEFAULT uuid_generate_v4(), x real
+        );
+        INSERT INTO t (x) VALUES (random()); COMMIT
+    """)
     [row] = database.run("TABLE t").rows
     assert database.write("DELETE FROM t").tables == {"t": [(row, None)]}
+    everywhere = (database, database, variant_of(database))
+    [new] = {each.write("INSERT INTO t (x) VALUES (1)").tables["t"][0][1] for each in everywhere}
+    assert len({*row[:2], *new[:2]}) == 4
+
+
+@pytest.mark.parametrize(
+    ("more", "sql"),
+    [
+        (
+            """CREATE FUNCTION twice(t) RETURNS int LANGUAGE sql AS 'SELECT $1.n * 2';
+            CREATE MATERIALIZED VIEW v AS SELECT twice(t) FROM t""",
+            "SELECT twice(t) + v.twice - 12 FROM t, v",
+        ),
+        ("CREATE VIEW v AS SELECT t FROM t", "SELECT (t).n * 2 FROM v"),
+        ("CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT n * 2 FROM t; END", "SELECT f()"),
+        ("CREATE TABLE parent (n int); ALTER TABLE t INHERIT parent", "SELECT n * 2 FROM parent"),
+    ],
+    ids=["a row as an argument", "a whole row", "a bound function", "inheritance"],
+)
+def test_what_needs_real_tables_sees_a_variants_rows(open_dump, more, sql):
+    scratch = open_dump(f"CREATE TABLE t AS SELECT 1 AS n; {more}").empty_copy()
+    with scratch.holding({"t": [(6,)]}):
+        assert scratch.snapshot().run(sql).rows == [(12,)]
 
 
 def test_a_changed_dump_is_a_fault(open_dump):

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env import Scorer, SQLAction, SQLEnvClient, SQLEnvironment
+from sql_env.agents.heuristic import heuristic_reply
 from sql_env.cli.main import app
 from sql_env.errors import DataError, UsageError
 from sql_env.integrations.trl_tools import SQLToolEnv
@@ -58,7 +59,7 @@ def test_the_prompt_names_the_dialect_and_describe_shows_types_and_comments(dump
     assert (
         "keepers (3 rows) -- Those who feed" in env.step("DESCRIBE keepers").messages[-1]["content"]
     )
-    sample = env.step("SAMPLE keepers")
+    sample = env.step("SAMPLE zoo.keepers")
     assert "1 | 'Ada' | True" in sample.messages[-1]["content"]
     assert json.loads(sample.model_dump_json())["result_preview"][0]["is_senior"] is True
 
@@ -116,6 +117,67 @@ def test_an_answer_is_graded_on_hidden_data_with_partial_credit_and_a_miss(exam)
 def test_postgres_own_types_and_forms_are_graded_fairly(exam, gold, right, lucky):
     grade = exam(gold)
     assert (grade(right).final_score, grade(lucky).miss) == (1.0, "hidden_data")
+
+
+THINGS = """
+CREATE TABLE things AS SELECT i AS id, i % 3 AS size, (1000 + i)::money AS cost,
+    jsonb_build_object('owner', jsonb_build_object('age', 20 + i), 'new', true) AS doc,
+    i * interval '10 minutes' AS took, ARRAY['t' || i % 3] AS tags
+FROM generate_series(1, 20) i
+"""
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "lucky"),
+    [
+        ("(doc -> 'owner' ->> 'age')::int >= 18", "(doc #>> '{owner,age}')::int > 17", "true"),
+        ("(doc ->> 'new')::boolean = true", """doc @> '{"new": true}'""", "true"),
+        ("""doc @> '{"new": false}' OR id = 1""", "doc ->> 'new' = 'false' OR id = 1", "id = 1"),
+        ("'t1' = ANY (tags)", "tags @> ARRAY['t1']", "tags[1] = 't1'"),
+        ("tags && '{t1,rare}'", "'t1' = ANY (tags) OR 'rare' = ANY (tags)", "'t1' = ANY (tags)"),
+        ("size = ANY (ARRAY[1, 7])", "size IN (1, 7)", "size = 1"),
+        ("took > interval '125 minutes'", "took > '2:05'", "took > '2:09'"),
+    ],
+)
+def test_a_filter_on_a_document_an_array_or_a_duration_is_tested(exam, gold, right, lucky):
+    grade = exam(f"SELECT id FROM things WHERE {gold}", script=THINGS)
+    verdicts = [grade(f"SELECT id FROM things WHERE {sql}") for sql in (right, lucky)]
+    assert (verdicts[0].final_score, verdicts[1].miss) == (1.0, "hidden_data")
+
+
+@pytest.mark.parametrize(
+    ("gold", "right"),
+    [
+        ("sum(cost) FROM things", "sum(cost::numeric) FROM things"),
+        ("jsonb_agg(id) FROM things", "json_agg(id ORDER BY id DESC) FROM things"),
+        (
+            "json_build_object('size', size, 'id', id) FROM things",
+            "jsonb_build_object('id', id, 'size', size) FROM things",
+        ),
+        (
+            "id FROM things ORDER BY size FETCH FIRST 1 ROW WITH TIES",
+            "id FROM things WHERE size = (SELECT min(size) FROM things) ORDER BY id DESC",
+        ),
+        ("id FROM things", "id FROM things WHERE $$a;'$$ <> E'it\\'s; b'"),
+    ],
+)
+def test_the_same_values_in_another_type_order_or_spelling_are_right(exam, gold, right):
+    assert exam(f"SELECT {gold}", script=THINGS)(f"SELECT {right}").final_score == 1.0
+
+
+def test_a_bare_merge_answers_a_write(dump_tasks):
+    path = dump_tasks({"kind": "write", "query": "UPDATE keepers SET name = 'Z' WHERE id = 1"})
+    reply = (
+        "MERGE INTO keepers USING (SELECT 1 i) s ON id = i WHEN MATCHED THEN UPDATE SET name = 'Z'"
+    )
+    assert Scorer(path).score(reply, "own/0").correct
+
+
+def test_the_baseline_solves_what_it_does_on_sqlite(env):
+    seen = env.reset(task_id=1, engine="postgres")
+    while not seen.done:
+        seen = env.step(heuristic_reply(seen))
+    assert seen.final_score == 1.0
 
 
 def test_a_write_is_graded_with_its_cascades_and_sequences(exam):
@@ -260,6 +322,13 @@ def test_a_server_with_two_workers_plays_on_one_cluster(start_server, tmp_path, 
     with httpx.Client(base_url=server.url, timeout=120) as http:
         listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
         assert "PostgreSQL" in http.post("/mcp", json=listing).text
+        client = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+        greeting = {"method": "initialize", "params": client | {"protocolVersion": "2025-06-18"}}
+        opened = http.post("/mcp", json=listing | greeting)
+        assert "a PostgreSQL database" in opened.json()["result"]["instructions"]
+        asking = listing | {"method": "tools/call", "params": {"name": "question"}}
+        session = {"Mcp-Session-Id": opened.headers["Mcp-Session-Id"]}
+        assert "database is PostgreSQL" in http.post("/mcp", json=asking, headers=session).text
         assert http.get("/metadata").json()["engines"].keys() == {"sqlite", "postgres"}
         assert "engine" not in http.post("/reset", json={"engine": "sqlite"}).json()["observation"]
         started = http.post("/reset", json={"task_id": 1}).json()["episode_id"]

@@ -7,9 +7,15 @@ import pytest
 pytestmark = pytest.mark.full
 
 
-@pytest.fixture(scope="module", params=["real", "variant"])
-def target(request, database, variant_of):
-    return database if request.param == "real" else variant_of(database)
+# No view can stand for a table whose rows a function takes, so its variants go into real tables.
+TAKES_ROWS = "CREATE FUNCTION label(keepers) RETURNS text LANGUAGE sql AS 'SELECT $1.name'"
+
+
+@pytest.fixture(scope="module", params=["real", "variant", "variant in tables"])
+def target(request, database, variant_of, open_dump, zoo):
+    if request.param == "real":
+        return database
+    return variant_of(database if request.param == "variant" else open_dump(zoo + TAKES_ROWS))
 
 
 WRITES = [
@@ -184,6 +190,18 @@ def test_a_dumps_function_lends_the_agent_no_rights_and_keeps_no_setting(open_du
     assert database.run("SELECT current_date").rows == [("2025-01-01",)]
 
 
+def test_a_dumps_function_cannot_spoil_the_plans_of_later_queries(open_dump, variant_of):
+    variant = variant_of(
+        open_dump("""
+        CREATE TABLE t (n int);
+        CREATE FUNCTION run(sql text) RETURNS int LANGUAGE plpgsql
+            AS 'BEGIN EXECUTE sql; RETURN 1; END';
+    """)
+    )
+    for _ in range(3):
+        assert variant.run("SELECT run('DEALLOCATE ALL')").rows == [(1,)]
+
+
 def test_ordinary_postgres_runs(target):
     sql = """
         -- A comment first
@@ -198,7 +216,9 @@ def test_ordinary_postgres_runs(target):
     assert target.run(sql).rows == [row]
 
 
-@pytest.mark.parametrize("sql", ["", " ; -- nothing", "SELEC 1", "SELECT $1", "SELECT '\0'", "é"])
+@pytest.mark.parametrize(
+    "sql", ["", " ; -- nothing", "SELEC 1", "SELECT $1", "SELECT '\0'", "é", "SELECT FROM keepers"]
+)
 def test_a_mistake_is_an_ordinary_error(target, failure, sql):
     assert failure(target.run, sql).kind == "sql"
     assert target.run("SELECT 1").rows == [(1,)]

@@ -95,6 +95,24 @@ def test_size_and_memory_are_bounded(database, failure, sql, cause):
     assert database.run("SELECT 1").rows == [(1,)]
 
 
+def test_memory_that_a_query_leaves_taken_is_not_missed_by_the_next(
+    open_dump, own_cluster, processes_of
+):
+    limits, folder = own_cluster
+    database = open_dump(**limits | {"cpu_seconds": 60})
+    # The server keeps the last patterns that it compiled, whatever becomes of their transaction.
+    patterns = "'(?#' || repeat('x', 4000000) || ')' || i"
+    database.run(f"SELECT count(*) FROM generate_series(1, 30) i WHERE 'a' ~ ({patterns})")
+    assert not processes_of(folder, "agent")
+    assert database.run("SELECT length(repeat('a', 50000000))").rows == [(50_000_000,)]
+
+
+def test_a_write_cannot_fill_the_disk_before_its_statement_ends(open_dump, failure):
+    database = open_dump("CREATE TABLE t (body text)", max_result_bytes=100_000, cpu_seconds=600)
+    error = failure(database.write, "INSERT INTO t SELECT 'x' || generate_series(1, 2e9)")
+    assert (error.kind, error.message) == ("limit", "The write stores over 400,000 bytes.")
+
+
 def test_a_write_of_too_many_rows_is_stopped(open_dump, failure):
     write = "INSERT INTO keepers (name) SELECT n FROM generate_series(1, 500) n"
     error = failure(open_dump(max_result_rows=100).write, write)
