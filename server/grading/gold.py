@@ -46,19 +46,11 @@ class Gold:
         result = run(self.sql)
         if self._open_columns is None:
             outputs = choices.outputs_by_name(self.tree, result.columns) if self.tree else []
-            self._open_columns = (
-                choices.unordered_lists(outputs, self.engine),
-                choices.row_numbers(outputs),
-            )
+            lists = choices.unordered_lists(outputs, self.engine)
+            self._open_columns = lists, choices.row_numbers(outputs)
         lists, numbered = self._open_columns
-        found = Expected(
-            result,
-            self.ordered,
-            None,
-            lists,
-            numbered=numbered,
-            has_dates=self.engine.has_date_types,
-        )
+        dates = self.engine.has_date_types
+        found = Expected(result, self.ordered, lists=lists, numbered=numbered, has_dates=dates)
         if self._probe is not None and result.rows:
             try:
                 ties = _find_ties(self._probe, run, result)

@@ -72,13 +72,8 @@ class PreparedTasks:
         return ref, self.version(ref)
 
     def gold_id(self, task: Task) -> tuple[Hashable, ...]:
-        return (
-            self._database_id(task.database),
-            task.gold,
-            task.ordered,
-            task.trusted,
-            task.originals,
-        )
+        database = self._database_id(task.database)
+        return database, task.gold, task.ordered, task.trusted, task.originals
 
     def variants_id(self, task: Task) -> tuple[Hashable, ...]:
         return self.gold_id(task), wording_of(task)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from sql_env.server.engines.registry import ENGINES
 from sql_env.server.episode import prompts
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode, messages_of
@@ -18,6 +19,8 @@ class Asked:
     engine: EngineName
     turn_count: int
     questions: tuple[str, ...]
+    names_engine: bool
+    """A client reads its instructions once, and they may have named another engine."""
 
     @classmethod
     def of(cls, resources: Resources, episode: Episode) -> Self:
@@ -29,14 +32,16 @@ class Asked:
             prompts.next_question(resources.styles[options.style], turn, options)
             for turn in kind_of(resources.prepared, task).turns()[1 : episode.turn + 1]
         ]
-        return cls(task.kind, engine, episode.turn_count, (first["content"], *later))
+        names_engine = len({*resources.engines(), ENGINES[engine]}) > 1
+        return cls(task.kind, engine, episode.turn_count, (first["content"], *later), names_engine)
 
     @property
     def text(self) -> str:
         """A question may build on those before it, so they come too."""
+        opening = f"The database is {ENGINES[self.engine].name}.\n" * self.names_engine
         if self.turn_count == 1:
-            return self.questions[0]
+            return opening + self.questions[0]
         number, count = len(self.questions), self.turn_count
         place = f"This is a dialogue. Answer the last question above, which is {number} of {count}."
         more = " The result of `answer` brings the next." if number < count else ""
-        return "\n\n".join([*self.questions, place + more])
+        return opening + "\n\n".join([*self.questions, place + more])

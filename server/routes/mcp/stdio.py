@@ -10,6 +10,7 @@ from mcp.server.stdio import stdio_server
 from mcp.types import CallToolResult, Tool
 
 from sql_env.models import Connection, SQLAction, SQLObservation
+from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.episode.responses import parted
 from sql_env.server.routes.mcp.asked import Asked
 from sql_env.server.routes.mcp.tools import SERVER, StandaloneTools
@@ -19,12 +20,15 @@ class _ConnectedEpisode:
     _asked: Asked
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self._connection, self._names_engine = connection, False
 
     async def reset(self, options: Mapping[str, Any]) -> SQLObservation:
         opening = await self._connection.reset(**options)
         question = opening.messages[1]["content"]
-        self._asked = Asked(opening.kind, opening.engine, opening.turn_count, (question,))
+        self._names_engine |= opening.engine != DEFAULT_ENGINE.dialect
+        self._asked = Asked(
+            opening.kind, opening.engine, opening.turn_count, (question,), self._names_engine
+        )
         return opening
 
     async def step(self, action: SQLAction) -> SQLObservation:

@@ -172,7 +172,6 @@ class StandaloneTools(EpisodeTools):
         """`options` are reset's. A `task_id` fixes the first task, and a `seed` every one."""
         super().__init__(episode)
         self._options = {"mode": "exam", **options}
-        self._engines = {DEFAULT_ENGINE.dialect}
 
     async def start(self, **choice: Any) -> None:
         options = {**self._options, "view": "text"}
@@ -182,7 +181,6 @@ class StandaloneTools(EpisodeTools):
         usual = _ONE_STEP if opening.reply_style == "single_turn" else _EXPLORE
         more = _MORE_INSTRUCTIONS.get(opening.kind, "")
         self.instructions = usual.format(engine=ENGINES[opening.engine].name) + more
-        self._engines.add(opening.engine)
         self._options.pop("task_id", None)
         if (seed := self._options.get("seed")) is not None:
             self._options["seed"] = Random(seed).getrandbits(48)
@@ -199,10 +197,7 @@ class StandaloneTools(EpisodeTools):
             return await super()._perform(name, arguments)
         if name == "next_question":
             await self.start(**arguments.model_dump(exclude_none=True))
-        asked = self._episode.asked()
-        # The instructions, which a client reads once, may have named another engine.
-        engine = f"The database is {ENGINES[asked.engine].name}.\n" * (len(self._engines) > 1)
-        return _result(engine + asked.text)
+        return _result(self._episode.asked().text)
 
     def _outcome(self, observation: SQLObservation) -> dict[str, Any]:
         """The model may read this, and an exam tells it no verdict before the last question."""
