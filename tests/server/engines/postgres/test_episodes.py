@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -304,9 +305,8 @@ def test_trls_tools_and_prompt_name_the_dialect():
 
 
 def test_a_server_with_two_workers_plays_on_one_cluster(start_server, tmp_path, eventually):
-    from sql_env.server.engines.postgres.folder import home
+    from sql_env.server.engines.postgres.folder import Folder, home
 
-    before = set(home().iterdir())
     server = start_server("--engine=postgres", "--workers=2", SQL_ENV_CACHE=tmp_path)
 
     async def play():
@@ -334,9 +334,11 @@ def test_a_server_with_two_workers_plays_on_one_cluster(start_server, tmp_path, 
         started = http.post("/reset", json={"task_id": 1}).json()["episode_id"]
         tables = http.get("/web/tables", params={"episode_id": started})
         assert "numeric" in tables.text
-    [cluster] = set(home().iterdir()) - before
+    ours = {child.pid for child in psutil.Process(server.process.pid).children(recursive=True)}
+    clusters = {file.parents[1] for pid in ours for file in home().glob(f"*/clients/{pid}-*")}
+    [cluster] = map(Folder, clusters)
     server.stop()
-    eventually(lambda: not cluster.exists())
+    eventually(lambda: not cluster.path.exists())
 
 
 def test_the_examples_of_the_docs_print_what_their_comments_say(capsys):

@@ -85,7 +85,10 @@ list(ThreadPoolExecutor(3).map(database.run, [{ENDLESS!r}] * 3))
 @pytest.mark.full
 def test_sigterm_does_not_wait_for_queries_that_run_or_queue(start_server, eventually):
     server = start_server(SQL_ENV_VM_STEPS=10**12, SQL_ENV_CPU_SECONDS=200, SQL_ENV_SANDBOXES=3)
-    children = psutil.Process(server.process.pid).children
+
+    def children():  # The process that prepares the task is none of them.
+        found = psutil.Process(server.process.pid).children()
+        return [each for each in found if "sqlite.worker" in " ".join(each.cmdline())]
 
     def play():
         shown = httpx.post(f"{server.url}/reset", json={"task_id": 1}, timeout=60).json()
