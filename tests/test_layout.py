@@ -25,7 +25,7 @@ LAYERS = [
     "server.tasks server.chat",
     "data",
     "server.engines",
-    "server.atomic server.blocking server.encoding server.surrogates",
+    "server.atomic server.blocking server.children server.encoding server.surrogates",
     "models return_tensors startup",
     "errors vocabulary",
 ]

@@ -19,6 +19,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any, TypeVar, cast
 
 from sql_env.server.blocking import may_block, stop_if_abandoned, usable_cores
+from sql_env.server.children import child_environment, module_command
 
 T = TypeVar("T")
 
@@ -32,10 +33,10 @@ _IDLE_SECONDS = 60
 class _Preparer:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            module_command(__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=child_environment(),
             process_group=0,  # Ctrl+C is for the parent.
         )
         self._input = cast(IO[bytes], self._process.stdin)

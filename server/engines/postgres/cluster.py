@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import os
 import subprocess
-import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TypeAlias
 import psycopg
 
 from sql_env.errors import DataError
+from sql_env.server.children import child_environment, module_command
 from sql_env.server.engines.limits import NOW
 from sql_env.server.engines.postgres import keeper
 from sql_env.server.engines.postgres.folder import Folder, account, home
@@ -116,11 +116,11 @@ def _start(folder: Folder, programs: Programs, memory_bytes: int) -> None:
             arguments = folder.path, programs.folder / "postgres", clock, str(memory_bytes)
             _keepers.append(
                 subprocess.Popen(
-                    [sys.executable, "-P", "-m", keeper.__name__, *arguments],
+                    [*module_command(keeper.__name__), *arguments],
                     stdin=lock,
                     stdout=subprocess.DEVNULL,
                     stderr=log,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                    env=child_environment(),
                     start_new_session=True,  # Ctrl+C is for the caller.
                 )
             )

@@ -6,7 +6,6 @@ import pickle
 import select
 import signal
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -14,6 +13,7 @@ from functools import cache
 from typing import IO, cast
 
 from sql_env.server.blocking import is_serving, may_block, stop_if_abandoned, usable_cores
+from sql_env.server.children import child_environment, module_command
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Limits, count_timeout
@@ -55,10 +55,10 @@ class _Rota:
 class _Sandbox:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", Job.__module__],
+            module_command(Job.__module__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=child_environment(),
             process_group=0,  # Its own group keeps Ctrl+C for the parent.
         )
         self._input = cast(IO[bytes], self._process.stdin)
