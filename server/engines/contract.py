@@ -27,6 +27,15 @@ TableRows = Mapping[str, Sequence[Row]]
 """Rows by lower-cased table name. A row has a value for each column that is not generated."""
 
 
+SCRATCH_ROWS = 2000
+"""A result in a `ScratchDatabase` is kept below this."""
+
+
+def scratch_value_bytes(longest: int) -> int:
+    """The limit on a value there, as a mutant of a recursive gold may grow a string for ever."""
+    return 8192 + 8 * longest
+
+
 class Engine(ABC):
     """A database system, with the few facts about its SQL that the grader must know."""
 

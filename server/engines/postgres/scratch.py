@@ -8,7 +8,13 @@ from contextlib import contextmanager
 from functools import partial
 
 from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.contract import Database, ScratchDatabase, TableRows
+from sql_env.server.engines.contract import (
+    SCRATCH_ROWS,
+    Database,
+    ScratchDatabase,
+    TableRows,
+    scratch_value_bytes,
+)
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.postgres import survey
 from sql_env.server.engines.postgres.cells import array_text, record_text
@@ -18,8 +24,6 @@ from sql_env.server.engines.result import Result, Row
 from sql_env.server.engines.schema import ColumnRef
 
 _BUDGET = Budget(0, seconds=0.5)
-_VALUE_BYTES = 8192
-_MAX_ROWS = 2000
 _PLANS_KEPT = 100
 
 
@@ -30,8 +34,9 @@ class PostgresScratch(ScratchDatabase):
         self, loaded: Loaded, open_variant: Callable[[HeldRows], Database], longest: int
     ) -> None:
         self._loaded, self._open_variant = loaded, open_variant
-        # A mutant of a recursive gold may grow a string for ever.
-        self._limits = Limits(max_value_bytes=_VALUE_BYTES + 8 * longest, max_result_rows=_MAX_ROWS)
+        self._limits = Limits(
+            max_value_bytes=scratch_value_bytes(longest), max_result_rows=SCRATCH_ROWS
+        )
         self._tables = {each.name.lower(): each for each in loaded.relations if each.is_table}
         self._hold({})
 

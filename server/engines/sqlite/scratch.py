@@ -8,7 +8,13 @@ from itertools import islice
 import apsw
 
 from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.contract import Database, ScratchDatabase, TableRows
+from sql_env.server.engines.contract import (
+    SCRATCH_ROWS,
+    Database,
+    ScratchDatabase,
+    TableRows,
+    scratch_value_bytes,
+)
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Result, Row
@@ -19,8 +25,6 @@ from sql_env.server.engines.sqlite.statement import run_statement
 
 _CHECK_EVERY = 10_000
 _MAX_STEPS = 500_000
-_VALUE_BYTES = 8192
-_MAX_ROWS = 2000
 
 
 def empty_image(real: apsw.Connection) -> bytes:
@@ -54,8 +58,7 @@ class SQLiteScratch(ScratchDatabase):
     """One connection serves every set of rows, so that each query is compiled once."""
 
     def __init__(self, empty: bytes, open_image: Callable[[bytes], Database], longest: int) -> None:
-        # A mutant of a recursive gold may grow a string for ever.
-        self._value_bytes = _VALUE_BYTES + 8 * longest
+        self._value_bytes = scratch_value_bytes(longest)
         self._open_image = open_image
         self._steps = 0
         self._mirror, self._connection = in_memory(), in_memory(cached_statements=500)
@@ -134,7 +137,7 @@ class SQLiteScratch(ScratchDatabase):
         with closing(connect(self._connection.serialize("main"), writes=True)) as connection:
             connection.pragma("reverse_unordered_selects", reverse)
             connection.set_progress_handler(self._is_over_budget, _CHECK_EVERY)
-            rehearsal = Rehearsal(connection, Limits(max_result_rows=_MAX_ROWS))
+            rehearsal = Rehearsal(connection, Limits(max_result_rows=SCRATCH_ROWS))
             with self._budgeted(connection):
                 return rehearsal.run(sql)
 
@@ -162,7 +165,7 @@ def _read_schema(connection: apsw.Connection) -> None:
 
 
 def _few_rows(rows: Iterator[Row], width: int) -> list[Row]:
-    taken = list(islice(rows, _MAX_ROWS))
-    if len(taken) == _MAX_ROWS:
+    taken = list(islice(rows, SCRATCH_ROWS))
+    if len(taken) == SCRATCH_ROWS:
         raise QueryError("limit", "The result has too many rows for a variant.")
     return taken
