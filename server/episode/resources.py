@@ -52,12 +52,11 @@ class Resources:
         return on_engine(self.prepared, task, engine or self.settings.engine, refresh=True)
 
     def task_of(self, episode: "Episode") -> Task:
-        task, engine = self.catalogue.get(episode.task_id), episode.options.engine
-        return on_engine(self.prepared, task, engine) if engine else task
+        return on_engine(self.prepared, self.catalogue.get(episode.task_id), episode.options.engine)
 
     def engines(self) -> list[Engine]:
         """Those on which an episode runs if its reset names none."""
-        used = {self.settings.engine, *(ref.engine.dialect for ref in self.catalogue.databases)}
+        used = {self.settings.engine, *self.catalogue.dialects}
         return [engine for engine in ENGINES.values() if engine.dialect in used]
 
     def __deepcopy__(self, memo: object) -> Self:

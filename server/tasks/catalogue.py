@@ -63,6 +63,7 @@ class Catalogue:
         self.databases: tuple[DatabaseRef, ...] = tuple(
             dict.fromkeys(database for split in splits.values() for database in split.databases)
         )
+        self.dialects = frozenset(database.engine.dialect for database in self.databases)
         has_spider = any(split in splits for split in SPIDER_SPLITS.values())
         self.spider_hint: str | None = None if has_spider else _SPIDER_HINT
 
