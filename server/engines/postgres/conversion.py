@@ -87,7 +87,8 @@ class Conversion:
         self, owner: Session, source: apsw.Connection, table: Table, with_rows: bool
     ) -> None:
         types = self._schema.types[table.name.lower()]
-        formulas = self._formulas(source, table)
+        definition = _definition(source, table)
+        formulas = self._formulas(definition, table)
         # If PostgreSQL cannot compute the generated columns, they are loaded as plain ones.
         if not (formulas and _try(owner, _create_table(table, types, formulas))):
             formulas = {}
@@ -100,20 +101,20 @@ class Conversion:
             with owner.cursor().copy(copying.encode()) as copy:
                 for row in _rows(source, table, columns):
                     copy.write_row([None if cell is None else cell_text(cell) for cell in row])
-        for statement in (*self._rules(source, table), *_keys(table, types)):
+        for statement in (*self._rules(definition, table), *_keys(table, types)):
             _try(owner, statement)
 
-    def _formulas(self, source: apsw.Connection, table: Table) -> dict[str, str]:
+    def _formulas(self, definition: exp.Expr, table: Table) -> dict[str, str]:
         """How each generated column is computed."""
         return {
             column.name: f"GENERATED ALWAYS AS ({self._expression(rule.this, table)}) STORED"
-            for rule in _definition(source, table).find_all(exp.ComputedColumnConstraint)
+            for rule in definition.find_all(exp.ComputedColumnConstraint)
             if (column := rule.find_ancestor(exp.ColumnDef))
         }
 
-    def _rules(self, source: apsw.Connection, table: Table) -> Iterator[str]:
+    def _rules(self, definition: exp.Expr, table: Table) -> Iterator[str]:
         """Its defaults and checks. Like a foreign key, a check holds only for new rows."""
-        altering, definition = f"ALTER TABLE {_named(table.name)}", _definition(source, table)
+        altering = f"ALTER TABLE {_named(table.name)}"
         for default in definition.find_all(exp.DefaultColumnConstraint):
             if column := default.find_ancestor(exp.ColumnDef):
                 value = self._expression(default.this, table)
