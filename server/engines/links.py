@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 
 import inflection
@@ -74,10 +73,15 @@ def guess_foreign_keys(
         declared = {name.lower() for key in child.foreign_keys for name in key.columns}
         for column in (c.name for c in child.stored_columns if c.name.lower() not in declared):
             for parent, target in targets.get(plain_name(column), ()):
-                with suppress(QueryError):  # Their types cannot be compared.
-                    if parent is not child and refers(child, column, parent, target):
-                        yield child, ForeignKey((column,), parent.name, (target,))
-                        break
+                try:
+                    is_link = parent is not child and refers(child, column, parent, target)
+                except QueryError as error:
+                    if error.kind != "sql":
+                        raise
+                    continue  # Their types cannot be compared.
+                if is_link:
+                    yield child, ForeignKey((column,), parent.name, (target,))
+                    break
 
 
 def _is_key(table: Table, column: str) -> bool:

@@ -4,9 +4,11 @@ from contextlib import closing
 
 import pytest
 
+from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.links import guess_foreign_keys
 from sql_env.server.engines.profile import SAMPLE_ROWS, profile_table
 from sql_env.server.engines.registry import ENGINES
+from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import ForeignKey
 
 SHOP = """
@@ -52,6 +54,25 @@ def test_a_foreign_key_is_guessed_only_where_the_name_and_the_rows_agree(open_sc
     assert [(table.name, key) for table, key in guessed] == [
         ("item", ForeignKey(("category_id",), "categories", ("id",)))
     ]
+
+
+def test_columns_of_unlike_types_are_no_foreign_key(open_script):
+    database = open_script(
+        "CREATE TABLE shop (id INTEGER PRIMARY KEY); CREATE TABLE sale (shop_id TEXT);"
+        "INSERT INTO shop VALUES (1); INSERT INTO sale VALUES ('north');"
+    )
+    assert not list(guess_foreign_keys(database.read_schema(), lambda sql: database.run(sql).rows))
+
+
+def test_a_guess_that_meets_a_limit_says_so(engine, make_database):
+    path = make_database(SHOP)
+    tables, strict = (
+        engine.open(path).read_schema()[:2],
+        engine.open(path, Limits(max_sql_chars=20)),
+    )
+    with pytest.raises(QueryError) as caught:
+        list(guess_foreign_keys(tables, lambda sql: strict.run(sql).rows))
+    assert caught.value.kind == "limit"
 
 
 def test_a_long_table_is_sampled_from_end_to_end(open_script):
