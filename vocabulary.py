@@ -1,5 +1,8 @@
 """The words that the wire, the commands and the stored files share. Each is spelt here alone."""
 
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from typing import Literal, get_args
 
 Difficulty = Literal["easy", "medium", "hard", "expert"]
@@ -58,3 +61,24 @@ StopReason = Literal["solved", "answered", "max_steps", "max_tokens"]
 QueryErrorKind = Literal["sql", "forbidden", "limit"]
 ErrorKind = Literal[QueryErrorKind, "no_action", "unknown_table", "unknown_token", "translator"]
 """The kinds of mistake that an agent can make."""
+
+# `fromisoformat` alone would also take some plain numbers, and any character before the time.
+_ISO_START = re.compile(r"\d{4}-\d\d-\d\d($|[Tt ])")
+
+
+def parse_time(value: str | date | datetime) -> datetime:
+    """Read an ISO date or time as naive UTC, in whole seconds. Raises ValueError."""
+    text = str(value).strip()
+    if _ISO_START.match(text):
+        with suppress(ValueError, OverflowError):
+            moment = datetime.fromisoformat(text.upper())
+            in_utc = moment.astimezone(UTC) if moment.tzinfo else moment
+            return in_utc.replace(tzinfo=None, microsecond=0)
+    raise ValueError(
+        f"{text[:40]!r} is not an ISO date or time, such as 2025-01-31 or 2025-01-31 14:30:00"
+    )
+
+
+def time_text(moment: datetime) -> str:
+    """Write a time as `YYYY-MM-DD HH:MM:SS`, or as its date alone at midnight."""
+    return moment.isoformat(" ", "seconds").removesuffix(" 00:00:00")

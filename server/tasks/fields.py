@@ -4,7 +4,9 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,18 +16,30 @@ from sql_env.server.surrogates import without_surrogates
 from sql_env.server.tasks import published
 from sql_env.server.tasks.records import Record, as_list, inner_record, place
 from sql_env.server.tasks.statements import as_script
-from sql_env.vocabulary import DIFFICULTIES, MAX_DECIMALS, Difficulty
+from sql_env.vocabulary import DIFFICULTIES, MAX_DECIMALS, Difficulty, parse_time
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-"""Version 2 adds fields that a reader of version 1 would ignore, and so grade wrongly."""
+"""The version of a task with a kind, an engine or an allowance."""
+FIELD_VERSIONS = {
+    "alternatives": 2,
+    "decimals": 2,
+    "allow_extra_columns": 2,
+    "engine": 2,
+    "kind": 2,
+    "faulty_query": 2,
+    "turns": 2,
+    "now": 3,
+}
+"""The version that added each field. An older reader would ignore it, and so grade wrongly."""
+LATEST_VERSION = max(FIELD_VERSIONS.values())
 MAX_ALTERNATIVES = 64
 MAX_TURNS = 32
 
 _ALLOWANCES = ("alternatives", "decimals", "allow_extra_columns")
 _OPTIONAL = ("id", "difficulty", "hint", "evidence", "ordered", "version", *_ALLOWANCES)
-_FIELDS = {name: name for name in ("db", "question", "query", *_OPTIONAL)} | {
+_FIELDS = {name: name for name in ("db", "question", "query", "now", *_OPTIONAL)} | {
     "db_id": "db",
     "database": "db",
     "sql": "query",
@@ -35,6 +49,7 @@ _FIELDS = {name: name for name in ("db", "question", "query", *_OPTIONAL)} | {
 # These are not checked until they are used, since an older file may hold anything under them.
 _OF_KINDS = frozenset({"kind", "faulty_query", "turns"})
 _UNCHECKED = _OF_KINDS | {"engine"}
+_OFTEN_MISSPELT = (*_OPTIONAL, "faulty_query", "engine")
 _DIFFICULTY_NAMES: dict[str, Difficulty] = {name: name for name in DIFFICULTIES} | {
     "simple": "easy",  # BIRD's three
     "moderate": "medium",
@@ -44,12 +59,11 @@ _DIFFICULTY_NAMES: dict[str, Difficulty] = {name: name for name in DIFFICULTIES}
 }
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _DECIMALS = {str(places): places for places in range(MAX_DECIMALS + 1)}
-_VERSIONS = {str(version): version for version in range(1, FORMAT_VERSION + 1)}
+_VERSIONS = {str(version): version for version in range(1, LATEST_VERSION + 1)}
 
 _T = TypeVar("_T")
 Positions = list[tuple[str, int]]
 """Where each of our fields, and each of `published.NAMES`, stands among a record's values."""
-Locate = Callable[[tuple[str, ...]], Positions]
 
 
 def field_named(name: str) -> str:
@@ -58,23 +72,35 @@ def field_named(name: str) -> str:
     return _FIELDS.get(plain, plain)
 
 
-def locate_fields(names: tuple[str, ...], path: Path) -> Positions:
-    """Match a record's names to our fields. Others are ignored, unless they look like a typo."""
-    positions: Positions = []
-    unknown = []
-    for position, name in enumerate(names):
-        field = field_named(name)
-        if field in _FIELDS or field in _UNCHECKED or field in published.NAMES:
-            positions.append((field, position))
-        else:
-            unknown.append(field)
-    absent = [
-        field for field in (*_OPTIONAL, "faulty_query", "engine") if field not in dict(positions)
-    ]
-    for name in unknown:
-        for meant in get_close_matches(name, absent, n=1, cutoff=0.8):
-            logger.warning("%s: ignored the field %r. Did you mean %r?", path, name, meant)
-    return positions
+class Source:
+    """What the records of one file share: where their fields stand, and the warnings given."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.locate = lru_cache(1024)(self._locate)
+        self._warned: set[str] = set()
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Log a message, unless it or another on its topic has been logged."""
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s: %s", self.path, message)
+
+    def _locate(self, names: tuple[str, ...]) -> Positions:
+        """Match a record's names to our fields, and warn of another that looks like a typo."""
+        positions: Positions = []
+        unknown = []
+        for position, name in enumerate(names):
+            field = field_named(name)
+            if field in _FIELDS or field in _UNCHECKED or field in published.NAMES:
+                positions.append((field, position))
+            else:
+                unknown.append(field)
+        absent = [field for field in _OFTEN_MISSPELT if field not in dict(positions)]
+        for name in unknown:
+            for meant in get_close_matches(name, absent, n=1, cutoff=0.8):
+                self.warn(f"ignored the field {name!r}. Did you mean {meant!r}?")
+        return positions
 
 
 def _is_only_query(field: str, positions: Positions) -> bool:
@@ -84,10 +110,11 @@ def _is_only_query(field: str, positions: Positions) -> bool:
 class Fields:
     """The values of one record, or of one of its turns, by field."""
 
-    def __init__(self, path: Path, record: Record, locate: Locate, turn: int | None = None) -> None:
-        self._path, self._record, self._locate, self._turn = path, record, locate, turn
+    def __init__(self, source: Source, record: Record, turn: int | None = None) -> None:
+        self._source, self._record, self._turn = source, record, turn
         self.line = record.line
-        positions = locate(record.names)
+        positions = source.locate(record.names)
+        self._faults: dict[str, DataError] = {}
         self._texts: dict[str, str] = {}
         self._others: dict[str, object] = {}
         for field, position in positions:
@@ -95,20 +122,38 @@ class Fields:
             if field not in _FIELDS or (type(value) is list and _is_only_query(field, positions)):
                 self._others[field] = value
                 continue
-            text = self._text(field, position)
-            if not self._texts.get(field):
-                self._texts[field] = text
-            elif text and text != self._texts[field]:
-                names = " and ".join(repr(record.names[p]) for f, p in positions if f == field)
-                raise self.error(f"{names} both give the {field}, and they differ. Keep one")
+            try:
+                text = self._text(field, position)
+                if not self._texts.get(field):
+                    self._texts[field] = text
+                elif text and text != self._texts[field]:
+                    names = " and ".join(repr(record.names[p]) for f, p in positions if f == field)
+                    raise self.error(f"{names} both give the {field}, and they differ. Keep one")
+            except DataError as error:
+                if field != "now":
+                    raise
+                self._faults[field] = error
         self.has_fields_of_kinds = not _OF_KINDS.isdisjoint(self._others)
         for field, value in published.published_fields(self._others) if self._others else ():
             if isinstance(value, str) and not self._texts.get(field):
                 self._texts[field] = self._cleaned(field, value)
 
     def error(self, cause: str) -> DataError:
-        turn = f", turn {self._turn}" if self._turn else ""
-        return DataError(f"{self._path}, {place(self._path, self.line)}{turn}: {cause}")
+        path, turn = self._source.path, f", turn {self._turn}" if self._turn else ""
+        return DataError(f"{path}, {place(path, self.line)}{turn}: {cause}")
+
+    def if_valid(self, field: str, read: Callable[[], _T]) -> _T | None:
+        """Read a field. In a version before the field's own, pass over a value that is invalid."""
+        try:
+            if field in self._faults:
+                raise self._faults[field]
+            return read()
+        except DataError as error:
+            if self.version() >= FIELD_VERSIONS[field]:
+                raise
+            cause = str(error).removeprefix(f"{self._source.path}, ")
+            self._source.warn(f"passed over {field!r} where it is not valid, as on {cause}", field)
+            return None
 
     def raw(self, field: str) -> object:
         return self._texts.get(field) or self._others.get(field)
@@ -152,7 +197,7 @@ class Fields:
             raise self.error(
                 'a dialogue needs \'turns\': a JSON list of {"question": ..., "query": ...}'
             )
-        return [Fields(self._path, each, self._locate, n) for n, each in enumerate(records, 1)]
+        return [Fields(self._source, each, n) for n, each in enumerate(records, 1)]
 
     def difficulty(self) -> Difficulty | None:
         return self._choice("difficulty", _DIFFICULTY_NAMES, ", ".join(DIFFICULTIES))
@@ -162,6 +207,12 @@ class Fields:
 
     def decimals(self) -> int | None:
         return self._choice("decimals", _DECIMALS, f"0 to {MAX_DECIMALS}")
+
+    def now(self) -> datetime | None:
+        try:
+            return parse_time(text) if (text := self.optional("now")) else None
+        except ValueError as error:
+            raise self.error(f"in 'now', {error}") from None
 
     def alternatives(self, in_query: Sequence[str]) -> tuple[str, ...]:
         """Those in the query's own text, then a list or one. A CSV cell holds the list as JSON."""
@@ -193,7 +244,7 @@ class Fields:
             return known
         raise self.error(
             f"this task has format version {version}, but this release reads versions 1 to "
-            f"{FORMAT_VERSION}. A newer file needs a newer openenv-sql-env"
+            f"{LATEST_VERSION}. A newer file needs a newer openenv-sql-env"
         )
 
     def _choice(self, field: str, choices: Mapping[str, _T], shown: str) -> _T | None:

@@ -4,16 +4,12 @@ Release 0.1 ignored `kind`, `faulty_query` and `turns`, so a file without `versi
 names for things of its own. Such a file keeps its meaning.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
-from pathlib import Path
 
-from sql_env.server.tasks.fields import Fields
+from sql_env.server.tasks.fields import Fields, Source
 from sql_env.vocabulary import TASK_KINDS, TaskKind
-
-logger = logging.getLogger(__name__)
 
 _KINDS: dict[str, TaskKind] = {kind: kind for kind in TASK_KINDS}
 _KIND_FIELDS: dict[str, tuple[TaskKind, ...]] = {
@@ -25,9 +21,8 @@ _KIND_FIELDS: dict[str, tuple[TaskKind, ...]] = {
 class KindReader:
     """Reads the kinds of one file's records. `records` reads that file from its start."""
 
-    def __init__(self, path: Path, records: Callable[[], Iterator[Fields]]) -> None:
-        self._path, self._records = path, records
-        self._warned: set[str] = set()
+    def __init__(self, source: Source, records: Callable[[], Iterator[Fields]]) -> None:
+        self._warn, self._records = source.warn, records
 
     def kind_of(self, fields: Fields) -> TaskKind:
         if not fields.has_fields_of_kinds:  # A file may hold millions of plain questions.
@@ -70,11 +65,6 @@ class KindReader:
     def _own_label(self) -> str | None:
         """A value of `kind` that is none of ours and like none, if the file has one."""
         return next((x for x in map(_label, self._records()) if x and not _nearest(x)), None)
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning("%s: %s", self._path, message)
 
 
 def _label(fields: Fields) -> str:

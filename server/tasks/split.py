@@ -13,7 +13,7 @@ from sql_env.server.tasks.databases import MissingDatabase, find_databases
 from sql_env.server.tasks.index import TaskIndex
 from sql_env.server.tasks.layouts import TaskFile
 from sql_env.server.tasks.task import DatabaseRef, FollowUp, Task
-from sql_env.vocabulary import DIFFICULTIES
+from sql_env.vocabulary import DIFFICULTIES, parse_time
 
 Positions = NDArray[np.intp]
 
@@ -68,6 +68,8 @@ class Split:
             return SkippedTask(f"{self.name}/{name}", database)
         if later := fields.get("follow_ups"):
             fields["follow_ups"] = [FollowUp(**_frozen(turn)) for turn in later]
+        if now := fields.get("now"):
+            fields["now"] = parse_time(now)
         return Task(
             id=f"{self.name}/{name}",
             split=self.name,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 
 from sql_env.errors import UsageError
@@ -87,6 +88,8 @@ class Task:
     """In one of `turns`, the questions and evidence before it, on which an answer may rely."""
     originals: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """If the task was written for another engine: each gold, with what it was translated from."""
+    now: datetime | None = None
+    """The time that the task's queries see, as naive UTC. A dialogue has one for all its turns."""
 
     def turns(self) -> tuple["Task", ...]:
         """What is graded by itself: each turn of a dialogue as a question, or else this task."""

@@ -8,7 +8,7 @@ from sql_env.errors import DataError
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.tasks.critic import CriticReader
 from sql_env.server.tasks.difficulty import derive_difficulty, hardest, write_difficulty
-from sql_env.server.tasks.fields import FORMAT_VERSION, Fields, locate_fields
+from sql_env.server.tasks.fields import FIELD_VERSIONS, Fields, Source
 from sql_env.server.tasks.golds import golds_in
 from sql_env.server.tasks.kind_field import KindReader
 from sql_env.server.tasks.layouts import TaskFile
@@ -17,7 +17,7 @@ from sql_env.server.tasks.sparc import dialogue_record
 from sql_env.server.tasks.statements import WRITE_VERBS, statements_in, verb_of
 from sql_env.server.tasks.table import DatabaseName, Row
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import Difficulty, TaskKind
+from sql_env.vocabulary import Difficulty, TaskKind, time_text
 
 Attributes = dict[str, Any]
 """A task's attributes, by their names in `Task`."""
@@ -28,8 +28,9 @@ _difficulty_of = lru_cache(256)(derive_difficulty)  # Paraphrases share a gold.
 def read_rows(file: TaskFile) -> Iterator[Row]:
     """Yield a row for each record, or raise a DataError that names the line at fault."""
     path, index = file.path, -1
-    fields_of = partial(Fields, path, locate=lru_cache(1024)(partial(locate_fields, path=path)))
-    kinds = KindReader(path, lambda: map(fields_of, read_records(path)))
+    source = Source(path)
+    fields_of = partial(Fields, source)
+    kinds = KindReader(source, lambda: map(fields_of, read_records(path)))
     try:
         translate = _translator(file)
         for index, record in enumerate(read_records(path)):
@@ -59,6 +60,7 @@ def _row(fields: Fields, kinds: KindReader, index: int) -> Row:
         "kind": None if kind == "question" else kind,
         "decimals": fields.decimals(),
         "allow_extra_columns": fields.boolean("allow_extra_columns"),
+        "now": fields.if_valid("now", fields.now),
     }
     in_engine = (engine, version) if (engine := fields.engine()) else ()
     return Row(
@@ -123,12 +125,17 @@ def _dialogue(fields: Fields) -> Attributes:
             raise fields.error(f"in a dialogue, {name!r} belongs to one of the 'turns'")
     for turn in turns:
         for name in ("faulty_query", "turns", "decimals", "allow_extra_columns"):
-            if turn.has(name):
-                raise turn.error(f"a turn cannot have {name!r}")
+            _refuse_in_turn(turn, name)
+        fields.if_valid("now", partial(_refuse_in_turn, turn, "now"))
     first, *later = (_given(_question(turn)) for turn in turns)
     # What holds for the whole dialogue is told at its start.
     evidence = "\n".join(filter(None, (fields.optional("evidence"), first.get("evidence"))))
     return first | {"evidence": evidence or None, "follow_ups": later}
+
+
+def _refuse_in_turn(turn: Fields, name: str) -> None:
+    if turn.has(name):
+        raise turn.error(f"a turn cannot have {name!r}")
 
 
 _READERS: dict[TaskKind, Callable[[Fields], Attributes]] = {
@@ -167,16 +174,17 @@ def as_record(task: Task, db: str) -> dict[str, object]:
     # The difficulty stands after the question and its query.
     first = {name: asked.pop(name, None) for name in ("question", "query")}
     engine = task.database.engine.dialect
-    second = {
+    added = {
         "engine": None if engine == DEFAULT_ENGINE.dialect else engine,
         "kind": None if task.kind == "question" else task.kind,
         "faulty_query": task.faulty_query,
         "decimals": task.decimals,
         "allow_extra_columns": task.allow_extra_columns or None,
+        "now": task.now and time_text(task.now),
     }
-    version = FORMAT_VERSION if _given(second) or task.alternatives else 1
-    head = {"version": version, "id": task.id, "db": db, **first, "difficulty": task.difficulty}
-    return _given({**head, **asked, **second})
+    head = {"id": task.id, "db": db, **first, "difficulty": task.difficulty}
+    record = _given({**head, **asked, **added})
+    return {"version": max(FIELD_VERSIONS.get(name, 1) for name in record), **record}
 
 
 def _turn_record(turn: Task) -> dict[str, Any]:
