@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -22,6 +23,7 @@ from sql_env.server.engines.external.server import open_server
 from sql_env.server.engines.external.source import SourceDatabase
 from sql_env.server.engines.external.url import create_engine, may_hold_password, parse_url
 from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.snapshot_time import record_time, snapshot_time
 from sql_env.server.engines.sqlite.writer import SnapshotWriter, source_engine, write_snapshot
 from sql_env.server.tasks.layouts import visible_entries
 
@@ -51,6 +53,7 @@ def import_data(
         raise UsageError("Give either CSV, Parquet and Excel files, or one database")
     _check_options(kinds, csv_options, selection, len(found))
 
+    moment = datetime.now(UTC)
     with new_file(out, force=force, sources=files) as draft, write_snapshot(draft, out) as snapshot:
         if kinds <= _TABLE_FILES:
             import_files(files, snapshot, csv_options, selection.tables, on_rows)
@@ -67,6 +70,9 @@ def import_data(
                 found = [whole]
             with _open_database(found[0]) as source:
                 import_tables(source, snapshot, selection, on_rows)
+            if isinstance(found[0], Path):
+                moment = snapshot_time(found[0]) or moment
+        record_time(snapshot.run, moment)
 
 
 def _check_options(

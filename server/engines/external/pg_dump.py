@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.external.url import create_engine, failure
 from sql_env.server.engines.postgres.programs import find_programs
 from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.snapshot_time import dump_heading
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +60,18 @@ def write_dump(
     command = [
         str(find_programs().folder / "pg_dump"),
         *(f"--no-{part}" for part in _LEFT_OUT),
-        *("--no-password", "--encoding=UTF8", "--extension=*", f"--file={out}"),
+        *("--no-password", "--encoding=UTF8", "--extension=*"),
         *(f"--schema={quote(schema)}" for schema in schemas),
         # Unlike --table, this keeps the types and functions that the chosen tables need.
         *(f"--exclude-table={name}" for name in (_others(url, tables) if tables else ())),
         f"--dbname={make_conninfo('', **options)}",
     ]
     variables = os.environ | ({"PGPASSWORD": str(password)} if password else {})
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
+    out.write_text(dump_heading(datetime.now(UTC)))
+    with out.open("ab") as file:
+        done = subprocess.run(
+            command, env=variables, stdout=file, stderr=subprocess.PIPE, errors="replace"
+        )
     if done.returncode:
         advice = " Put a newer PostgreSQL on the PATH" * ("version mismatch" in done.stderr)
         raise failure(url, DataError(done.stderr + advice))

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import tempfile
 import tracemalloc
+from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ from sql_env.datatools.importing.from_sql import Selection
 from sql_env.datatools.importing.sources import import_data
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.registry import ENGINES
+from sql_env.server.engines.snapshot_time import snapshot_time
 from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.tasks.task import DatabaseRef
 
@@ -262,6 +264,13 @@ def test_a_postgres_snapshot_keeps_its_types_views_and_partitions(url, execute, 
     ]
     execute("UPDATE customers SET email = NULL WHERE id = 2")
     assert copy.run("SELECT day + 1, zip FROM events, zips").rows == [("2024-01-03", "00123")]
+
+
+def test_both_snapshots_of_a_server_record_their_moment(snapshot, url, tmp_path):
+    before = datetime.now(UTC).replace(microsecond=0)
+    assert import_as_postgres(url, tmp_path / "shop.sql", "--table=events").exit_code == 0
+    for path in (tmp_path / "shop.sql", snapshot(url).path):
+        assert before <= snapshot_time(path) <= datetime.now(UTC)
 
 
 def test_a_postgres_snapshot_of_some_tables_drops_its_keys_to_the_others(url, tmp_path, caplog):

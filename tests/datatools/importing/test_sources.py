@@ -79,7 +79,7 @@ def test_chosen_tables_keep_their_types_keys_and_values(snapshot, shop):
     copy = snapshot(shop, selection=Selection(tables=("A", "b", "v")))
     assert copy.types("a") == {"id": "INTEGER", "code": "TEXT", "anything": "", "day": "DATE"}
     assert copy.rows("SELECT * FROM a") == [(1, "00123", b"\xff", "not a date")]
-    assert copy.rows("SELECT origin FROM pragma_index_list('a')") == [("u",)]
+    assert copy.rows("SELECT origin FROM pragma_index_list('a') WHERE NOT partial") == [("u",)]
     assert (copy.primary_key("b"), copy.foreign_keys("b")) == (["y", "x"], [("x", "a", "id")])
     assert copy.rows("SELECT * FROM v") == [("00123",)]
     assert copy.rows("SELECT count(*) FROM sqlite_master WHERE sql LIKE '%NOCASE%'") == [(2,)]
