@@ -49,13 +49,13 @@ def find_databases(
             )
         except DataError as error:
             raise DataError(f"{file.path}, {place(file.path, line)}: {error}") from None
-        # Release 0.1 ignored `engine`, so a task that it could play keeps its meaning.
+        # `engine` belongs to version 2, so a task that can be played without it is.
         if engine and version == 1 and isinstance(one, DatabaseRef) and _is_of_default_engine(one):
             one, is_any_ignored = replace(one, engine=DEFAULT_ENGINE), True
         found.append(one)
     if is_any_ignored:
         logger.warning(
-            "%s: ignored 'engine' beside a %s database. It counts in a task that has version 2",
+            "%s: passed over 'engine' beside a %s database. It counts in a task that has version 2",
             file.path,
             DEFAULT_ENGINE.name,
         )

@@ -103,6 +103,10 @@ class Source:
         return positions
 
 
+def is_empty(value: object) -> bool:
+    return (value.strip() if isinstance(value, str) else value) in (None, "", [], "[]")
+
+
 def _is_only_query(field: str, positions: Positions) -> bool:
     return field == "query" and sum(other == field for other, _ in positions) == 1
 
@@ -114,6 +118,7 @@ class Fields:
         self._source, self._record, self._turn = source, record, turn
         self.line = record.line
         positions = source.locate(record.names)
+        self.passed_over: set[str] = set()
         self._faults: dict[str, DataError] = {}
         self._texts: dict[str, str] = {}
         self._others: dict[str, object] = {}
@@ -130,37 +135,46 @@ class Fields:
                     names = " and ".join(repr(record.names[p]) for f, p in positions if f == field)
                     raise self.error(f"{names} both give the {field}, and they differ. Keep one")
             except DataError as error:
-                if field != "now":
+                if field not in FIELD_VERSIONS:
                     raise
                 self._faults[field] = error
         self.has_fields_of_kinds = not _OF_KINDS.isdisjoint(self._others)
         for field, value in published.published_fields(self._others) if self._others else ():
             if isinstance(value, str) and not self._texts.get(field):
-                self._texts[field] = self._cleaned(field, value)
+                self._texts[field] = self.if_valid(field, self._cleaned, field, value) or ""
 
     def error(self, cause: str) -> DataError:
         path, turn = self._source.path, f", turn {self._turn}" if self._turn else ""
         return DataError(f"{path}, {place(path, self.line)}{turn}: {cause}")
 
-    def if_valid(self, field: str, read: Callable[[], _T]) -> _T | None:
-        """Read a field. In a version before the field's own, pass over a value that is invalid."""
+    def if_valid(self, field: str, read: Callable[..., _T], *arguments: object) -> _T | None:
+        """Read a field, or pass over an invalid value that the task's version had no rule for.
+
+        A task may use a later version's name for anything, and must stay playable.
+        """
         try:
             if field in self._faults:
                 raise self._faults[field]
-            return read()
+            return read(*arguments)
         except DataError as error:
-            if self.version() >= FIELD_VERSIONS[field]:
+            if self._turn or self.version() >= FIELD_VERSIONS.get(field, 2):
                 raise
+            self.passed_over.add(field)
             cause = str(error).removeprefix(f"{self._source.path}, ")
             self._source.warn(f"passed over {field!r} where it is not valid, as on {cause}", field)
             return None
+
+    def label(self, field: str) -> str:
+        """Return a field that should be one word as text, whatever it holds."""
+        value = self.raw(field)
+        return "[...]" if isinstance(value, list | dict) else str(value).strip()
 
     def raw(self, field: str) -> object:
         return self._texts.get(field) or self._others.get(field)
 
     def has(self, field: str) -> bool:
         value = self.raw(field)
-        return (value.strip() if isinstance(value, str) else value) not in (None, "", [], "[]")
+        return field in self._faults or not is_empty(value)
 
     def is_graded_elsewhere(self) -> bool:
         return published.is_graded_elsewhere(self._others, bool(self.optional("query")))
@@ -230,13 +244,13 @@ class Fields:
         return tuple(filter(None, map(str.strip, queries)))
 
     def engine(self) -> str | None:
-        """None for the default. In version 1, another value is a label of the file's own."""
+        """Return the engine's dialect, or None for the default one."""
         if "engine" not in self._others or not self.has("engine"):
             return None
-        engine = engine_called(name := str(self.raw("engine")))
-        if engine is None and self.version() > 1:
+        engine = engine_called(name := self.label("engine"))
+        if engine is None:
             raise self.error(f"'engine' is {name[:40]!r}, but must be one of: {', '.join(ENGINES)}")
-        return engine.dialect if engine and engine is not DEFAULT_ENGINE else None
+        return engine.dialect if engine is not DEFAULT_ENGINE else None
 
     def version(self) -> int:
         version = self.optional("version") or "1"
@@ -260,7 +274,7 @@ class Fields:
         name, value = self._record.names[position], self._record.values[position]
         if isinstance(value, list | dict):
             if field == "alternatives" and isinstance(value, list):
-                return json.dumps(value, default=lambda _: None)
+                return json.dumps([each if isinstance(each, str) else None for each in value])
             if name == "sql" and "query" in self._record.names:
                 return ""  # Spider's parse tree
             raise self.error(f"{name!r} must be text, not a list or an object")

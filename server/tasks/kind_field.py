@@ -1,7 +1,7 @@
 """Which kind of task a record is.
 
-Release 0.1 ignored `kind`, `faulty_query` and `turns`, so a file without `version` 2 may use those
-names for things of its own. Such a file keeps its meaning.
+`kind`, `faulty_query` and `turns` belong to version 2, so a task of version 1 may use those names
+for things of its own. Such a task stays a question.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,17 +25,15 @@ class KindReader:
         self._warn, self._records = source.warn, records
 
     def kind_of(self, fields: Fields) -> TaskKind:
-        if not fields.has_fields_of_kinds:  # A file may hold millions of plain questions.
-            return "question"
         implied = next((kinds[0] for name, kinds in _KIND_FIELDS.items() if fields.has(name)), None)
         label = _label(fields)
         if not (label or implied):
             return "question"
         if self._keeps_its_meaning(fields, label):
             if fields.has("faulty_query"):
-                self._warn('ignored \'faulty_query\'. For a repair, add "kind": "repair"')
-            if "question" in str(fields.raw("turns")):
-                self._warn("ignored 'turns'. A dialogue has no question or query beside them")
+                self._warn('passed over \'faulty_query\'. For a repair, add "kind": "repair"')
+            if fields.has("turns"):
+                self._warn("passed over 'turns'. A dialogue has no question or query beside them")
             return "question"
         kind = _KINDS.get(label) if label else implied
         if kind is None:
@@ -49,17 +47,18 @@ class KindReader:
         return kind
 
     def _keeps_its_meaning(self, fields: Fields, label: str) -> bool:
-        """Whether release 0.1 read the record, and nothing says that it was meant otherwise."""
+        """Whether the record is a question of version 1 that shows no sign of another kind."""
         if fields.version() > 1 or not (fields.has("question") and fields.has("query")):
             return False
-        if label == "question" or not _nearest(label):
+        if label in ("", "question"):
             return True
-        if self._own_label:
+        if own := self._own_label if _nearest(label) else label:
             self._warn(
-                f"ignored 'kind', since {self._own_label[:40]!r} is no kind of task. "
-                "It counts in a task that has version 2"
+                f"passed over 'kind', since {own[:40]!r} is no kind of task. "
+                "It counts in a task that has version 2",
+                "kind",
             )
-        return bool(self._own_label)
+        return bool(own)
 
     @cached_property
     def _own_label(self) -> str | None:
@@ -68,7 +67,7 @@ class KindReader:
 
 
 def _label(fields: Fields) -> str:
-    return str(fields.raw("kind")).strip().lower() if fields.has("kind") else ""
+    return fields.label("kind").lower() if fields.has("kind") else ""
 
 
 @lru_cache(256)

@@ -1,21 +1,35 @@
 """A task file's tasks with their databases, each made only when it is asked for."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sql_env.errors import DataError
+from sql_env.server.engines.contract import Database
+from sql_env.server.engines.limits import Budget
+from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.result import QueryError
 from sql_env.server.tasks.databases import MissingDatabase, find_databases
 from sql_env.server.tasks.index import TaskIndex
 from sql_env.server.tasks.layouts import TaskFile
+from sql_env.server.tasks.records import place
 from sql_env.server.tasks.task import DatabaseRef, FollowUp, Task
 from sql_env.vocabulary import DIFFICULTIES, parse_time
 
+logger = logging.getLogger(__name__)
+
 Positions = NDArray[np.intp]
+
+_ENOUGH_TO_COMPILE = Budget(steps=1000, seconds=1, trusted=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +74,26 @@ class Split:
         self._usable: dict[str | None, Positions] = {
             None: np.flatnonzero(is_found[self._database_codes])
         }
+        self._with_own_alternatives = self._not_queries(table.unproven)
+
+    def _not_queries(self, positions: Iterable[int]) -> set[int]:
+        """Find the tasks with an alternative that their database does not take as a query."""
+        found, opened = set[int](), cache(_open)
+        for position in positions:
+            database = self._by_code[self._database_codes[position]]
+            if not isinstance(database, DatabaseRef) or database.engine is not DEFAULT_ENGINE:
+                continue
+            line, _, fields = self._index.row(position)
+            if fault := _first_fault(opened(database), fields["alternatives"]):
+                if not found:
+                    logger.warning(
+                        "%s: passed over 'alternatives' where one is no query, as on %s: %s",
+                        self.file.path,
+                        place(self.file.path, line),
+                        fault,
+                    )
+                found.add(position)
+        return found
 
     def at(self, position: int) -> Task | SkippedTask:
         _, name, fields = self._index.row(position)
@@ -68,6 +102,8 @@ class Split:
             return SkippedTask(f"{self.name}/{name}", database)
         if later := fields.get("follow_ups"):
             fields["follow_ups"] = [FollowUp(**_frozen(turn)) for turn in later]
+        if position in self._with_own_alternatives:
+            del fields["alternatives"]
         if now := fields.get("now"):
             fields["now"] = parse_time(now)
         return Task(
@@ -149,6 +185,21 @@ class Tasks(Sequence[Task]):
         task = split.at(int(positions[index - self._starts[part]]))
         assert isinstance(task, Task)
         return task
+
+
+def _open(ref: DatabaseRef) -> Database:
+    return ref.engine.open(ref.location if isinstance(ref.location, Path) else ref.location())
+
+
+def _first_fault(database: Database, queries: Iterable[str]) -> str | None:
+    for sql in queries:
+        try:
+            with suppress(DataError):  # A damaged database says so when it is played.
+                database.run(sql, _ENOUGH_TO_COMPILE)
+        except QueryError as error:
+            if error.kind != "limit":
+                return error.message
+    return None
 
 
 def _frozen(fields: dict[str, Any]) -> dict[str, Any]:

@@ -51,13 +51,15 @@ class Row(NamedTuple):
     difficulty: Difficulty
     fields: dict[str, Any]
     """Its other attributes, by their names in `Task`."""
+    has_unproven_alternatives: bool = False
+    """Whether only the database can tell if its alternatives are queries."""
 
 
 def write_table(rows: Iterable[Row], file: BinaryIO) -> None:
     starts, hashes, databases, difficulties = array("q", [0]), array("I"), array("i"), array("B")
     codes: dict[DatabaseName, int] = {}
     causes: dict[str, int] = {}
-    first_lines, kinds = [], set()
+    first_lines, kinds, unproven = [], set(), array("i")
     for row in rows:
         starts.append(starts[-1] + file.write(_sealed(to_json((row.line, row.id, row.fields)))))
         hashes.append(_hash(row.id))
@@ -66,6 +68,8 @@ def write_table(rows: Iterable[Row], file: BinaryIO) -> None:
             databases.append(causes.setdefault(row.database, ~len(causes)))
             continue
         kinds.add(row.fields.get("kind", "question"))
+        if row.has_unproven_alternatives:
+            unproven.append(len(databases))
         if row.database not in codes:
             codes[row.database] = len(codes)
             first_lines.append(row.line)
@@ -73,7 +77,7 @@ def write_table(rows: Iterable[Row], file: BinaryIO) -> None:
 
     by_hash = np.argsort(hashes, kind="stable").astype(np.int32)
     footer = io.BytesIO()
-    for column in (starts, databases, difficulties, np.asarray(hashes)[by_hash], by_hash):
+    for column in (starts, databases, difficulties, np.asarray(hashes)[by_hash], by_hash, unproven):
         np.save(footer, column)
     footer.write(json.dumps([list(codes), first_lines, sorted(kinds), list(causes)]).encode())
     file.write(_sealed(footer.getvalue()) + _sealed(starts[-1].to_bytes(_PLACE_BYTES)))
@@ -94,6 +98,8 @@ class TaskTable:
         self.difficulty_codes = np.load(footer)
         """For each task, its difficulty's position in DIFFICULTIES."""
         self._hashes, self._by_hash = np.load(footer), np.load(footer)
+        self.unproven: list[int] = np.load(footer).tolist()
+        """The positions of the rows that have unproven alternatives."""
         names, lines, kinds, causes = json.load(footer)
         self.causes: list[str] = causes
         """Why some tasks cannot be graded."""

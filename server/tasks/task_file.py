@@ -1,6 +1,6 @@
 """From a task file's records to the rows of its table, and from a task back to a record."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -37,7 +37,7 @@ def read_rows(file: TaskFile) -> Iterator[Row]:
             if isinstance(ours := translate(record), Skip):
                 yield Row(record.line, ours.id or str(index), ours.cause, "easy", {})
             else:
-                yield _row(fields_of(ours), kinds, index)
+                yield read_row(fields_of(ours), kinds, index)
     except OSError as error:
         raise DataError(f"{error.filename or path} cannot be read: {error.strerror}") from error
     if index < 0:
@@ -50,41 +50,72 @@ def _translator(file: TaskFile) -> Callable[[Record], Record | Skip]:
     return dialogue_record if file.form == "sparc" else lambda record: record
 
 
-def _row(fields: Fields, kinds: KindReader, index: int) -> Row:
+def read_row(fields: Fields, kinds: KindReader, index: int) -> Row:
+    """Read the record at a position of its file."""
     version = fields.version()
     task_id = fields.optional("id") or str(index)
     if fields.is_graded_elsewhere():
         return Row(fields.line, task_id, "it has no gold query that can run here", "easy", {})
-    kind = kinds.kind_of(fields)
-    attributes = _READERS[kind](fields) | {
-        "kind": None if kind == "question" else kind,
-        "decimals": fields.decimals(),
-        "allow_extra_columns": fields.boolean("allow_extra_columns"),
+    attributes = _of_any_kind(fields, kinds) | {
+        "decimals": fields.if_valid("decimals", fields.decimals),
+        "allow_extra_columns": _allows_extra_columns(fields),
         "now": fields.if_valid("now", fields.now),
     }
-    in_engine = (engine, version) if (engine := fields.engine()) else ()
+    in_engine = (engine, version) if (engine := fields.if_valid("engine", fields.engine)) else ()
     return Row(
         fields.line,
         task_id,
         DatabaseName(fields.required("db"), fields.optional("collection"), *in_engine),
         fields.difficulty() or _derived_difficulty(attributes),
         _given(attributes),
+        has_unproven_alternatives=version == 1 and _may_be_own_alternatives(fields, attributes),
     )
+
+
+def _of_any_kind(fields: Fields, kinds: KindReader) -> Attributes:
+    """Read a task. One of version 1 that makes no sense as its `kind` is still a question."""
+    if not fields.has_fields_of_kinds:  # A file may hold millions of plain questions.
+        return _question(fields)
+    if fields.optional("question") and fields.optional("query"):
+        return fields.if_valid("kind", _of_other_kind, fields, kinds) or _question(fields)
+    return _of_other_kind(fields, kinds) or _question(fields)
+
+
+def _of_other_kind(fields: Fields, kinds: KindReader) -> Attributes | None:
+    kind = kinds.kind_of(fields)
+    return None if kind == "question" else _READERS[kind](fields) | {"kind": kind}
+
+
+def _allows_extra_columns(fields: Fields) -> bool | None:
+    return fields.if_valid("allow_extra_columns", fields.boolean, "allow_extra_columns")
+
+
+def _may_be_own_alternatives(fields: Fields, attributes: Attributes) -> bool:
+    """Whether one plain query has alternatives, which may be any text, such as paraphrases."""
+    return (
+        bool(attributes.get("alternatives"))
+        and attributes.get("kind") in (None, "repair")
+        and attributes["gold"] == fields.optional("query")
+    )
+
+
+def _golds(fields: Fields, query: str) -> list[str]:
+    try:
+        return golds_in(query)
+    except DataError as error:
+        raise fields.error(str(error)) from None
 
 
 def _question(fields: Fields) -> Attributes:
     question, query = fields.required("question"), fields.required("query")
-    try:
-        gold, *more = golds_in(query)
-    except DataError as error:
-        raise fields.error(str(error)) from None
+    gold, *more = fields.if_valid("query", _golds, fields, query) or [query]
     return {
         "question": question,
         "gold": gold,
         "hint": fields.optional("hint"),
         "evidence": fields.optional("evidence"),
         "ordered": fields.boolean("ordered"),
-        "alternatives": fields.alternatives(more) or None,
+        "alternatives": fields.if_valid("alternatives", fields.alternatives, more) or more or None,
     }
 
 
@@ -97,17 +128,13 @@ def _repair(fields: Fields) -> Attributes:
 
 def _write(fields: Fields) -> Attributes:
     question, gold = fields.required("question"), fields.script("query") or fields.required("query")
-    for name in ("ordered", "allow_extra_columns"):
-        if fields.boolean(name):
-            raise fields.error(f"{name!r} has no meaning in a write, which returns no rows")
-    alternatives = fields.alternatives(())
-    for script in (gold, *alternatives):
-        for statement in statements_in(script) or [script]:
-            if verb_of(statement) not in WRITE_VERBS:
-                raise fields.error(
-                    "a write's gold may hold only INSERT, UPDATE and DELETE statements, "
-                    f"not {statement[:40]!r}"
-                )
+    if (is_ordered := fields.boolean("ordered")) or _allows_extra_columns(fields):
+        name = "ordered" if is_ordered else "allow_extra_columns"
+        raise fields.error(f"{name!r} has no meaning in a write, which returns no rows")
+    _only_writes(fields, [gold])
+    alternatives = fields.if_valid(
+        "alternatives", lambda: _only_writes(fields, fields.alternatives(()))
+    )
     return {
         "question": question,
         "gold": gold,
@@ -118,6 +145,17 @@ def _write(fields: Fields) -> Attributes:
     }
 
 
+def _only_writes(fields: Fields, scripts: Sequence[str]) -> Sequence[str]:
+    for script in scripts:
+        for statement in statements_in(script) or [script]:
+            if verb_of(statement) not in WRITE_VERBS:
+                raise fields.error(
+                    "a write's gold may hold only INSERT, UPDATE and DELETE statements, "
+                    f"not {statement[:40]!r}"
+                )
+    return scripts
+
+
 def _dialogue(fields: Fields) -> Attributes:
     turns = fields.turns()
     for name in ("question", "query", "hint", "ordered", "alternatives"):
@@ -126,7 +164,7 @@ def _dialogue(fields: Fields) -> Attributes:
     for turn in turns:
         for name in ("faulty_query", "turns", "decimals", "allow_extra_columns"):
             _refuse_in_turn(turn, name)
-        fields.if_valid("now", partial(_refuse_in_turn, turn, "now"))
+        fields.if_valid("now", _refuse_in_turn, turn, "now")
     first, *later = (_given(_question(turn)) for turn in turns)
     # What holds for the whole dialogue is told at its start.
     evidence = "\n".join(filter(None, (fields.optional("evidence"), first.get("evidence"))))
@@ -139,7 +177,6 @@ def _refuse_in_turn(turn: Fields, name: str) -> None:
 
 
 _READERS: dict[TaskKind, Callable[[Fields], Attributes]] = {
-    "question": _question,
     "repair": _repair,
     "write": _write,
     "dialogue": _dialogue,
@@ -154,7 +191,7 @@ def _faulty_query(fields: Fields, gold: str) -> str | None:
 
 
 def _derived_difficulty(attributes: Attributes) -> Difficulty:
-    if attributes["kind"] == "write":
+    if attributes.get("kind") == "write":
         return write_difficulty(statements_in(attributes["gold"]))
     turns = (attributes, *attributes.get("follow_ups", ()))
     return hardest(_difficulty_of(turn["gold"]) for turn in turns)

@@ -80,7 +80,7 @@ def test_an_answer_must_match_one_and_the_same_gold_everywhere(play):
 
 def test_a_broken_alternative_is_named_and_not_passed_over(play):
     with pytest.raises(UsageError, match="no such column: nope"):
-        play("SELECT name FROM p", alternatives=["SELECT nope"])("SELECT name FROM p")
+        play("SELECT name FROM p", alternatives=["SELECT nope"], version=2)("SELECT name FROM p")
 
 
 @pytest.mark.parametrize(
@@ -97,4 +97,4 @@ def test_a_broken_alternative_is_named_and_not_passed_over(play):
 )
 def test_a_bad_allowance_names_its_field_and_line(play, fields):
     with pytest.raises(DataError, match=f"line 1: .*{next(iter(fields))}"):
-        play("SELECT name FROM p", **fields)
+        play("SELECT name FROM p", version=2, **fields)

@@ -27,9 +27,9 @@ def test_a_task_for_postgres_takes_a_dump_or_a_sqlite_database(database_of, engi
     assert database_of(engine=engine, db="school", version=2) == ("postgres", "school")
 
 
-def test_a_task_that_the_first_release_played_stays_on_sqlite(database_of, caplog):
+def test_a_version_1_task_on_a_sqlite_file_stays_on_sqlite(database_of, caplog):
     assert database_of(engine="postgres", db="shop.sqlite") == ("sqlite", "shop.sqlite")
-    assert "ignored 'engine'" in caplog.text and "version 2" in caplog.text
+    assert "passed over 'engine'" in caplog.text and "version 2" in caplog.text
 
 
 @pytest.mark.parametrize("engine", [None, "", "SQLite", "gpt-4", {"name": "v8"}, 6])

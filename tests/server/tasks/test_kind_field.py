@@ -101,7 +101,7 @@ def test_a_folder_of_dialogues_is_recognised_in_json_and_in_parquet(write, tmp_p
         [{"faulty_query": "SELEC 1", "version": 1}],
     ],
 )
-def test_a_file_that_the_first_release_read_keeps_its_meaning(write, extras):
+def test_a_version_1_file_keeps_its_meaning(write, extras):
     expected = tasks_at(write(*[QUESTION] * len(extras)))
     assert tasks_at(write(*(QUESTION | extra for extra in extras))) == expected
 
@@ -145,7 +145,7 @@ def test_a_faulty_query_makes_a_repair_only_in_version_2(write, caplog):
 )
 def test_a_task_with_no_meaning_is_refused(write, record, cause):
     with pytest.raises(DataError, match=f"line 2.*{cause}"):
-        tasks_at(write(QUESTION, record))
+        tasks_at(write(QUESTION, {"version": 2} | record))
 
 
 def test_a_search_matches_no_later_turn_and_no_query(write):
