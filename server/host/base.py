@@ -26,7 +26,7 @@ _PROBLEMS = {
     401: "The API key is missing or wrong",
     403: "The request comes from another origin's page",
     404: "No such task, split or episode",
-    409: "Another call stepped the episode first",
+    409: "Another call stepped the episode first, or the call must name its episode",
     410: "The episode has expired",
     413: "The body is too large",
     422: "The request is not valid, or not now",

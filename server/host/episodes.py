@@ -11,7 +11,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag, create_model
 from pydantic_core import to_json
 
 from sql_env.server.blocking import Departure
-from sql_env.server.host.address import address_of
+from sql_env.server.host.callers import Caller
 from sql_env.server.host.service import HostedEnvironment, Service, envelope_fields
 from sql_env.server.host.store import Stored
 
@@ -20,25 +20,26 @@ from sql_env.server.host.store import Stored
 class StoredEpisode:
     """Resets, steps and reads an episode that is kept in the store between requests.
 
-    With no `id`, it is the newest that `address` started and nobody has named. A reset or a step
+    With no `id`, it is the newest that `caller` started and nobody has named. A reset or a step
     fills in the `id`.
     """
 
     service: Service
     id: str | None
-    address: str
     departure: Departure
+    caller: Caller | None = None
 
     @classmethod
     def of_request(cls, service: Service, request: Request, episode_id: str | None) -> Self:
-        return cls(service, episode_id, address_of(request), departure_of(request))
+        return cls(service, episode_id, departure_of(request), Caller.of_request(request))
 
     async def reset(self, options: Mapping[str, Any]) -> Any:
         environment = self.service.environment()
         work = partial(environment.reset, **{**options, "episode_id": self.id})
         observation = await self.service.play("reset", work, self.departure)
-        address = self.address if self.id is None else None
-        self.service.store.add(environment.episode, address, done=observation.done)
+        caller = self.caller if self.id is None else None
+        task = str(getattr(observation, "task_id", ""))
+        self.service.store.add(environment.episode, caller, done=observation.done, task=task)
         self.id = environment.episode.id
         return observation
 
@@ -54,7 +55,7 @@ class StoredEpisode:
         return self._resume()[0].state
 
     def _resume(self) -> tuple[HostedEnvironment, Stored]:
-        stored = self.service.store.get(self.id, self.address)
+        stored = self.service.store.get(self.id, self.caller)
         environment = self.service.environment()
         environment.episode = stored.episode
         return environment, stored
@@ -83,11 +84,15 @@ def episode_routes(service: Service) -> APIRouter:
     async def reset(request: Request, options: options_body = None) -> Response:
         """Start an episode."""
         given = service.read_options(options)
-        episode = StoredEpisode.of_request(service, request, given.get("episode_id"))
+        caller = Caller.of_request(request)
+        episode = StoredEpisode(service, given.get("episode_id"), departure_of(request), caller)
         observation = await episode.reset(given)
         task_id = getattr(observation, "task_id", None)
         info = ResetInfo(message=f"Task {task_id} loaded." if task_id else "Episode started.")
-        return _reply(observation, episode, info=info)
+        response = _reply(observation, episode, info=info)
+        if given.get("episode_id") is None:
+            response.headers["Set-Cookie"] = caller.cookie_header(request)
+        return response
 
     @router.post("/step", response_model=reply)
     async def step(request: Request, body: step_body) -> Response:

@@ -14,7 +14,7 @@ class ExpiredError(UsageError):
 
 
 class ConflictError(UsageError):
-    """Two calls stepped one episode at once, and this one lost."""
+    """Another call stepped the episode first, or the call could mean either of two episodes."""
 
 
 class MalformedError(UsageError):

@@ -9,26 +9,32 @@ from typing import Any
 
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.server.engines.sqlite.bookkeeping import open_bookkeeping
+from sql_env.server.host.callers import Caller
 from sql_env.server.host.failures import CapacityError, ConflictError, ExpiredError
 
 _EXPIRED_IDS_KEPT = 100_000  # so that a client hears "expired" rather than "not found"
+_RIVAL_SECONDS = 2  # resets this close together may come from two callers
 _PROBE_BYTES = 256_000  # more than nearly any episode
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS episodes (
     position INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,
-    address TEXT,  -- who may reach it without naming it; NULL once it has been named
+    caller TEXT,  -- who may reach it without naming it; NULL once it has been named
+    cookie TEXT,  -- offered to that caller, and not yet returned
+    task TEXT,
+    started REAL,  -- NULL once it has been stepped
     used REAL NOT NULL,
     done INTEGER NOT NULL,
     version INTEGER NOT NULL,
     state BLOB  -- NULL once it has expired
 );
-CREATE INDEX IF NOT EXISTS unnamed ON episodes (address) WHERE address IS NOT NULL;
+CREATE INDEX IF NOT EXISTS unnamed ON episodes (caller) WHERE caller IS NOT NULL;
+CREATE INDEX IF NOT EXISTS offered ON episodes (cookie) WHERE cookie IS NOT NULL;
+CREATE INDEX IF NOT EXISTS unstepped ON episodes (caller, started) WHERE started IS NOT NULL;
 CREATE INDEX IF NOT EXISTS live ON episodes (done, used) WHERE state IS NOT NULL;
 CREATE TABLE IF NOT EXISTS probe (position INTEGER PRIMARY KEY, filling BLOB);
 """
-_SELECT = "SELECT id, used, version, state FROM episodes"
 _EXPIRE = "UPDATE episodes SET state = NULL"
 _LIVE = "state IS NOT NULL"
 
@@ -53,13 +59,17 @@ class EpisodeStore:
         self._db: Any = open_bookkeeping(file)
         self._db.execute(_SCHEMA)
 
-    def add(self, episode: Any, address: str | None, *, done: bool) -> None:
-        """Keep a new episode, in place of any with its id."""
-        row = episode.id, address, time.time(), done, secrets.randbits(62), pickle.dumps(episode)
+    def add(self, episode: Any, caller: Caller | None, *, done: bool, task: str = "") -> None:
+        """Keep a new episode, in place of any with its id. `caller` need not name it later."""
+        owner = (caller.id, caller.new_cookie) if caller else (None, None)
+        now, version = time.time(), secrets.randbits(62)
+        row = episode.id, *owner, task, now, now, done, version, pickle.dumps(episode)
         with self._db as db:
             db.execute("DELETE FROM episodes WHERE id = ?", [episode.id])
             self._make_room()
-            db.execute("INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+            if caller:
+                self._claim(caller)
+            db.execute("INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             oldest = db.last_insert_rowid() - _EXPIRED_IDS_KEPT
             db.execute("DELETE FROM episodes WHERE position < ? AND state IS NULL", [oldest])
 
@@ -81,20 +91,39 @@ class EpisodeStore:
         """Raise if there is no room for an episode, as when the file's disk is full."""
         self._db.execute("REPLACE INTO probe VALUES (1, randomblob(?))", [_PROBE_BYTES])
 
-    def get(self, episode_id: str | None, address: str = "") -> Stored:
-        """The named episode, or else the newest that this address started and nobody has named."""
-        if episode_id is None:
-            newest = f"{_SELECT} WHERE address = ? ORDER BY position DESC LIMIT 1"
-            if not (rows := self._db.execute(newest, [address]).fetchall()):
-                raise UsageError("There is no episode: POST /reset first, or give an episode_id")
-        elif not (rows := self._db.execute(f"{_SELECT} WHERE id = ?", [episode_id]).fetchall()):
-            raise NotFoundError(f"No episode {episode_id!r}: POST /reset to start one")
-        [(found, used, version, state)] = rows
+    def get(self, episode_id: str | None, caller: Caller | None = None) -> Stored:
+        """Read the named episode, or else the caller's newest that nobody has named."""
+        found = self._newest_of(caller) if episode_id is None and caller else episode_id
+        select = "SELECT used, version, state FROM episodes WHERE id = ?"
+        if not (rows := self._db.execute(select, [found]).fetchall()):
+            raise NotFoundError(f"No episode {found!r}: POST /reset to start one")
+        [(used, version, state)] = rows
         if state is None or time.time() - used > self._idle_seconds:
             raise ExpiredError(f"Episode {found!r} has expired: POST /reset to start another")
-        naming = "" if episode_id is None else ", address = NULL"
+        naming = "" if episode_id is None else ", caller = NULL, cookie = NULL"
         self._db.execute(f"UPDATE episodes SET used = ?{naming} WHERE id = ?", [time.time(), found])
         return Stored(pickle.loads(state), version)
+
+    def _newest_of(self, caller: Caller) -> str:
+        self._claim(caller)
+        newest = "SELECT id, task, started FROM episodes WHERE caller = ? ORDER BY position DESC"
+        if not (rows := self._db.execute(f"{newest} LIMIT 1", [caller.id]).fetchall()):
+            raise UsageError("There is no episode: POST /reset first, or give an episode_id")
+        [(episode_id, task, started)] = rows
+        if caller.new_cookie and started:
+            rival = "SELECT 1 FROM episodes WHERE caller = ? AND task != ? AND started >= ? LIMIT 1"
+            if self._db.execute(rival, [caller.id, task, started - _RIVAL_SECONDS]).fetchall():
+                raise ConflictError(
+                    "This address has just started episodes of two tasks, and either may be yours. "
+                    "Send the episode_id that /reset gave you, or return its cookie"
+                )
+        return episode_id
+
+    def _claim(self, caller: Caller) -> None:
+        """Move an episode from its address to the caller who has returned its cookie."""
+        if not caller.new_cookie:
+            claim = "UPDATE episodes SET caller = cookie, cookie = NULL WHERE cookie = ?"
+            self._db.execute(claim, [caller.id])
 
     def expire(self, episode_id: str) -> None:
         """Drop an episode now, which frees its place. One that is not live raises, as in `get`."""
@@ -104,8 +133,8 @@ class EpisodeStore:
     def update(self, stored: Stored, *, done: bool) -> None:
         """Write back an episode that has been stepped."""
         self._db.execute(
-            "UPDATE episodes SET state = ?, done = ?, used = ?, version = version + 1"
-            " WHERE id = ? AND version = ?",
+            "UPDATE episodes SET state = ?, done = ?, used = ?, started = NULL,"
+            " version = version + 1 WHERE id = ? AND version = ?",
             [pickle.dumps(stored.episode), done, time.time(), stored.episode.id, stored.version],
         )
         if not self._db.changes():

@@ -55,6 +55,17 @@ def test_a_session_outlives_a_mistake(url):
         assert env.step(CacheAction(**KEEP)).observation.step == 1
 
 
+def test_callers_at_one_address_are_told_apart_by_cookie_or_refused(url, http):
+    with httpx.Client(base_url=url, timeout=60) as other:
+        callers = {"easy": http, "hard": other}
+        for task, caller in callers.items():
+            caller.post("/reset", json={"task_id": task})
+        assert httpx.post(f"{url}/step", json={"action": KEEP}).status_code == 409
+        for task, caller in callers.items():
+            seen = caller.post("/step", json={"action": KEEP}).json()["observation"]
+            assert (seen["task_id"], seen["step"]) == (task, 1)
+
+
 def test_http_keeps_episodes_apart(http):
     local = CacheInvalidationEnvironment()
     local.reset(3, task_id="hard")

@@ -11,7 +11,7 @@ from sql_env.server.host.episodes import StoredEpisode
 from sql_env.server.routes.mcp.asked import Asked
 from sql_env.server.routes.service import SQLService
 
-_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+_locks: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
 
 
 class QueuedEpisode(StoredEpisode):
@@ -31,8 +31,8 @@ class QueuedEpisode(StoredEpisode):
             return await super().step(action)
 
     def asked(self) -> Asked:
-        stored = self.service.store.get(self.id, self.address)
+        stored = self.service.store.get(self.id, self.caller)
         return Asked.of(self.service.resources, stored.episode)
 
     def _lock(self) -> asyncio.Lock:
-        return _locks.setdefault(self.id or self.address, asyncio.Lock())
+        return _locks.setdefault(self.id or (self.caller and self.caller.id), asyncio.Lock())

@@ -185,7 +185,7 @@ class Responder:
         return session_id
 
     def _session(self, session_id: str) -> QueuedEpisode:
-        return QueuedEpisode(self.service, session_id, "", self.departure)
+        return QueuedEpisode(self.service, session_id, self.departure)
 
 
 def _as_json(result: types.Result) -> dict[str, Any]:

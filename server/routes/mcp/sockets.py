@@ -102,7 +102,7 @@ class _AttachedSocket(_Socket):
     def _stored(self) -> QueuedEpisode:
         self._open()  # a socket in use holds a slot, wherever its episode is
         session_id = QueryParams(self._scope["query_string"])["session_id"][:256]
-        return QueuedEpisode(self._service, session_id, "", self._departure)
+        return QueuedEpisode(self._service, session_id, self._departure)
 
 
 class _RpcSocket(_Socket):

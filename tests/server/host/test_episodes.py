@@ -43,6 +43,7 @@ def test_curl_alone_can_reset_step_and_read_the_state(server):
         return json.loads(subprocess.check_output(["curl", "-sf", server.url + path, *flags]))
 
     assert curl("/reset", "-X", "POST")["done"] is False
+    assert curl("/step", "-d", '{"action": "DESCRIBE"}')["done"] is False
     started = curl("/reset", "-d", '{"task_id": 1}')
     assert curl("/step", "-d", json.dumps({"action": COUNT}))["reward"] == 1.0
     assert (curl("/state")["episode_id"], curl("/state")["step_count"]) == (
@@ -59,7 +60,7 @@ def test_a_named_episode_is_out_of_reach_of_calls_that_name_none(http):
 
 
 def test_a_forwarding_header_is_not_believed_where_no_proxy_is_known(server, http):
-    ours = http.post("/reset").json()["episode_id"]
+    ours = httpx.post(f"{server.url}/reset", json={"task_id": 1}).json()["episode_id"]
     assert http.get("/state", headers=forwarded("203.0.113.9")).json()["episode_id"] == ours
     stranger = TestClient(create_app(), client=("198.51.100.1", 1))
     stranger.post("/reset", headers=forwarded("203.0.113.9"))
@@ -93,6 +94,7 @@ def test_on_a_space_a_caller_keeps_its_episode_though_the_proxys_address_changes
 def test_a_reset_says_which_task_it_loaded(http):
     reply = http.post("/reset", json={"task_id": 2}).json()
     assert reply["info"] == {"message": "Task ecommerce/2 loaded."}
+    assert http.get("/state").json()["episode_id"] == reply["episode_id"]
 
 
 @pytest.mark.parametrize(
