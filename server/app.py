@@ -59,6 +59,12 @@ def _parser() -> argparse.ArgumentParser:
         help="more tasks to serve: a Spider or BIRD folder, or a task file; may be repeated",
     )
     add(
+        "--public",
+        action="store_const",
+        const="1",
+        help="let other machines query that data with no API key (the server makes and prints one)",
+    )
+    add(
         "--styles",
         action="append",
         metavar="PATH",

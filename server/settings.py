@@ -19,6 +19,7 @@ from pydantic_settings import NoDecode
 
 from sql_env.server.engines.limits import Limits
 from sql_env.server.host.settings import ServerSettings
+from sql_env.server.tasks.cache import spider_folder
 from sql_env.vocabulary import EngineName, Mode
 
 _LIMITS = Limits()
@@ -49,6 +50,11 @@ class Settings(ServerSettings):
     cpu_seconds: PositiveFloat = _LIMITS.cpu_seconds
     query_memory_bytes: PositiveInt = _LIMITS.query_memory_bytes
     sandboxes: PositiveInt = _LIMITS.sandboxes
+
+    @property
+    def has_private_data(self) -> bool:
+        """Whether any data is served besides the built-in tasks and the fetched Spider."""
+        return any(path.expanduser().resolve() != spider_folder().resolve() for path in self.data)
 
     def with_absolute_paths(self) -> Self:
         """The same, for a process that has another working directory."""

@@ -1,7 +1,7 @@
 """What every request passes first: the origin check, the API key and the size limit."""
 
 import hmac
-import ipaddress
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -13,9 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sql_env.errors import UsageError
 from sql_env.server.host.failures import Failure, ForeignOriginError, UnauthorizedError
 from sql_env.server.host.service import Service
+from sql_env.server.host.settings import SHARED_KEY, is_loopback
 from sql_env.server.host.validation import check_size, parse_json
 
 _KEYLESS_PATHS = frozenset({"/health", "/schema", "/metadata", "/docs", "/redoc", "/openapi.json"})
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+
+ADMITTED = "sql_env.admitted"
+"""The scope's entry that tells a keyless route whether its caller could use the others too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,11 @@ class Gate:
         self._service, self._settings = service, service.settings
         self._keyless_paths = _KEYLESS_PATHS | keyless.open_paths
         self._sign_in_pages = keyless.sign_in_pages
+        self._key = self._settings.api_key.get_secret_value() if self._settings.api_key else None
+        self._listens_widely = not is_loopback(self._settings.host)
+        self._is_key_made = self._settings.needs_made_key
+        if self._is_key_made:
+            self._key = os.getenv(SHARED_KEY) or self._settings.make_key()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -60,13 +70,17 @@ class Gate:
 
     def _check_access(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
-        if "origin" in headers and not self._is_own_page(headers):
+        is_exempt = self._is_key_made and not self._listens_widely and _is_local(scope, headers)
+        key = None if is_exempt else self._key
+        if "origin" in headers and not self._is_own_page(headers, needs_key=key is not None):
             variable = self._settings.variable("allowed_origins")
             raise ForeignOriginError(f"This page's origin is not in {variable}")
-        if _route(scope) not in self._keyless_paths and not self._has_key(headers):
-            raise UnauthorizedError("Send the API key as X-API-Key or a bearer token")
+        scope[ADMITTED] = key is None or _offers(headers, key)
+        if not scope[ADMITTED] and _route(scope) not in self._keyless_paths:
+            source = ". The server printed it as it started" if self._is_key_made else ""
+            raise UnauthorizedError(f"Send the API key as X-API-Key or a bearer token{source}")
 
-    def _is_own_page(self, headers: Headers) -> bool:
+    def _is_own_page(self, headers: Headers, *, needs_key: bool) -> bool:
         """Browsers let any page post to, or open a socket to, a server on the user's machine."""
         origin = headers["origin"]
         if origin in self._settings.allowed_origins:
@@ -78,14 +92,8 @@ class Gate:
         if page.netloc not in (headers.get("host"), headers.get("x-forwarded-host")):
             return False
         # A stranger's domain can be pointed at loopback, and would then match its own Host.
-        return not _is_loopback(self._settings.host) or _is_loopback(page.hostname or "")
-
-    def _has_key(self, headers: Headers) -> bool:
-        if self._settings.api_key is None:
-            return True
-        key = self._settings.api_key.get_secret_value().encode()
-        offered = headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2]
-        return any(hmac.compare_digest(text.encode("latin-1"), key) for text in offered)
+        # Its page would have no key, though.
+        return needs_key or self._listens_widely or is_loopback(page.hostname or "")
 
     async def _checked_body(self, scope: Scope, receive: Receive) -> Receive:
         """Read the body, and return a `receive` that gives it again."""
@@ -112,8 +120,24 @@ def _route(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
-def _is_loopback(host: str) -> bool:
+def _offers(headers: Headers, key: str) -> bool:
+    offered = headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2]
+    return any(hmac.compare_digest(text.encode("latin-1"), key.encode()) for text in offered)
+
+
+def _is_local(scope: Scope, headers: Headers) -> bool:
+    """Tell whether a request comes from this machine, with no sign of a proxy or a domain.
+
+    The settings cannot tell, since another ASGI host may listen anywhere.
+    """
+    peer, listener = ((scope.get(end) or [""])[0] for end in ("client", "server"))
     try:
-        return ipaddress.ip_address(host).is_loopback
+        host = urlsplit(f"//{headers.get('host', '')}").hostname or ""
     except ValueError:
-        return host == "localhost"
+        return False
+    # A client in this process has no socket, so it makes up both names. This is Starlette's.
+    return (
+        (is_loopback(peer) or peer == "testclient")
+        and (is_loopback(host) or host == listener)
+        and not any(name in headers for name in _PROXY_HEADERS)
+    )

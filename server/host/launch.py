@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import uvicorn
 from uvicorn.importer import import_from_string
 
-from sql_env.server.host.settings import SHARED_FOLDER, ServerSettings
+from sql_env.server.host.settings import SHARED_FOLDER, SHARED_KEY, ServerSettings
 
 _FACTORY = "SQL_ENV_WORKER_FACTORY"
 
@@ -22,6 +22,8 @@ _FACTORY = "SQL_ENV_WORKER_FACTORY"
 def serve(factory: str, settings: ServerSettings) -> None:
     """Serve until stopped. `factory` is the "module:function" that makes the app in each worker."""
     print(f"Serving on http://{settings.host}:{settings.port}", file=sys.stderr)
+    if settings.needs_made_key:
+        os.environ[SHARED_KEY] = settings.make_key()
     _allow_many_sockets()
     # After a clean shutdown uvicorn raises the signal again, which would read as a crash.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -1,7 +1,10 @@
 """A server's settings, each of which is also an environment variable."""
 
 import os
+import secrets
+import sys
 from collections.abc import Mapping
+from ipaddress import ip_address
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -19,6 +22,8 @@ from sql_env.errors import UsageError
 
 SHARED_FOLDER = "SQL_ENV_WORKER_FOLDER"
 """The variable through which `serve` tells its workers of their common folder."""
+SHARED_KEY = "SQL_ENV_WORKER_KEY"
+"""The variable through which `serve` tells its workers of the API key that it has made."""
 
 
 class ServerSettings(BaseSettings):
@@ -35,7 +40,28 @@ class ServerSettings(BaseSettings):
     idle_seconds: PositiveFloat = 3600
     max_message_bytes: PositiveInt = 1_000_000
     api_key: SecretStr | None = None
+    public: bool = False
     allowed_origins: Annotated[tuple[str, ...], NoDecode] = ()
+
+    @property
+    def has_private_data(self) -> bool:
+        """Whether other machines must be kept out by default. A subclass may say so."""
+        return False
+
+    @property
+    def needs_made_key(self) -> bool:
+        return self.has_private_data and self.api_key is None and not self.public
+
+    def make_key(self) -> str:
+        """Make an API key for a server that was given none, and print it."""
+        key = secrets.token_hex(16)
+        callers = "callers from other machines" if is_loopback(self.host) else "all callers"
+        print(
+            f"API key: {key}\nThe server holds your own data, so {callers} need this key. Set "
+            f"{self.variable('api_key')} to choose one, or {self.variable('public')}=1 for none.",
+            file=sys.stderr,
+        )
+        return key
 
     @field_validator("allowed_origins", mode="before")
     @classmethod
@@ -63,3 +89,10 @@ class ServerSettings(BaseSettings):
         """The environment variable of a setting."""
         prefix = "" if name.lower() == "port" else cls.model_config["env_prefix"]
         return prefix + name.upper()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from sql_env.errors import DataError, NotFoundError
 from sql_env.server.episode.task_api import TaskInfo, task_info
+from sql_env.server.host.gate import ADMITTED
 from sql_env.server.host.health import HostHealth, find_shortages
 from sql_env.server.host.service import Service
 from sql_env.server.tasks.catalogue import Catalogue
@@ -56,8 +57,9 @@ def discovery_routes(catalogue: Catalogue, service: Service) -> APIRouter:
         return TaskPage(tasks=page, total=len(matches), offset=offset, limit=limit, splits=splits)
 
     @router.get("/health", responses={503: {"model": Health}})
-    async def health(response: Response) -> Health:
-        """Say whether the data can be served."""
+    async def health(request: Request, response: Response) -> Health:
+        """Say whether the data can be served. Only a caller with access sees its names."""
+        may_name = request.scope[ADMITTED] or not service.settings.has_private_data
         shortages = find_shortages(service)
         unusable = await run_in_threadpool(
             lambda: [ref.name for ref in catalogue.databases if not _is_usable(ref)]
@@ -67,8 +69,8 @@ def discovery_routes(catalogue: Catalogue, service: Service) -> APIRouter:
             status="unhealthy" if unusable or shortages else "healthy",
             shortages=shortages,
             db_exists=not unusable,
-            splits=splits,
-            unusable_databases=unusable,
+            splits=splits if may_name else {},
+            unusable_databases=unusable if may_name else [],
         )
 
     return router

@@ -195,6 +195,15 @@ def test_a_person_signs_in_once_with_the_key(private, visit):
     assert visitor.wait().text("#task-id") == "own/0"
 
 
+def test_a_person_behind_a_proxy_signs_in_with_the_printed_key(
+    start_server, make_tasks, small, capfd, visit
+):
+    server = start_server("--data", str(make_tasks(small, "SELECT n FROM t")))
+    key = capfd.readouterr().err.partition("API key: ")[2].split()[0]
+    visitor = visit(server.url, extra_http_headers={"X-Forwarded-For": "203.0.113.1"})
+    assert visitor.sign_in(key).wait().text("#task-id") == "own/0"
+
+
 def test_markup_stays_text_and_values_stay_exact(private, visit):
     visitor = visit(private.url).sign_in(KEY).wait()
     visitor.press("Sample")
