@@ -147,15 +147,29 @@ def _keys(
         line = records[ids.index(None)].line
         raise DataError(f"{path}, line {line}: this record has no task_id, though others have one")
     ids = [_text(values, "instanceid") for values in fields]
-    if all(name and split.get(f"{split.name}/{name}") for name in ids):
-        return [f"{split.name}/{name}" for name in ids]
+    if task_ids := _as_task_ids(ids, split):
+        return task_ids
     has_turns = "dialogue" in split.kinds
-    positions = set(map(str, range(split.size if has_turns else len(fields))))
+    count = split.size if has_turns else len(fields)
+    positions = set(map(str, range(count)))
+    from_one = {str(position + 1): str(position) for position in range(count)}
     for name in _DIALOGUE_POSITIONS if has_turns else _POSITIONS:
         keys = [_text(values, name) for values in fields]
-        if set(keys) == positions or all(key and "/" in key for key in keys):
+        if set(keys) == positions:
             return keys
+        if len(set(keys)) == count and (task_ids := _as_task_ids(keys, split)):
+            return task_ids
+        if all(key and "/" in key for key in keys):
+            return keys
+        if set(keys) == set(from_one):
+            return [from_one[str(key)] for key in keys]
     return [None] * len(fields)
+
+
+def _as_task_ids(names: Sequence[str | None], split: Split) -> list[str] | None:
+    """Return the ids of the tasks that have these names in their file, if each is one's."""
+    ids = [f"{split.name}/{name}" for name in names]
+    return ids if all(names) and all(map(split.get, ids)) else None
 
 
 def _text(values: dict[str, object], *names: str) -> str | None:

@@ -196,15 +196,30 @@ def _check_tasks(path: Path, pairs: Sequence[tuple[Answer, Task]]) -> None:
                 f"{path}, {answer.place}: this answer names the database {answer.database!r}, but "
                 f"{task.id} is on {task.database.name!r}. Check --split, and the answers' order"
             )
-    for answer, task in pairs:
-        if answer.question and plain_name(answer.question) != plain_name(task.question):
-            logger.warning(
-                "%s, %s: its question is not that of %s. Check --split, and the answers' order",
-                path,
-                answer.place,
-                task.id,
+    _check_questions(path, pairs)
+
+
+def _check_questions(path: Path, pairs: Sequence[tuple[Answer, Task]]) -> None:
+    """Refuse answers to other questions. One may be reworded if its place is not in doubt."""
+    questions = {plain_name(task.question) for _, task in pairs}
+    stated = [(answer, task) for answer, task in pairs if answer.question]
+    misplaced, reworded = [], []
+    for answer, task in stated:
+        theirs, ours = plain_name(answer.question or ""), plain_name(task.question)
+        if theirs != ours and theirs in questions:
+            misplaced.append((answer, task))
+        elif ours not in theirs:  # A record may add the evidence to its question.
+            reworded.append((answer, task))
+    if 2 * len(reworded) > len(stated):
+        misplaced += [(answer, task) for answer, task in reworded if answer.key != task.id]
+    for answer, task in (misplaced or reworded)[:1]:
+        message = f"{path}, {answer.place}: its question is not that of {task.id}"
+        if misplaced:
+            raise DataError(
+                f"{message}. Check --split, and the answers' order. If the questions are only "
+                "reworded, give each record its task_id"
             )
-            return
+        logger.warning("%s. It is graded as a rewording", message)
 
 
 def _is_same_database(named: str, name: str) -> bool:

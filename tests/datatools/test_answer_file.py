@@ -7,6 +7,7 @@ from sql_env.errors import DataError, UsageError
 from sql_env.server.tasks.catalogue import load_catalogue
 
 A, B = "SELECT 1", "SELECT n FROM t"
+NAMES = ("ann", "bob", "cy")
 BIRD = "\t----- bird -----\t"
 
 
@@ -95,7 +96,39 @@ def test_the_gold_is_not_taken_for_the_answer(read):
         read(text, "ours")
 
 
-def test_another_question_gets_one_warning(read, caplog):
-    read(lines({"question": "Why?", "sql": A}, {"question": "How?", "sql": B}))
-    [warning] = caplog.messages
-    assert "line 1: its question is not that of own/0" in warning
+@pytest.fixture
+def read_named(tmp_path):
+    """Read answers to the tasks named/ann, named/bob and named/cy."""
+    tasks = [{"id": n, "db": "school", "question": f"Who is {n}?", "query": A} for n in NAMES]
+    (tmp_path / "named.jsonl").write_text(lines(*tasks))
+    split = load_catalogue([tmp_path / "named.jsonl"]).split("named")
+
+    def run(**columns):
+        rows = zip(*columns.values(), strict=True)
+        records = (
+            dict(zip(columns, row, strict=True), sql=f"SELECT {n}") for n, row in enumerate(rows)
+        )
+        (tmp_path / "answers").write_text(lines(*records))
+        return [int(sql.split()[1]) for (sql,) in read_answers(tmp_path / "answers", split)]
+
+    return run
+
+
+@pytest.mark.parametrize("column", [{"id": ["cy", "ann", "bob"]}, {"idx": [3, 1, 2]}])
+def test_records_out_of_order_are_placed_by_their_own_ids_or_by_counting_from_1(read_named, column):
+    assert read_named(**column) == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "questions", [["Who is ann?", "Who is cy?", "Who is bob?"], ["Who is ann?", "Wer?", "Qui?"]]
+)
+def test_answers_to_other_questions_are_refused(read_named, questions):
+    with pytest.raises(DataError, match="line 2: its question is not that of named/bob"):
+        read_named(question=questions)
+
+
+def test_a_reworded_question_is_graded_where_its_place_is_sure(read_named, caplog):
+    assert read_named(question=["who is Ann", "Who is bob? Bob is a name", "Cy?"]) == [0, 1, 2]
+    ids = [f"named/{name}" for name in reversed(NAMES)]
+    assert read_named(question=["Wer?", "Qui?", "Chi?"], task_id=ids) == [2, 1, 0]
+    assert ["line 3: its question is not" in warning for warning in caplog.messages] == [True] * 2
