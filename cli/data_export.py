@@ -37,8 +37,10 @@ def data_export(
 
     require_pyarrow()
     out, defaults = out.expanduser(), asdict(EpisodeOptions())
-    chosen = {k: v for k, v in asdict(flags.options()).items() if v != defaults[k]}
     resources = load_resources(settings_for(data, flags.styles))
+    # The prompts name the engine of this shell's settings, which the trainer's may not share.
+    played = replace(flags.options(), engine=flags.engine or resources.settings.engine)
+    chosen = {k: v for k, v in asdict(played).items() if v != defaults[k]}
     criteria = Criteria(
         split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
     )

@@ -46,7 +46,8 @@ ShuffleOption = Annotated[
 QuickOption = Annotated[
     bool,
     typer.Option(
-        "--quick", help="Check only that each gold runs, and not that a draw would give it."
+        "--quick",
+        help="Check only that each gold runs. This keeps golds that the audit finds wrong.",
     ),
 ]
 

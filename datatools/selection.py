@@ -44,9 +44,6 @@ class Selection:
         self._criteria, self._resources = criteria, resources
         self.left_out: Counter[str] = Counter()
         catalogue, run = resources.catalogue, criteria.run and criteria.run.expanduser()
-        self.sources = [catalogue.split(name).file.path for name in catalogue.splits]
-        """The files that are read, which the output must not replace."""
-        self.sources += [run] if run else []
         if run is None and (criteria.min_pass_rate, criteria.max_pass_rate) != (None, None):
             raise UsageError("A pass rate needs --run: the file of a `sql-env eval`")
         rates = None if run is None else pass_rates(run, catalogue)
@@ -54,6 +51,10 @@ class Selection:
         names = names or list(dict.fromkeys(task.split for task in rates or ()))
         if not names:
             raise UsageError("Name the tasks with --split or --run. See `sql-env data list`")
+        files = (catalogue.split(name).file for name in catalogue.splits)
+        self.sources = [file.path for file in files if not file.is_extra or file.split in names]
+        """The files that are read, which the output must not replace."""
+        self.sources += [run] if run else []
 
         self._groups: list[Sequence[Task]] = []
         for splits in [[name] for name in names] if self._weights else [names]:

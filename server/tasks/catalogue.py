@@ -48,7 +48,11 @@ class Catalogue:
         self, splits: Mapping[str, Split], default_splits: Iterable[str], sources: Watch
     ) -> None:
         self._splits, self._sources = splits, sources
-        self._unnamed = tuple(name for name, split in splits.items() if not _is_kind_split(split))
+        self._unnamed = tuple(
+            name
+            for name, split in splits.items()
+            if not (_is_kind_split(split) or split.file.is_extra)
+        )
         # These come first, so that SParC or BIRD-CRITIC beside them changes no draw.
         self._plain = tuple(name for name in self._unnamed if splits[name].file.form == "ours")
         # Every step asks for its task, and every draw for its selection.
@@ -120,7 +124,7 @@ class Catalogue:
         """Return the usable tasks that match, of which there is at least one.
 
         With no split, they come from the default splits, or from the others when those have none.
-        The built-in dialogues, repairs and writes must be named.
+        The built-in dialogues, repairs and writes must be named, and so must an extra file's tasks.
         """
         named = None if split is None else (split,) if isinstance(split, str) else tuple(split)
         scopes = [self.default_splits, self._plain, self._unnamed] if named is None else [named]
@@ -163,15 +167,19 @@ def load_catalogue(paths: Sequence[str | Path] = ()) -> Catalogue:
     files = {path: _find(path, sources) for path in (Path(path).expanduser() for path in paths)}
     every_file = [file for found in files.values() for file in found]
     for path, found in files.items():
-        for file in found:
+        given = [file for file in found if not file.is_extra]
+        for file in given:
             if file.split in splits:
                 _require_same_file(splits[file.split].file, file)
             else:
                 splits[file.split] = _read(with_spiders_databases(file, every_file), sources)
-        _require_a_task(path, [splits[file.split] for file in found])
+        _require_a_task(path, [splits[file.split] for file in given])
 
     default_splits = _default_splits(splits.values())
     splits |= _read_fetched(sources, without=splits)
+    for file in every_file:
+        if file.is_extra and (split := _read_extra(file, sources, taken={**built_in, **splits})):
+            splits[file.split] = split
     _warn_of_skips(splits.values())
     # A file that is called `writes`, say, takes the place of that built-in split.
     kept = {n: split for n, split in built_in.items() if n in data.BUILT_IN or n not in splits}
@@ -214,6 +222,20 @@ def _read(file: TaskFile, sources: Watch) -> Split:
     split = Split(file)
     if split.missing:  # One may yet be put in its place.
         sources.add(*file.database_folders[:-1], *(each.expected for each in split.missing))
+    return split
+
+
+def _read_extra(file: TaskFile, sources: Watch, taken: Mapping[str, Split]) -> Split | None:
+    """Read a file that nobody named. It may be a model's answers, so a fault is no error."""
+    try:
+        if file.split in taken:
+            _require_same_file(taken[file.split].file, file)
+            return None
+        split = _read(file, sources)
+        _require_a_task(file.path, [split])
+    except DataError as error:
+        logger.warning("Passed over a file: %s", error)
+        return None
     return split
 
 

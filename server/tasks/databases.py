@@ -15,7 +15,7 @@ from sql_env.data import BUILT_IN
 from sql_env.errors import DataError
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
-from sql_env.server.tasks.layouts import TaskFile, collection_folders
+from sql_env.server.tasks.layouts import TaskFile, as_own, collection_folders
 from sql_env.server.tasks.records import place
 from sql_env.server.tasks.table import DatabaseName
 from sql_env.server.tasks.task import DatabaseRef
@@ -62,6 +62,14 @@ def find_databases(
     return found
 
 
+def file_that_hides(built_in: DatabaseRef, folder: Path) -> Path | None:
+    """Return the file that a task file in a folder would get in place of a built-in database."""
+    file = as_own(folder / "tasks.jsonl")
+    found = _find(built_in.name, list(map(str, file.database_folders)), file, built_in.engine)
+    location = found.location if isinstance(found, DatabaseRef) else None
+    return location if isinstance(location, Path) else None
+
+
 def _is_of_default_engine(ref: DatabaseRef) -> bool:
     try:
         if isinstance(ref.location, Path):
@@ -88,12 +96,15 @@ def _find(
     for candidate in filter(os.path.isfile, chain(as_paths, as_ids)):
         path, real = Path(candidate), os.path.realpath(candidate)
         engine.check_file(path)
-        descriptions = f"{os.path.dirname(real)}/database_description"
+        # In Hugging Face's cache each file is a link, and only the links keep their folders.
+        beside = (f"{os.path.dirname(each)}/database_description" for each in (real, candidate))
+        descriptions = next(filter(os.path.isdir, beside), None)
         return DatabaseRef(
             name=path.stem.removesuffix("_template") if file.form == "critic" else path.stem,
             location=path if real == candidate else Path(real),
-            descriptions=Path(descriptions) if os.path.isdir(descriptions) else None,
+            descriptions=Path(descriptions) if descriptions else None,
             engine=engine,
+            link=path if real != candidate and os.path.islink(path) else None,
         )
     if name in BUILT_IN and not file.benchmark:
         return DatabaseRef(name, BUILT_IN[name], engine=engine)

@@ -66,6 +66,7 @@ Positions = list[tuple[str, int]]
 """Where each of our fields, and each of `published.NAMES`, stands among a record's values."""
 
 
+@lru_cache(4096)
 def field_named(name: str) -> str:
     """Our field of this name, or else the name in its plain spelling."""
     plain = re.sub(r"[\s-]+", "_", name.strip().lower())
@@ -75,14 +76,14 @@ def field_named(name: str) -> str:
 class Source:
     """What the records of one file share: where their fields stand, and the warnings given."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, quiet: bool = False) -> None:
+        self.path, self._quiet = path, quiet
         self.locate = lru_cache(1024)(self._locate)
         self._warned: set[str] = set()
 
     def warn(self, message: str, topic: str | None = None) -> None:
         """Log a message, unless it or another on its topic has been logged."""
-        if (topic := topic or message) not in self._warned:
+        if not self._quiet and (topic := topic or message) not in self._warned:
             self._warned.add(topic)
             logger.warning("%s: %s", self.path, message)
 
@@ -92,7 +93,7 @@ class Source:
         unknown = []
         for position, name in enumerate(names):
             field = field_named(name)
-            if field in _FIELDS or field in _UNCHECKED or field in published.NAMES:
+            if is_ours(field) or field in published.NAMES:
                 positions.append((field, position))
             else:
                 unknown.append(field)
@@ -101,6 +102,15 @@ class Source:
             for meant in get_close_matches(name, absent, n=1, cutoff=0.8):
                 self.warn(f"ignored the field {name!r}. Did you mean {meant!r}?")
         return positions
+
+
+def is_ours(field: str) -> bool:
+    return field in _FIELDS or field in _UNCHECKED
+
+
+def is_parse_tree(record: Record, name: str, value: object) -> bool:
+    """Whether this is Spider's `sql`, which stands beside the query and is not one."""
+    return name == "sql" and "query" in record.names and isinstance(value, list | dict)
 
 
 def is_empty(value: object) -> bool:
@@ -275,8 +285,8 @@ class Fields:
         if isinstance(value, list | dict):
             if field == "alternatives" and isinstance(value, list):
                 return json.dumps([each if isinstance(each, str) else None for each in value])
-            if name == "sql" and "query" in self._record.names:
-                return ""  # Spider's parse tree
+            if is_parse_tree(self._record, name, value):
+                return ""
             raise self.error(f"{name!r} must be text, not a list or an object")
         return "" if value is None else self._cleaned(name, str(value))
 

@@ -9,9 +9,10 @@ import logging
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +22,7 @@ from sql_env.errors import DataError
 from sql_env.server import encoding
 from sql_env.server.tasks.cache import cache_folder
 from sql_env.server.tasks.layouts import TaskFile
-from sql_env.server.tasks.records import place
+from sql_env.server.tasks.records import Record, place, read_records
 from sql_env.server.tasks.stamps import stamp
 from sql_env.server.tasks.table import DamagedTableError, TaskTable, write_table
 from sql_env.server.tasks.task_file import read_rows
@@ -55,6 +56,19 @@ class TaskIndex:
             raise DataError(f"{self._path} has changed, and its index is damaged. Load it again")
         self.table = self._on_disk(lambda table: table.row(position))
         return self.table.row(position)
+
+    def records(self, positions: Collection[int]) -> Iterator[tuple[int, Record]]:
+        """Read some records from the file again. Raises DataError if it has changed."""
+        self._require_unchanged()
+        for position, record in enumerate(islice(read_records(self._path), max(positions) + 1)):
+            if position in positions:
+                self._require_unchanged()
+                yield position, record
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if stamp(self._path) != self._stamp:
+            raise DataError(f"{self._path} has changed since it was loaded. Load it again")
 
     def _in_memory(self) -> TaskTable:
         file = io.BytesIO()

@@ -27,6 +27,8 @@ SPIDER_SPLITS = {
 }
 # Copies on Hugging Face carry a date and a shard number: dev_20251106-00000-of-00001.json.
 _BIRD_FILE = re.compile(r"(train|dev|test|mini_dev)(_sqlite|_\d{8})?(-0+-of-0*1)?\.json")
+# These repeat the tasks of another file, with other golds.
+_BIRD_COPIES = ("dev_tied_append.json", "mini_dev_mysql.json", "mini_dev_postgresql.json")
 _BIRD_FOLDERS = ("train_databases", "dev_databases", "test_databases")
 _DIALOGUE_FILE = re.compile(r"(cosql_)?(train|dev)\.json")
 _CRITIC_SPLITS = {
@@ -65,6 +67,8 @@ class TaskFile:
     """Whose records it has. Spider's and BIRD's read as ours."""
     companions: tuple[Path, ...] = ()
     """Other files that its tasks are made from."""
+    is_extra: bool = False
+    """Whether it only lies beside Spider or BIRD. It is then drawn only by name."""
 
 
 def find_task_files(path: Path, watch: Watch | None = None) -> list[TaskFile]:
@@ -74,7 +78,7 @@ def find_task_files(path: Path, watch: Watch | None = None) -> list[TaskFile]:
     if path.is_file():
         if _holds_only_golds(path):
             raise DataError(f"{path} holds only golds. Put it beside their tasks, and give those")
-        file = _as_translated(path) or _as_benchmark(path) or _as_own(path)
+        file = _as_translated(path) or _as_benchmark(path) or as_own(path)
         if file.form == "critic":
             watch.add(path.parent)  # Its golds may yet be put there.
         return [file]
@@ -83,6 +87,8 @@ def find_task_files(path: Path, watch: Watch | None = None) -> list[TaskFile]:
     files = find_benchmark_files(path)
     if not any(file.form == "ours" for file in files):
         files += _find_own_files(path, watch, beside=files)
+    else:
+        files += _find_extra_files(path, watch, beside=files)
     watch.add(*(file.path.parent for file in files))
     if not files:
         raise DataError(
@@ -154,7 +160,16 @@ def _find_own_files(folder: Path, watch: Watch, beside: Sequence[TaskFile]) -> l
     if others and not (beside or renamed):
         names = ", ".join(file.name for file in others)
         logger.warning("%s: passed over files that have no question field: %s", folder, names)
-    return renamed + [_as_own(file) for file in sorted(found)]
+    return renamed + [as_own(file) for file in sorted(found)]
+
+
+def _find_extra_files(folder: Path, watch: Watch, beside: Sequence[TaskFile]) -> list[TaskFile]:
+    try:
+        files = _find_own_files(folder, watch, beside)
+    except (DataError, OSError) as error:
+        logger.warning("Passed over the other files in %s: %s", folder, error)
+        return []
+    return [replace(file, is_extra=True) for file in files if file.path.name not in _BIRD_COPIES]
 
 
 def is_run(path: Path) -> bool:
@@ -209,7 +224,7 @@ def _as_translated(path: Path) -> TaskFile | None:
         folders = (*filter(Path.is_dir, (folder / "database", above / "database")), folder)
         return TaskFile(split, path, folders, benchmark=True, form="sparc")
     if {"instance_id", "query"} <= names and names & {"issue_sql", "selected_database", "sol_sql"}:
-        folders = _as_own(path).database_folders
+        folders = as_own(path).database_folders
         golds = filter(_holds_only_golds, visible_entries(folder))
         bases = sorted(base for each in folders for base in each.glob(f"*/*{KNOWLEDGE_SUFFIX}"))
         split = _CRITIC_SPLITS.get(path.name, split)
@@ -235,7 +250,7 @@ def _as_benchmark(path: Path) -> TaskFile | None:
     return None
 
 
-def _as_own(path: Path) -> TaskFile:
+def as_own(path: Path) -> TaskFile:
     usual = (
         path.parent / name for name in ("database", "databases", "test_database", *_BIRD_FOLDERS)
     )

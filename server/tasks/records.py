@@ -6,6 +6,8 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from decimal import Decimal
+from math import isinf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,9 +47,15 @@ class _Object(list[tuple[str, object]]):
     """A JSON object's pairs. A dict would silently drop one of two with the same name."""
 
 
+class _Number(str):
+    """A JSON number with a fraction or an exponent, as it was written."""
+
+    __slots__ = ()
+
+
 # Numbers stay as they were written: an id of 1.10 is not 1.1. Raw tabs in a string are harmless.
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_Object, parse_float=str, parse_constant=lambda _: None, strict=False
+    object_pairs_hook=_Object, parse_float=_Number, parse_constant=lambda _: None, strict=False
 )
 
 
@@ -100,6 +108,21 @@ def as_list(value: object) -> list[object] | None:
             ):
                 value = ast.literal_eval(text) if len(text) < _MAX_LITERAL_CHARACTERS else None
     return value if type(value) is list else None
+
+
+def json_text(value: object) -> str:
+    """Write a record's value as JSON, with every digit. What JSON has no type for becomes text."""
+    if isinstance(value, _Object | dict):
+        pairs = value.items() if isinstance(value, dict) else value
+        members = [f"{json_text(str(name))}: {json_text(each)}" for name, each in pairs]
+        return f"{{{', '.join(members)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(json_text, value))}]"
+    if isinstance(value, _Number | Decimal):
+        return str(value)
+    if isinstance(value, float) and isinf(value):
+        value = str(value)
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 class _JsonReader:

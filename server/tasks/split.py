@@ -53,6 +53,7 @@ class Split:
     def __init__(self, file: TaskFile) -> None:
         self.file, self.name = file, file.split
         self._index = TaskIndex(file)
+        self.records = self._index.records
         table = self._index.table
         self._database_codes, self._difficulty_codes = table.database_codes, table.difficulty_codes
         self.size = len(self._database_codes)

@@ -20,6 +20,8 @@ class DatabaseRef:
     descriptions: Path | None = None
     """A folder of BIRD's column descriptions."""
     engine: Engine = DEFAULT_ENGINE
+    link: Path | None = field(default=None, compare=False)
+    """The symbolic link through which a task named the file, and which gave it its name."""
 
     def __hash__(self) -> int:
         return hash(self.name)  # Every step looks one up, and hashing a path is slow.

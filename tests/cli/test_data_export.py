@@ -14,7 +14,7 @@ GOLD = "SELECT n AS secret FROM t"
 
 @pytest.fixture(scope="module")
 def own(make_tasks):
-    return make_tasks(SCRIPT, "SELECT nothing", *[GOLD] * 5)
+    return make_tasks(SCRIPT, "SELECT nothing", *[GOLD] * 5, reasoning=f"So: {GOLD}")
 
 
 @pytest.fixture
@@ -76,6 +76,13 @@ def test_a_rows_options_start_the_episode_that_its_prompt_opens(own, out, style)
     assert options == {"style": style, "schema": "ddl", "mode": "practice"}
     opening = SQLEnvironment(data=own).reset(task_id=row["task_id"], **options)
     assert opening.messages == row["prompt"]
+
+
+@pytest.mark.full
+def test_a_row_names_the_engine_of_the_settings(own, out, monkeypatch):
+    monkeypatch.setenv("SQL_ENV_ENGINE", "sqlite")
+    run(own, out)
+    assert json.loads(rows_of(out)[0]["extra_info"]["options"]) == {"engine": "sqlite"}
 
 
 @pytest.mark.full

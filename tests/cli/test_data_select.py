@@ -165,3 +165,32 @@ def test_a_dialogue_whose_later_gold_fails_is_left_out(select, make_tasks):
     lines = (json.dumps({"db": "db.sqlite", "turns": some}) for some in (turns, turns[:1] * 2))
     tasks.write_text("\n".join(lines))
     assert select("--data", tasks, "--split=own", "--quick").ids == ["own/1"]
+
+
+def test_own_fields_are_kept(select, make_tasks, tmp_path):
+    select("--data", make_tasks(SCRIPT, GOLD, tags=["a", 1.5]), "--split=own")
+    assert json.loads((tmp_path / "new/chosen.jsonl").read_text())["tags"] == ["a", 1.5]
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_database_keeps_its_name_and_descriptions(select, tmp_path, write_database, is_link):
+    database = write_database(tmp_path / "bird/dev_databases/shop/shop.sqlite", SCRIPT)
+    (descriptions := database.with_name("database_description")).mkdir()
+    if is_link:
+        database.symlink_to(database.rename(tmp_path / "3f9a"))
+    task = {"question_id": 7, "db_id": "shop", "question": "N?", "SQL": GOLD}
+    (tmp_path / "bird/dev.json").write_text(json.dumps([task]))
+    [chosen] = select("--data", tmp_path / "bird", "--split=bird-dev").tasks
+    assert (chosen.database.name, chosen.database.descriptions.resolve()) == ("shop", descriptions)
+
+
+def test_a_file_never_takes_the_place_of_a_built_in_database(select, tmp_path, write_database):
+    write_database(tmp_path / "new/school.sqlite")
+    assert "in place of the built-in school" in select("--split=school", "--limit=1").stderr
+    assert not (tmp_path / "new/chosen.jsonl").exists()
+
+
+def test_a_selection_beside_spider_may_be_made_again(select, make_spider, tmp_path):
+    flags = "--data", make_spider(tmp_path / "new"), "--quick", "--split"
+    assert select(*flags, "spider-dev").ids == select(*flags, "spider-dev").ids == ["spider-dev/1"]
+    assert "is a source" in select(*flags, "chosen").stderr

@@ -197,3 +197,18 @@ def test_birds_inner_zip_is_pointed_out(tmp_path):
     (tmp_path / "dev_databases.zip").touch()
     with pytest.raises(DataError, match=r"dev_databases\.zip .* Unpack it"):
         load_catalogue([tmp_path])
+
+
+def test_a_task_file_beside_spider_is_a_split_that_changes_no_draw(small_spider, caplog):
+    before = load_catalogue([small_spider])
+    task = {"db": "pets", "question": "N?", "query": "SELECT n FROM t"}
+    for name in ("my_train.jsonl", "dev_tied_append.json", "school.jsonl"):
+        (small_spider / name).write_text(json.dumps(task))
+    (small_spider / "answers.jsonl").write_text(json.dumps({"question": "N?", "pred": "SELECT 1"}))
+    after = load_catalogue([small_spider])
+    assert set(after.splits) - set(before.splits) == {"my_train"}
+    assert after.get("my_train/0").database.name == "pets"
+    assert list(after.select()) == list(before.select())
+    assert "answers.jsonl, line 1: a task needs a 'query'" in caplog.text
+    named = load_catalogue([small_spider, small_spider / "my_train.jsonl"])
+    assert "my_train" in named.default_splits
