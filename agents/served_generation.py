@@ -10,12 +10,19 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sql_env.agents.generation import Completion, check_sampling
 from sql_env.errors import UsageError
-from sql_env.server.chat.endpoint import ChatClient, Endpoint, EndpointError
+from sql_env.server.chat.endpoint import ChatClient, Endpoint, EndpointError, check_finished
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
 # Both servers fill in what a request leaves out from the model's generation config.
-_WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_WHOLE_DISTRIBUTION = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 # The exchange of one prompt for one reply's ids and logprobs depends on these.
 _RESERVED = {"model", "prompt", "n", "stream", "echo", "logprobs", "return_token_ids"}
 _OWN_ARGUMENT = {"max_tokens", "max_new_tokens", "temperature"}
@@ -108,17 +115,20 @@ class VLLMGenerate(_ServedGenerate):
         choice = (await self._ask("/v1/completions", request, _VLLMReply)).choices[0]
         if choice.prompt_token_ids not in (None, request["prompt"]):
             raise EndpointError("rejected", "The server changed the prompt's tokens")
-        return _finished(choice.token_ids, choice.logprobs.token_logprobs, choice.finish_reason)
+        check_finished(choice.finish_reason)
+        return Completion(choice.token_ids, choice.logprobs.token_logprobs)
 
 
 class _SGLangFinish(BaseModel):
     type: str
+    matched: object = None
 
 
 class _SGLangInfo(BaseModel):
     output_token_logprobs: list[tuple[float, int, Any]]
     """Each token's logprob, id and text."""
     finish_reason: _SGLangFinish
+    prompt_tokens: int | None = None
 
 
 class _SGLangReply(BaseModel):
@@ -136,16 +146,12 @@ class SGLangGenerate(_ServedGenerate):
             "return_logprob": True,
         }
         info = (await self._ask("/generate", request, _SGLangReply)).meta_info
+        check_finished(info.finish_reason.type, info.finish_reason.matched)
+        if info.prompt_tokens not in (None, len(prompt)):
+            raise EndpointError("prompt_cut", "The server changed the prompt's length")
         ids = [id_ for _, id_, _ in info.output_token_logprobs]
         logprobs = [logprob for logprob, _, _ in info.output_token_logprobs]
-        return _finished(ids, logprobs, info.finish_reason.type)
-
-
-def _finished(ids: list[int], logprobs: list[float], finish_reason: str | None) -> Completion:
-    """A reply that the server broke off is not the model's, so it must not be scored."""
-    if finish_reason in ("abort", "error"):
-        raise EndpointError("server_error", f"The server broke off the reply ({finish_reason})")
-    return Completion(ids, logprobs)
+        return Completion(ids, logprobs)
 
 
 @dataclass(slots=True)

@@ -64,7 +64,9 @@ class SQLDatasetBuilder(RLDatasetBuilder):
 
     def _task_ids(self, split: str) -> list[str]:
         target, options = self._where_and_how()
-        tasks = trainable_tasks(target, split, options.get("difficulty"), options.get("db_id"))
+        tasks = trainable_tasks(
+            target, split, options.get("difficulty"), options.get("db_id"), options.get("engine")
+        )
         return [task.task_id for task in tasks]
 
     def _where_and_how(self) -> tuple[Target, dict[str, Any]]:

@@ -19,7 +19,7 @@ from sql_env.agents.token_episode import TokenEpisode, sampled_span
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import options_of_row, plain, steps_within, target_and_options
 from sql_env.integrations.template_variables import with_template_variables
-from sql_env.server.chat.endpoint import EndpointError
+from sql_env.server.chat.endpoint import check_finished
 from sql_env.server.chat.tokenizers import load_chat
 
 __all__ = ["SQLAgentLoop"]
@@ -75,8 +75,7 @@ class SQLAgentLoop(AgentLoopBase):
                         sampling_params={**sampling_params, "max_tokens": room},
                         priority=priority,
                     )
-                if reply.stop_reason == "aborted":
-                    raise EndpointError("server_error", "verl's server broke off a reply")
+                check_finished(reply.stop_reason)
                 replies.append(reply)
                 with simple_timer("tool_calls", seconds):
                     await episode.step(reply.token_ids, reply.log_probs)

@@ -18,6 +18,9 @@ REASONS: Mapping[str, Explanation] = {
         "Out of context", "The transcript left too little of the model's context for a reply."
     ),
     "no_reply": Explanation("Said nothing", "The model ended its turn with no text."),
+    "malformed_call": Explanation(
+        "Malformed call", "The model wrote a tool call that its endpoint could not read."
+    ),
     "not_recorded": Explanation(
         "Reason not recorded",
         "The answer ran and is wrong, but the run's file does not say why. A report made with "

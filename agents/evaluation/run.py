@@ -64,7 +64,7 @@ class _FailureWatch:
             self._kinds_seen.add(failure.kind)
             logger.warning("%s failed (%s): %s", task_id, failure.kind, failure.message)
         # These kinds are one task's own, and would stop every resumed run at the same place.
-        self._in_a_row += failure.kind not in (UNPLAYABLE, "rejected", "empty_reply")
+        self._in_a_row += failure.kind not in (UNPLAYABLE, "rejected", "empty_reply", "prompt_cut")
         if failure.kind == "no_access":
             logger.error("Stopping: check the endpoint's address, model and key")
             raise _HopelessError

@@ -12,6 +12,7 @@ _CUT_SHORT = {
     "out_of_tokens": "ran out of tokens. A reasoning model may need a higher --max-new-tokens.",
     "out_of_context": "ran out of context. Serve it with a longer one, or try --schema tables.",
     "no_reply": "ended its turn with no text.",
+    "malformed_call": "wrote a tool call that the endpoint could not read.",
 }
 
 

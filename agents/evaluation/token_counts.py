@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from sql_env.models import Message
 from sql_env.server.actions.openers import END_OF_REASONING
-from sql_env.server.chat.endpoint import ModelReply, Usage
+from sql_env.server.chat.endpoint import EndpointError, ModelReply, Usage
 
 _WORD = re.compile(r"\w+")
+_SMALLEST_CONTEXT = 2000
 
 
 @dataclass(slots=True)
@@ -18,15 +19,24 @@ class TokenCounts:
     total: Usage | None = None
     cut_replies: int = 0
     prompt_cut: bool = False
-    """The endpoint seems to have dropped part of a prompt, as Ollama does without a word."""
+    """The endpoint counted too few tokens of a prompt, though its counts may be made up."""
     _last_prompt_tokens: int = 0
 
     def add(self, messages: Sequence[Message], reply: ModelReply) -> None:
+        """Raise if the endpoint dropped part of the prompt, as Ollama does without a word."""
         self.cut_replies += reply.cut_short in ("out_of_tokens", "out_of_context")
         if (usage := reply.usage) is None:
             return
-        self.prompt_cut |= 0 < usage.prompt_tokens < self._fewest_tokens(messages)
-        self._last_prompt_tokens = usage.prompt_tokens
+        read, fewest = usage.prompt_tokens, self._fewest_tokens(messages)
+        self.prompt_cut |= 0 < read < fewest
+        # Some proxies give one small count for every prompt, which proves nothing.
+        if 0 < read < fewest and (read < self._last_prompt_tokens or read >= _SMALLEST_CONTEXT):
+            raise EndpointError(
+                "prompt_cut",
+                f"The endpoint read {read:,} tokens of a prompt that has at least {fewest:,}. "
+                "Serve the model with a longer context: in Ollama, OLLAMA_CONTEXT_LENGTH",
+            )
+        self._last_prompt_tokens = read
         before = self.total or Usage(prompt_tokens=0, completion_tokens=0)
         self.total = Usage(
             prompt_tokens=before.prompt_tokens + usage.prompt_tokens,

@@ -23,10 +23,17 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, object]]
 FailureKind = Literal[
-    "rate_limit", "server_error", "timeout", "connection", "empty_reply", "rejected", "no_access"
+    "rate_limit",
+    "server_error",
+    "timeout",
+    "connection",
+    "empty_reply",
+    "rejected",
+    "no_access",
+    "prompt_cut",
 ]
 
-CutShort = Literal["out_of_tokens", "out_of_context", "no_reply"]
+CutShort = Literal["out_of_tokens", "out_of_context", "no_reply", "malformed_call"]
 """Why a model did not finish a reply. Each is the model's doing, and no fault of its endpoint."""
 
 LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
@@ -40,6 +47,14 @@ _PAST_THE_CONTEXT = re.compile(
     r"|model takes at most",
     re.IGNORECASE,
 )
+# Groq, Gemini and Ollama each refuse a tool call that the model wrote badly, in their own words.
+_MALFORMED_CALL = re.compile(
+    r"tool_use_failed|output_parse_failed|malformed_function_call|(parse|parsing) tool call"
+    r"|XML syntax error|expected element type",
+    re.IGNORECASE,
+)
+_BROKEN_OFF = ("abort", "aborted", "error", "insufficient_system_resource")
+_HUGGING_FACE = (".huggingface.co", ".hf.co", ".endpoints.huggingface.cloud")
 _CUT_SHORT: dict[str | None, CutShort] = {
     "length": "out_of_tokens",
     "model_length": "out_of_context",  # Mistral's
@@ -75,6 +90,16 @@ class EndpointError(RuntimeError):
         return self.kind == "rejected" and re.search(pattern, str(self)) is not None
 
 
+def check_finished(finish_reason: str | None, matched: object = None) -> None:
+    """Raise if the server broke a reply off, since a fragment is not the model's to be scored on.
+
+    SGLang reports a numerical fault as an ordinary stop, and names it in `matched`.
+    """
+    if finish_reason in _BROKEN_OFF or matched == "NaN happened":
+        cause = finish_reason if finish_reason in _BROKEN_OFF else matched
+        raise EndpointError("server_error", f"The server broke off the reply ({cause})")
+
+
 class Usage(BaseModel, frozen=True):
     """How many tokens a model read and wrote, reasoning included."""
 
@@ -98,6 +123,10 @@ class _SilenceError(EndpointError):
     def __init__(self, reply: ModelReply) -> None:
         super().__init__("empty_reply", "The model's reply is empty")
         self.reply = reply
+
+
+class _MalformedCallError(EndpointError):
+    """The endpoint refused the model's own tool call. Asking again would be a second chance."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +175,7 @@ class Endpoint:
         """The endpoint of API_BASE_URL and MODEL_NAME, or None if neither is set.
 
         The arguments take their place. The key, which a local endpoint may not need, is HF_TOKEN
-        or OPENAI_API_KEY.
+        or OPENAI_API_KEY. With both set, only Hugging Face's own hosts are sent HF_TOKEN.
         """
         base_url, model = base_url or _variable("API_BASE_URL"), model or _variable("MODEL_NAME")
         if not base_url and not model:
@@ -154,9 +183,10 @@ class Endpoint:
         if not base_url or not model:
             missing = "MODEL_NAME" if base_url else "API_BASE_URL"
             raise UsageError(f"An endpoint needs an address and a model, but {missing} is not set")
-        if base_url.startswith("https://api.openai.com/"):  # with both keys set, it wants its own
-            return cls(base_url, model, _variable("OPENAI_API_KEY") or _variable("HF_TOKEN"))
-        return cls(base_url, model, _variable("HF_TOKEN") or _variable("OPENAI_API_KEY"))
+        endpoint = cls(base_url, model)
+        hub, other = _variable("HF_TOKEN"), _variable("OPENAI_API_KEY")
+        is_hub = f".{httpx2.URL(base_url).host}".endswith(_HUGGING_FACE)
+        return replace(endpoint, api_key=(hub or other) if is_hub else (other or hub))
 
 
 def _variable(name: str) -> str | None:
@@ -164,8 +194,10 @@ def _variable(name: str) -> str | None:
 
 
 class _Choice(BaseModel):
-    message: ChatMessage
+    message: ChatMessage | None = None
     finish_reason: str | None = None
+    native_finish_reason: object = None  # OpenRouter passes on its provider's.
+    matched_stop: object = None
 
 
 class _Completion(BaseModel):
@@ -210,9 +242,9 @@ class ChatClient:
         """The model's next message, calls and all. Raises EndpointError once retries are spent."""
         reply = await self._ask(_chat(messages, tools), self._endpoint.max_tokens)
         if not reply.text:
-            raise EndpointError(
-                "empty_reply", "The model's reply is empty, as it ran out of tokens"
-            )
+            is_call = reply.cut_short == "malformed_call"
+            cause = "its tool call was malformed" if is_call else "it ran out of tokens"
+            raise EndpointError("empty_reply", f"The model's reply is empty, as {cause}")
         return reply.text
 
     async def complete(
@@ -231,7 +263,7 @@ class ChatClient:
                 if not error.refuses(_PAST_THE_CONTEXT):
                     raise
             else:
-                filled = reply.cut_short and most is None
+                filled = reply.cut_short == "out_of_tokens" and most is None
                 return replace(reply, cut_short="out_of_context") if filled else reply
         return ModelReply("", "out_of_context", temperature_dropped=self._drops_temperature)
 
@@ -271,6 +303,8 @@ class ChatClient:
         }
         try:
             body = await self._post("/chat/completions", request)
+        except _MalformedCallError:
+            return ModelReply("", "malformed_call", temperature_dropped=drop_temperature)
         except EndpointError as error:
             if error.refuses(_PAST_THE_CONTEXT):
                 raise
@@ -292,8 +326,11 @@ class ChatClient:
             summary = "The reply is not a chat completion"
             raise EndpointError("empty_reply", summary, self._excerpt(body)) from None
         choice = completion.choices[0]
-        text = choice.message.text if choice.message.text.strip() else ""
+        text = choice.message.text if choice.message and choice.message.text.strip() else ""
         usage = completion.usage if isinstance(completion.usage, Usage) else None
+        if _MALFORMED_CALL.search(f"{choice.finish_reason} {choice.native_finish_reason}"):
+            return ModelReply(text, "malformed_call", usage, temperature_dropped)
+        check_finished(choice.finish_reason, choice.matched_stop)
         reply = ModelReply(text, _CUT_SHORT.get(choice.finish_reason), usage, temperature_dropped)
         if reply.text or reply.cut_short:
             return reply
@@ -331,7 +368,8 @@ class ChatClient:
 
     def _refusal(self, response: httpx2.Response) -> EndpointError:
         status, wait = response.status_code, response.headers.get("Retry-After", "")
-        return EndpointError(
+        is_models = status in (400, 500) and _MALFORMED_CALL.search(response.text)
+        return (_MalformedCallError if is_models else EndpointError)(
             _KIND_OF_STATUS.get(status, "server_error" if status >= 500 else "rejected"),
             f"HTTP {status}",
             self._excerpt(response.content) or response.reason_phrase,

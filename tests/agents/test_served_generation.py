@@ -11,6 +11,7 @@ from sql_env.server.chat.endpoint import EndpointError
 ANSWER = [*b"ANSWER SELECT count(*) FROM pets WHERE age > 5", 258]
 LOGPROBS = [-n / 64 for n in range(len(ANSWER))]
 NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 def vllm_reply(finish_reason="stop", **changes):
@@ -19,9 +20,10 @@ def vllm_reply(finish_reason="stop", **changes):
     return 200, json.dumps({"choices": [choice | {"finish_reason": finish_reason}]}), {}
 
 
-def sglang_reply(finish_reason="stop"):
+def sglang_reply(finish_reason="stop", matched=258, **counts):
     sampled = [[logprob, id_, None] for logprob, id_ in zip(LOGPROBS, ANSWER, strict=True)]
-    info = {"finish_reason": {"type": finish_reason}, "output_token_logprobs": sampled}
+    info = {"finish_reason": {"type": finish_reason, "matched": matched}, **counts}
+    info["output_token_logprobs"] = sampled
     return 200, json.dumps({"text": "?", "meta_info": info}), {}
 
 
@@ -66,7 +68,7 @@ def test_vllm_is_asked_for_ids_from_the_whole_distribution(model_server):
 
 @pytest.mark.parametrize("suffix", ["", "/", "/v1/"])
 def test_sglang_is_asked_on_its_own_route(model_server, suffix):
-    model_server.script(sglang_reply("length"))
+    model_server.script(sglang_reply("length", prompt_tokens=2))
     url = model_server.url.removesuffix("/v1") + suffix
     asyncio.run(SGLangGenerate(url, temperature=0.5, sampling={"top_k": 5})([1, 2]))
     [request] = model_server.requests
@@ -89,6 +91,8 @@ def test_a_busy_server_is_asked_again(model_server):
     [
         (vllm, vllm_reply("abort"), "broke off"),
         (SGLangGenerate, sglang_reply("abort"), "broke off"),
+        (SGLangGenerate, sglang_reply(matched="NaN happened"), "broke off.*NaN"),
+        (SGLangGenerate, sglang_reply(prompt_tokens=8), "changed the prompt"),
         (vllm, vllm_reply(token_ids=None), "lacks token ids.*token_ids"),
         (SGLangGenerate, (200, "<html>", {}), "lacks token ids"),
         (vllm, vllm_reply(prompt_token_ids=[0, 1]), "changed the prompt"),

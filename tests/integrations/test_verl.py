@@ -130,8 +130,9 @@ def test_what_cannot_be_played_is_refused_and_never_scored(play, script, replies
         play(Sampler(reply_to), "data.max_prompt_length=16")
     with pytest.raises(UsageError, match="max_step"):
         play(Sampler(reply_to), max_step=3, flags=["--force"])
-    with pytest.raises(EndpointError, match="broke off"):
-        play(Sampler(reply_to, "aborted"), flags=["--force"])
+    for stop_reason in ("aborted", "abort"):
+        with pytest.raises(EndpointError, match="broke off"):
+            play(Sampler(reply_to, stop_reason), flags=["--force"])
 
 
 def test_verl_loads_the_reward_function_as_the_docs_say(numbers, export):

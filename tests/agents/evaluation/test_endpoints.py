@@ -13,6 +13,9 @@ VLLM = (
     "'max_tokens' or 'max_completion_tokens' is too large: 1024. This model's maximum context "
     "length is 2048 tokens and your request has 1500 input tokens (1024 > 2048 - 1500)."
 )
+GROQ = json.dumps({"error": {"message": "temperature " * 50, "code": "tool_use_failed"}})
+GEMINI = {"finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"}
+OPENROUTER = {"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}
 NO_TEMPERATURE = 400, "Unsupported value: 'temperature' does not support 0 with this model.", {}
 
 
@@ -54,6 +57,34 @@ def test_a_model_that_does_not_finish_is_wrong(play, model_server, reply, kind, 
     assert summary.cut_short == summary.reasons == {kind: 1}
     assert "In 1 episode, counted as wrong, the model" in text
     assert len(model_server.requests) == 1 + requests
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (400, GROQ, {}),
+        (200, json.dumps({"choices": [GEMINI]}), {}),
+        (200, json.dumps({"choices": [OPENROUTER | {"message": {"content": ""}}]}), {}),
+        (500, '{"error": "error parsing tool call: raw=..."}', {}),
+        (500, '{"error": "XML syntax error on line 8: unexpected EOF"}', {}),
+    ],
+)
+def test_a_malformed_call_is_wrong_and_gets_no_second_chance(play, model_server, reply):
+    model_server.script(reply, RIGHT)
+    summary, text = play("--limit", 2, "--retries", 1, "--style", "tools")
+    assert (summary.accuracy["robust"].value, summary.is_complete) == (0.5, True)
+    assert (summary.reasons, len(model_server.requests)) == ({"malformed_call": 1}, 2)
+    assert "counted as wrong, the model wrote a tool call" in text
+
+
+@pytest.mark.parametrize("finish_reason", ["abort", "error", "insufficient_system_resource"])
+def test_a_reply_that_the_server_broke_off_is_never_scored(play, model_server, finish_reason):
+    fragment = completion(RIGHT[:20], finish_reason)
+    model_server.script(RIGHT, fragment, fragment, RIGHT)
+    summary, _ = play("--limit", 2)
+    assert (summary.accuracy["robust"].value, summary.failures) == (1, {"server_error": 1})
+    summary, _ = play("--limit", 2, "--retries", 1)
+    assert (summary.accuracy["robust"].value, summary.graded) == (1, 2)
 
 
 def test_a_fault_of_the_endpoint_leaves_a_task_out_and_says_what_that_may_hide(play, model_server):
@@ -107,10 +138,17 @@ def test_native_tool_calls_and_content_in_parts_are_read(play, model_server):
     assert "answer" in [tool["function"]["name"] for tool in last["tools"]]
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "cut"), [(300, 340, 0), (300, 152, 1), (20, 40, 1), (None, 340, 0)]
-)
-def test_tokens_are_counted_and_give_away_a_cut_prompt(play, model_server, first, second, cut):
+@pytest.mark.parametrize(("first", "second"), [(300, 152), (4096, 4096)])
+def test_an_episode_whose_prompt_was_cut_gets_no_verdict(play, model_server, first, second):
+    replies = [("SAMPLE pets", first), ("ANSWER SELECT 0", second)]
+    model_server.script(*(completion(text, usage=counts(n)) for text, n in replies), RIGHT)
+    summary, _ = play()
+    assert (summary.graded, summary.failures) == (0, {"prompt_cut": 1})
+    assert play()[0].accuracy["robust"].value == 1
+
+
+@pytest.mark.parametrize(("first", "second", "cut"), [(300, 340, 0), (20, 20, 1), (None, 340, 0)])
+def test_tokens_are_counted_and_too_few_are_warned_of(play, model_server, first, second, cut):
     model_server.script(
         completion("SAMPLE pets", usage=counts(first)), completion(RIGHT, usage=counts(second))
     )
@@ -131,3 +169,14 @@ def test_sampling_fields_are_sent_and_recorded_and_each_sample_has_a_seed(evalua
     assert second["seed"] not in (7, 8)
     policy = read_run(evaluate.out).config.policy
     assert (policy.top_p, policy.seed, policy.extra_body) == (0.9, 7, extra)
+
+
+def test_a_key_in_the_extra_body_is_sent_but_not_stored(evaluate, model_server):
+    extra = {"api_key": "s3cret", "fallbacks": [{"hf_token": "s3cret", "stop_token": "end"}]}
+    model_server.script(RIGHT)
+    for _ in range(2):
+        assert evaluate("--limit=1", "--extra-body", json.dumps(extra)).exit_code == 0
+    [request] = model_server.requests
+    assert request.items() >= extra.items()
+    stored = {"api_key": "***", "fallbacks": [{"hf_token": "***", "stop_token": "end"}]}
+    assert json.dumps(stored, separators=(",", ":")) in evaluate.out.read_text()

@@ -143,8 +143,28 @@ def test_variables_name_an_endpoint_only_when_both_are_set(no_variables, monkeyp
         Endpoint.from_environment()
     monkeypatch.setenv("MODEL_NAME", "m")
     assert Endpoint.from_environment() == Endpoint("http://localhost/v1", "m", "second")
-    monkeypatch.setenv("HF_TOKEN", "first\n")
-    assert Endpoint.from_environment().api_key == "first"
+
+
+@pytest.mark.parametrize(
+    ("address", "key"),
+    [
+        ("https://router.huggingface.co/v1", "hub"),
+        ("https://Router.HuggingFace.co:443/v1", "hub"),
+        ("https://x1.us-east-1.aws.endpoints.huggingface.cloud/v1", "hub"),
+        ("https://api.openai.com/v1", "other"),
+        ("https://api.groq.com/openai/v1", "other"),
+        ("http://localhost:8000/v1", "other"),
+        ("https://someones-app.hf.space/v1", "other"),
+        ("https://nothuggingface.co/v1", "other"),
+        ("https://huggingface.co.example.com/v1", "other"),
+        ("https://huggingface.co@example.com/.huggingface.co", "other"),
+    ],
+)
+def test_with_both_keys_only_the_hub_gets_its_token(no_variables, monkeypatch, address, key):
+    monkeypatch.setenv("HF_TOKEN", "hub\n")
+    assert Endpoint.from_environment(address, "m").api_key == "hub"
+    monkeypatch.setenv("OPENAI_API_KEY", "other")
+    assert Endpoint.from_environment(address, "m").api_key == key
 
 
 def test_an_address_needs_its_scheme():
