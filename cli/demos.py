@@ -22,9 +22,10 @@ from sql_env.errors import UsageError
 def demos(
     flags: EpisodeFlags,
     split: Annotated[
-        str,
+        list[str],
         typer.Option(
-            metavar="NAME", help="The split whose tasks are played. See `sql-env data list`."
+            metavar="NAME",
+            help="The split whose tasks are played. May be repeated. See `sql-env data list`.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")] = Path(
@@ -57,7 +58,7 @@ def demos(
     out, sources = out.expanduser(), [path.expanduser() for path in data or ()]
     options = validated(ResetOptions, flags.options().for_reset())
     demonstrator = Demonstrator(data, system_prompt, options, flags.styles)
-    tasks = demonstrator.catalogue.select(split, difficulty, db_id)
+    tasks = demonstrator.catalogue.select(dict.fromkeys(split), difficulty, db_id)
     left_out = []
 
     def played() -> Iterator[dict[str, object]]:

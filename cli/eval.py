@@ -20,9 +20,18 @@ if TYPE_CHECKING:
 @plays_episodes()
 def evaluate(
     flags: EpisodeFlags,
-    split: Annotated[str, typer.Option(metavar="NAME", help="The split to play.")] = "ecommerce",
+    split: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="The split to play. May be repeated. Default: ecommerce."
+        ),
+    ] = None,
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The run's file. If it exists, the run resumes.")
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="The run's file. If it exists, its answers are graded again and the run resumes.",
+        ),
     ] = Path("run.jsonl"),
     policy: Annotated[
         PolicyKind, typer.Option(help="Who plays: fixed rules, a served model, or a local model.")
@@ -81,11 +90,13 @@ def evaluate(
         ),
     ] = None,
     tasks_from: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Play only these tasks: an id a line.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Play only these tasks: an id a line. May be repeated."),
     ] = None,
     difficulty: options.DifficultyOption = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Play only the first N tasks.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Play only the first N tasks of each split."),
     ] = None,
     data: options.DataOption = None,
     url: options.UrlOption = None,
@@ -102,6 +113,7 @@ def evaluate(
 ) -> None:
     """Run a policy on a split, and report its accuracy."""
     import asyncio
+    from functools import partial
 
     from pydantic_core import to_json
 
@@ -114,10 +126,11 @@ def evaluate(
         style_digest,
     )
     from sql_env.agents.evaluation.records import RunConfig
-    from sql_env.agents.evaluation.run import jobs_left, play_run
+    from sql_env.agents.evaluation.run import jobs_left, play_run, regrade, regrading_text
     from sql_env.agents.evaluation.run_file import open_run
     from sql_env.agents.evaluation.runner import open_player
     from sql_env.agents.evaluation.text_report import summary_text
+    from sql_env.agents.policies import HeuristicPolicy
     from sql_env.integrations.ray_eval import open_ray_players
 
     agent = PolicyFlags(
@@ -134,16 +147,17 @@ def evaluate(
     ).policy(samples)
     shared = flags.options()
     target = options.target_of(url, data, flags.styles)
+    splits = list(dict.fromkeys(split or ["ecommerce"]))
     if task or tasks_from:
         if difficulty:
             raise UsageError("Give task ids or --difficulty, not both")
-        tasks = _named(target, task or [], tasks_from, split)[:limit]
-        split = ", ".join(splits_of(one.task_id for one in tasks))
+        tasks = _named(target, task or [], tasks_from or [], splits)[:limit]
+        splits = splits_of(one.task_id for one in tasks)
     else:
-        tasks = list_tasks(target, split, difficulty, limit)
+        tasks = [one for name in splits for one in list_tasks(target, name, difficulty, limit)]
     asyncio.run(check_options(target, shared, tasks))
     config = RunConfig(
-        split=split,
+        split=", ".join(splits),
         difficulty=difficulty,
         tasks=len(tasks),
         tasks_digest=digest_of(tasks),
@@ -153,20 +167,24 @@ def evaluate(
         style_digest=style_digest(target, shared.style),
         engines=engine_versions(target, shared.engine),
     )
-    players = (
-        open_ray_players(ray, target, agent, shared, concurrency)
-        if ray
-        else open_player(target, agent, shared)
-    )
+    open_players = partial(open_ray_players, ray, concurrency=concurrency) if ray else open_player
 
     with open_run(out.expanduser(), config, tasks, restart=force) as writer:
-        jobs, planned = jobs_left(writer.run, tasks), len(tasks) * samples
-        if writer.run.episodes:
-            typer.echo(f"Resuming {out}: {len(jobs)} of {planned} episodes are left", err=True)
         try:
+            if stored := writer.run.played():
+                # No policy is asked, so the one that needs no loading will do.
+                graders = open_players(target, HeuristicPolicy(), shared)
+                with progress_bar("Grading again", len(stored)) as bar:
+                    changed = asyncio.run(regrade(graders, writer.run, concurrency, bar.advance))
+                typer.echo(regrading_text(writer.run, changed), err=True)
+                writer.revise(config, changed)
+            jobs, planned = jobs_left(writer.run, tasks), len(tasks) * samples
+            if stored:
+                typer.echo(f"Resuming {out}: {len(jobs)} of {planned} episodes are left", err=True)
             with progress_bar(writer.run.title, planned) as bar:
                 bar.advance(planned - len(jobs))
                 if jobs:
+                    players = open_players(target, agent, shared)
                     asyncio.run(play_run(players, jobs, writer, concurrency, bar.advance))
         except KeyboardInterrupt:
             typer.echo(f"Interrupted. The same command resumes from {out}", err=True)
@@ -179,11 +197,15 @@ def evaluate(
         raise typer.Exit(1)
 
 
-def _named(target: "Target", typed: list[str], file: Path | None, split: str) -> list["ListedTask"]:
+def _named(
+    target: "Target", typed: list[str], files: list[Path], splits: list[str]
+) -> list["ListedTask"]:
     from sql_env.agents.evaluation.plan import named_tasks, read_ids
 
     names = [name.strip() for text in typed for name in text.split(",") if name.strip()]
-    names += read_ids(file.expanduser()) if file else []
+    names += [name for file in files for name in read_ids(file.expanduser())]
     if not names:
         raise UsageError("--task needs an id, such as ecommerce/1")
-    return named_tasks(target, names, split)
+    if len(splits) > 1 and (bare := next((name for name in names if "/" not in name), None)):
+        raise UsageError(f"With several splits, give whole ids, such as {splits[0]}/{bare}")
+    return named_tasks(target, names, splits[0])

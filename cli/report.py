@@ -89,6 +89,8 @@ def _with_gold(runs: list["NotedRun"], data: list[Path] | None) -> list["NotedRu
     doubts = {key[0] for noted in runs for key, note in noted.notes.items() if note.caution}
     if doubts:
         typer.echo(
-            f"Tasks that are missing, or have changed since the run: {len(doubts)}", err=True
+            f"Tasks that are missing, or have changed since the run: {len(doubts)}. "
+            "The run's own `sql-env eval` command grades it again",
+            err=True,
         )
     return runs

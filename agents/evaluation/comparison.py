@@ -8,6 +8,7 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
+from sql_env.agents.evaluation.records import EpisodeRecord
 from sql_env.agents.evaluation.run_file import RunRecord
 from sql_env.agents.evaluation.summary import Z_95, Rate, by_task, question_match, rate_of
 from sql_env.errors import UsageError
@@ -32,6 +33,8 @@ class Comparison:
     """Those that differ."""
     question_match: tuple[Rate, ...] = ()
     """Of A and of B, if dialogues are among those tasks."""
+    graded_apart: Sequence[str] = ()
+    """The tasks on which one answer is right in one run and wrong in the other."""
 
     @property
     def gained(self) -> list[str]:
@@ -68,6 +71,11 @@ class Comparison:
         if tasks := self.reworded:
             count = counted(len(tasks), "task")
             yield f"Their questions differ in {count}, left out: {listed(tasks)}"
+        if self.graded_apart:
+            yield (
+                "The runs were not graded alike: one answer has two verdicts in "
+                f"{listed(self.graded_apart)}. Each run's `sql-env eval` command grades it again."
+            )
 
 
 def compare(a: RunRecord, b: RunRecord) -> Comparison:
@@ -91,7 +99,18 @@ def compare(a: RunRecord, b: RunRecord) -> Comparison:
     settings = {k: v for k, v in a.config.differences(b.config).items() if k != "tasks_digest"}
     dialogues = [[run[task] for task in shares if run[task][0].turns] for run in (first, second)]
     matches = tuple(question_match(some, rule) for some in dialogues if all(dialogues))
-    return Comparison(rule, shares, only, reworded, settings, matches)
+    apart = [task for task in shares if _has_two_verdicts([*first[task], *second[task]], rule)]
+    return Comparison(rule, shares, only, reworded, settings, matches, apart)
+
+
+def _has_two_verdicts(episodes: Sequence[EpisodeRecord], rule: Rule) -> bool:
+    graded = {
+        (number, turn.answer, turn.is_correct(rule))
+        for episode in episodes
+        for number, turn in enumerate(episode.each_turn())
+        if turn.answer
+    }
+    return any((number, answer, not correct) in graded for number, answer, correct in graded)
 
 
 def paired_test(changes: Sequence[float]) -> float:

@@ -60,11 +60,11 @@ def with_gold(
         leniency = Leniency(options.decimals, options.allow_extra_columns)
         findings = [
             explained(asked, turn.answer, rule, leniency)
-            if turn.answer is not None and turn.reason(rule)
+            if turn.answer is not None and turn.verdicts
             else None
             for asked, turn in zip(task.turns(), episode.each_turn(), strict=True)
         ]
-        return _note(task, findings)
+        return _note(task, findings, [turn.is_correct(rule) for turn in episode.each_turn()])
 
     noted = []
     for given in runs:
@@ -80,14 +80,15 @@ def with_gold(
     return noted
 
 
-def _note(task: Task, findings: Sequence[Findings | None]) -> GoldNote:
-    """Findings that show no rows are those of an answer that now passes, or of a broken gold."""
-    now = next((found.verdict for found in findings if found and not found.sections), None)
-    return GoldNote(
-        task.turns(),
-        tuple(found if found and found.sections else None for found in findings),
-        now and f"The task or its grading has changed since the run. Now: {now}",
-    )
+def _note(task: Task, findings: Sequence[Findings | None], verdicts: Sequence[bool]) -> GoldNote:
+    """Keep the findings that bear a wrong verdict out, and warn of any that contradict one."""
+    kept, caution = [], None
+    for found, was_correct in zip(findings, verdicts, strict=True):
+        # A broken gold gives findings that are not correct and show no rows.
+        if found and not (found.correct if was_correct else found.sections):
+            caution = f"The task or its grading has changed since the run. Now: {found.verdict}"
+        kept.append(found if found and found.sections and not was_correct else None)
+    return GoldNote(task.turns(), tuple(kept), caution)
 
 
 def _with_misses(episode: EpisodeRecord, findings: Sequence[Findings | None]) -> EpisodeRecord:

@@ -29,6 +29,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 UNPLAYABLE = "unplayable"
 """The kind of failure of a task that cannot start, such as one whose gold query is broken."""
 
+OUTDATED = "outdated"
+"""The kind of failure of a stored episode whose replies do not fit its task any more."""
+
 _ALWAYS_SENT = ("mode", "verifier", "schema", "hints", "max_steps")
 
 
@@ -62,7 +65,7 @@ class EpisodeOptions:
 
 
 class RunConfig(BaseModel, frozen=True):
-    """All that decides a run's results. A run resumes only under an equal one."""
+    """What is played, by which policy, and under which options."""
 
     split: str
     difficulty: str | None = None
@@ -179,6 +182,18 @@ class EpisodeRecord(BaseModel, frozen=True):
 
     def is_correct(self, rule: Rule) -> bool:
         return bool(self.verdicts and self.verdicts[rule])
+
+    @property
+    def can_be_graded(self) -> bool:
+        """Whether the model played it to its end, even if its task has changed since."""
+        kind = self.failure and self.failure.kind
+        return kind is None or (kind in (UNPLAYABLE, OUTDATED) and bool(self.prompt))
+
+    def ungraded(self, failure: Problem) -> Self:
+        """Return the same transcript with a failure in place of its verdicts."""
+        turns = tuple(turn.model_copy(update={"verdicts": None}) for turn in self.turns)
+        grades = {"verdicts": None, "score": 0.0, "result_key": None, "turns": turns}
+        return self.model_copy(update={**grades, "failure": failure})
 
     @property
     def ending(self) -> str:

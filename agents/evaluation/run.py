@@ -1,13 +1,16 @@
-"""A run from start to end: play what its file lacks, and give up when nothing is working."""
+"""A run from start to end: grade what its file holds again, and play what it lacks."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 
+from sql_env.agents.evaluation.comparison import listed
 from sql_env.agents.evaluation.plan import ListedTask
-from sql_env.agents.evaluation.records import UNPLAYABLE, EpisodeRecord, Problem
-from sql_env.agents.evaluation.run_file import RunRecord, RunWriter
+from sql_env.agents.evaluation.records import OUTDATED, UNPLAYABLE, EpisodeRecord, Problem
+from sql_env.agents.evaluation.run_file import RunRecord, RunWriter, natural_order
 from sql_env.agents.evaluation.runner import Job, Play, play_all
+from sql_env.errors import ServerError
+from sql_env.server.engines.render import counted
 
 logger = logging.getLogger(__name__)
 
@@ -18,14 +21,64 @@ class _HopelessError(Exception):
     """The episodes that are left would only fail too."""
 
 
+async def regrade(
+    players: AbstractAsyncContextManager[Play],
+    run: RunRecord,
+    concurrency: int,
+    on_episode: Callable[[], None],
+) -> list[EpisodeRecord]:
+    """Grade the stored replies again, and return the episodes that come out differently."""
+    votes, changed = run.config.samples > 1, []
+    jobs = [Job(e.task_id, e.sample, votes=votes, stored=e) for e in run.played()]
+
+    def keep(episode: EpisodeRecord) -> None:
+        stored = run.episodes[episode.task_id, episode.sample]
+        if failure := episode.failure:
+            if failure.kind not in (OUTDATED, UNPLAYABLE):
+                raise ServerError(
+                    f"{stored.task_id} could not be graded again, so the run is left as it was. "
+                    f"{failure.message}"
+                )
+            episode = stored.ungraded(failure)
+        if episode != stored:
+            changed.append(episode)
+        on_episode()
+
+    async with players as play:
+        await play_all(play, jobs, concurrency, keep)
+    return changed
+
+
+def regrading_text(run: RunRecord, changed: Sequence[EpisodeRecord]) -> str:
+    """Say what `regrade` found. `run` is as it was before."""
+    pairs = [(run.episodes[e.task_id, e.sample], e) for e in changed if not e.failure]
+    verdicts = sum(was.verdicts != now.verdicts for was, now in pairs)
+    scores = sum(was.score != now.score for was, now in pairs)
+    lines = [
+        f"Graded {counted(len(run.played()), 'stored episode')} again: "
+        f"{counted(verdicts, 'verdict')} and {counted(scores, 'score')} changed"
+    ]
+    for kind, heading in (
+        (OUTDATED, "Changed since the model saw them, and so played again"),
+        (UNPLAYABLE, "Cannot be played any more"),
+    ):
+        if ids := {e.task_id for e in changed if e.failure and e.failure.kind == kind}:
+            lines.append(f"{heading}: {listed(sorted(ids, key=natural_order))}")
+    return "\n".join(lines)
+
+
 def jobs_left(run: RunRecord, tasks: Sequence[ListedTask]) -> list[Job]:
-    """The episodes with no verdict yet. A task's samples go together, to share its caches."""
-    graded = {key for key, episode in run.episodes.items() if not episode.failure}
+    """The episodes that need the model. A task's samples go together, to share its caches."""
+    done = {
+        (episode.task_id, episode.sample)
+        for episode in run.played()
+        if not (episode.failure and episode.failure.kind == OUTDATED)
+    }
     return [
         Job(task.task_id, sample, votes=run.config.samples > 1)
         for task in tasks
         for sample in range(run.config.samples)
-        if (task.task_id, sample) not in graded
+        if (task.task_id, sample) not in done
     ]
 
 

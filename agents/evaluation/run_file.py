@@ -2,9 +2,11 @@
 
 import fcntl
 import logging
+import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +21,7 @@ from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig
 from sql_env.agents.evaluation.summary import Summary, summarize
 from sql_env.data import BUILT_IN, KIND_SPLITS
 from sql_env.errors import DataError, UsageError
+from sql_env.server.atomic import atomic_write
 from sql_env.server.host.validation import summary
 from sql_env.vocabulary import Rule
 
@@ -47,7 +50,7 @@ class RunRecord:
 
     config: RunConfig
     episodes: dict[tuple[str, int], EpisodeRecord]
-    """By task and sample. A later line takes the place of an earlier one's failure."""
+    """By task and sample. A later line takes the place of an earlier one."""
 
     @property
     def title(self) -> str:
@@ -56,6 +59,10 @@ class RunRecord:
 
     def add(self, episode: EpisodeRecord) -> None:
         self.episodes[episode.task_id, episode.sample] = episode
+
+    def played(self) -> list[EpisodeRecord]:
+        """Return the episodes that can be graded with no model."""
+        return [episode for episode in self.episodes.values() if episode.can_be_graded]
 
     def in_order(self) -> list[EpisodeRecord]:
         return sorted(self.episodes.values(), key=lambda e: (natural_order(e.task_id), e.sample))
@@ -77,16 +84,38 @@ def read_run(path: Path) -> RunRecord:
         return _read(file, path)[0]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RunWriter:
     """Adds episodes to a run and to its open file. `open_run` makes one."""
 
+    path: Path
     file: BinaryIO
     run: RunRecord
+    locks: ExitStack
 
     def append(self, episode: EpisodeRecord) -> None:
         _write(self.file, episode)
         self.run.add(episode)
+
+    def revise(self, config: RunConfig, episodes: Sequence[EpisodeRecord]) -> None:
+        """Replace the configuration and add these episodes at once, so that grades never mix."""
+        if not episodes and not self.run.config.differences(config):
+            return
+        self.file.seek(0)
+        lines = (raw.decode("utf-8-sig", errors="replace") for raw in self.file)
+        header = _header(next(line for line in lines if not line.isspace()), self.path)
+        with atomic_write(self.path.resolve()) as draft:
+            file = self.locks.enter_context(_locked(draft))
+            shutil.copymode(self.path, draft)
+            _write(file, header.model_copy(update={"config": config}))
+            shutil.copyfileobj(self.file, file)
+            for episode in episodes:
+                _write(file, episode)
+            file.flush()
+            os.fsync(file.fileno())
+        self.file, self.run = file, RunRecord(config, self.run.episodes)
+        for episode in episodes:
+            self.run.add(episode)
 
 
 @contextmanager
@@ -95,13 +124,20 @@ def open_run(
 ) -> Iterator[RunWriter]:
     """Start a run at `path`, or go on with the one there if it has the same configuration."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as locks:
+        file = locks.enter_context(_locked(path))
+        run = None if restart or _never_began(file) else _resume(file, path, config, tasks)
+        yield RunWriter(path, file, run or _begin(file, config), locks)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UsageError(f"Another run is writing to {path}") from None
-        run = None if restart or _never_began(file) else _resume(file, path, config, tasks)
-        yield RunWriter(file, run or _begin(file, config))
+        yield file
 
 
 def _begin(file: BinaryIO, config: RunConfig) -> RunRecord:
@@ -124,12 +160,12 @@ def _resume(
     """The run in the file. None if nothing was graded, as after a misspelt model name."""
     file.seek(0)
     run, end = _read(file, path)
-    if all(episode.failure for episode in run.episodes.values()):
+    if not run.played():
         return None
-    differences = run.config.differences(config)
-    if list(differences) == ["tasks_digest"] and _is_on_built_in(run, tasks):
-        _forget_reworded(run, tasks)
-    elif changes := [f"{key} was {was!r}, not {now!r}" for key, (was, now) in differences.items()]:
+    # Grading the run again makes up for another engine's version, and finds reworded tasks.
+    allowed = {*config.engines, "tasks_digest"} if _is_on(run, tasks) else {*config.engines}
+    differences = {k: v for k, v in run.config.differences(config).items() if k not in allowed}
+    if changes := [f"{key} was {was!r}, not {now!r}" for key, (was, now) in differences.items()]:
         raise UsageError(
             f"{path} holds a different run: {'; '.join(changes)}. "
             "Choose another --out, or replace it with --force"
@@ -141,21 +177,16 @@ def _resume(
     return run
 
 
-def _is_on_built_in(run: RunRecord, tasks: Sequence[ListedTask]) -> bool:
-    """A release may reword its own tasks. A change to a user's may mean other data altogether."""
-    ids = {task.task_id for task in tasks}
-    is_built_in = run.config.split in (*BUILT_IN, *KIND_SPLITS)
-    return is_built_in and all(task_id in ids for task_id, _ in run.episodes)
+def _is_on(run: RunRecord, tasks: Sequence[ListedTask]) -> bool:
+    """Whether these are the run's tasks, perhaps reworded.
 
-
-def _forget_reworded(run: RunRecord, tasks: Sequence[ListedTask]) -> None:
+    A user's split in which no question is as it was may be other data altogether.
+    """
     questions = {task.task_id: task.question for task in tasks}
-    stale = [k for k, e in run.episodes.items() if e.question not in ("", questions[e.task_id])]
-    for key in stale:
-        del run.episodes[key]
-    if stale:
-        ids = ", ".join(dict.fromkeys(task_id for task_id, _ in stale))
-        logger.warning("Reworded since this run began, and so played again: %s", ids)
+    if not all(task_id in questions for task_id, _ in run.episodes):
+        return False
+    is_built_in = run.config.split in (*BUILT_IN, *KIND_SPLITS)
+    return is_built_in or any(e.question == questions[e.task_id] for e in run.played())
 
 
 def _write(file: BinaryIO, line: BaseModel) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 
 from sql_env.agents.connect import Target
 from sql_env.agents.evaluation.progress import Progress, TurnProgress
+from sql_env.agents.evaluation.recording import OutdatedError, Recording
 from sql_env.agents.evaluation.records import (
+    OUTDATED,
     UNPLAYABLE,
     EpisodeOptions,
     EpisodeRecord,
@@ -35,6 +37,8 @@ class Job:
     seed: int | None = None
     votes: bool = False
     """Its answer's `result_key` is wanted, for a vote among the task's samples."""
+    stored: EpisodeRecord | None = None
+    """Its replies are graded again, and the policy is not asked."""
 
     @property
     def name(self) -> str:
@@ -61,26 +65,34 @@ class Player:
 
     async def __call__(self, job: Job, watch: Watch = lambda *_: None) -> EpisodeRecord:
         """A failure of the endpoint or the server is recorded. A bug is raised."""
+        if job.stored is None:
+            return await self._episode(job, self._reply, watch)
+        recording = Recording(job.stored, self._options.style)
+        return recording.record(await self._episode(job, recording.reply, recording.watch))
+
+    async def _episode(self, job: Job, ask: Reply, watch: Watch) -> EpisodeRecord:
         progress = Progress(job.name, job.sample, self._options.verifier)
         try:
             async with self._connection() as connection:
-                await self._play(connection, job, progress, watch)
+                await self._play(connection, job, progress, ask, watch)
                 return progress.record()
         except EndpointError as error:
             failure = Problem(kind=error.kind, message=str(error))
+        except OutdatedError as error:
+            failure = Problem(kind=OUTDATED, message=str(error))
         except _ENVIRONMENT_ERRORS as error:
             kind = UNPLAYABLE if not progress.has_begun and _is_refusal(error) else "environment"
             failure = Problem(kind=kind, message=str(error) or type(error).__name__)
         return progress.record(failure)
 
     async def _play(
-        self, connection: Connection, job: Job, progress: Progress, watch: Watch
+        self, connection: Connection, job: Job, progress: Progress, ask: Reply, watch: Watch
     ) -> None:
         observation = await self._reset(connection, job)
         progress.begin(observation)
         watch(observation, None)
         while not observation.done:
-            reply = await self._reply(observation, job.sample)
+            reply = await ask(observation, job.sample)
             progress.add_reply(reply)
             if not reply.text:
                 break
@@ -117,8 +129,9 @@ class Player:
     @cached_property
     def _scorer(self) -> Scorer:
         """Under the rule that costs least, since a key is the same under all."""
-        target = self._target
-        return Scorer(target.data, url=target.url, api_key=target.api_key, verifier="bird")
+        target, engine = self._target, self._options.engine
+        options: dict[str, Any] = {"verifier": "bird"} | ({"engine": engine} if engine else {})
+        return Scorer(target.data, url=target.url, api_key=target.api_key, **options)
 
     async def _reset(self, connection: Connection, job: Job, **changes: object) -> SQLObservation:
         options = self._reset_options | changes

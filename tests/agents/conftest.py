@@ -19,7 +19,8 @@ def evaluate(tmp_path, pets, model_server):
     """evaluate(*flags) runs `sql-env eval` on `pets` with `model_server`, into `evaluate.out`."""
 
     def run(*flags):
-        where = ["--data", pets, "--split", "own", "--out", run.out, "--concurrency", 1]
+        where = ["--data", pets, "--out", run.out, "--concurrency", 1]
+        where += [] if "--split" in flags else ["--split", "own"]
         who = ["--policy", "endpoint", "--base-url", model_server.url, "--model", "m"]
         words = ["eval", *where, *who, "--retries", 0, "--json", *flags]
         return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)

@@ -29,7 +29,7 @@ def out(tmp_path):
 
 def run(own, out, *flags):
     return CliRunner().invoke(
-        app, ["demos", f"--data={own}", "--split=own", f"--out={out}", *flags]
+        app, ["demos", f"--data={own}", f"--split={own.stem}", f"--out={out}", *flags]
     )
 
 
@@ -94,7 +94,7 @@ def test_no_file_is_lost(own, out, make_tasks):
 
 @pytest.mark.parametrize("style", ["commands", "tags", "tools"])
 def test_every_kind_is_played_to_full_marks(every_kind, out, style):
-    run(every_kind, out, "--split=vets", "--schema=tables", f"--style={style}")
+    run(every_kind, out, "--schema=tables", f"--style={style}")
     talk, chat, fix, drop = read(out)
     # A table is described once in a dialogue. Each turn then has its query and its answer.
     assert [len(replies(demo)) for demo in (talk, chat, fix, drop)] == [8, 5, 3, 3]
@@ -107,3 +107,8 @@ def test_one_reply_demonstrates_a_write_but_no_dialogue(every_kind, out):
     assert not out.exists()
     run(every_kind, out, "--split=writes", "--style=single_turn", "--limit=1")
     assert replies(read(out)[0])[0].startswith("```sql")
+
+
+def test_every_split_that_is_named_is_played(own, every_kind, out):
+    run(own, out, f"--data={every_kind}", "--split=vets", "--split=own")
+    assert [demo["task_id"].partition("/")[0] for demo in read(out)] == ["own"] * 2 + ["vets"] * 4

@@ -43,6 +43,7 @@ def test_a_server_gives_the_run_that_this_process_does(server, tmp_path):
         (["--temperature", "nan"], "--temperature"),
         (["--samples", "0"], "--samples"),
         (["--task", "1,99"], "No task 'ecommerce/99'"),
+        (["--task=1", "--split=school", "--split=ecommerce"], "whole ids, such as school/1"),
         (["--task", ","], "--task needs an id"),
         (["--task", "1", "--difficulty", "easy"], "not both"),
         (["--seed", "0"], "--seed needs --policy"),
@@ -79,6 +80,13 @@ def test_a_built_in_task_that_was_reworded_since_is_played_again(tmp_path):
     assert read_run(path).episodes == fresh.episodes
 
 
+def test_every_split_that_is_named_is_played(tmp_path):
+    evaluate("--split=school", "--split=ecommerce", "--split=school", "--limit=1")
+    run = read_run(tmp_path / "run.jsonl")
+    assert set(run.episodes) == {("school/1", 0), ("ecommerce/1", 0)}
+    assert (run.config.split, run.config.tasks) == ("school, ecommerce", 2)
+
+
 def test_a_server_names_the_splits_that_it_has(server):
     assert "Choose from: ecommerce, school" in evaluate("--url", server.url, "--split=x").stderr
 
@@ -90,7 +98,7 @@ def test_a_server_that_is_down_is_named():
         assert f"{url} cannot be reached" in evaluate("--url", url).stderr
 
 
-def test_a_run_records_its_sqlite_and_resumes_under_no_other(server, tmp_path):
+def test_a_run_records_its_sqlite_and_is_graded_again_under_another(server, tmp_path):
     engines = httpx.get(f"{server.url}/metadata").json()["engines"]
     evaluate("--limit=1", "--url", server.url)
     path = tmp_path / "run.jsonl"
@@ -98,8 +106,10 @@ def test_a_run_records_its_sqlite_and_resumes_under_no_other(server, tmp_path):
 
     header, episode = map(json.loads, path.read_text().splitlines())
     header["config"]["engines"] = {"sqlite": "3.0.0"}
-    path.write_text(f"{json.dumps(header)}\n{json.dumps(episode)}\n")
-    assert f"sqlite was '3.0.0', not '{engines['sqlite']}'" in evaluate("--limit=1").stderr
+    fresh, stale = read_run(path), episode | {"score": 0.5}
+    path.write_text(f"{json.dumps(header)}\n{json.dumps(stale)}\n")
+    assert "0 verdicts and 1 score changed" in evaluate("--limit=1").stderr
+    assert read_run(path) == fresh
 
     del header["config"]["engines"]
     path.write_text(f"{json.dumps(header)}\n{json.dumps(episode)}\n")

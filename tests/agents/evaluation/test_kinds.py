@@ -22,7 +22,7 @@ def play(evaluate, model_server, every_kind):
 
     def run(tasks, replies, *flags):
         model_server.script(*replies)
-        flags = "--data", every_kind, "--split=vets", f"--task={tasks}", *flags
+        flags = "--data", every_kind, "--split", "vets", f"--task={tasks}", *flags
         return json.loads(evaluate(*flags).stdout)
 
     return run
