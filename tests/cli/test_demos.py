@@ -28,9 +28,8 @@ def out(tmp_path):
 
 
 def run(own, out, *flags):
-    return CliRunner().invoke(
-        app, ["demos", f"--data={own}", f"--split={own.stem}", f"--out={out}", *flags]
-    )
+    split = [] if any(flag.startswith("--split") for flag in flags) else [f"--split={own.stem}"]
+    return CliRunner().invoke(app, ["demos", f"--data={own}", *split, f"--out={out}", *flags])
 
 
 def read(out):
@@ -110,5 +109,5 @@ def test_one_reply_demonstrates_a_write_but_no_dialogue(every_kind, out):
 
 
 def test_every_split_that_is_named_is_played(own, every_kind, out):
-    run(own, out, f"--data={every_kind}", "--split=vets", "--split=own")
+    run(own, out, f"--data={every_kind}", "--split=own", "--split=vets")
     assert [demo["task_id"].partition("/")[0] for demo in read(out)] == ["own"] * 2 + ["vets"] * 4
