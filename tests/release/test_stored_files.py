@@ -71,12 +71,15 @@ def cut_to(new, old):
     return new
 
 
+def episodes_of(name):
+    return [episode.model_dump(mode="json") for episode in read_run(Path(name)).episodes.values()]
+
+
 def assert_opens_whole(name):
     header, *episodes = lines(name)
-    opened = read_run(Path(name))
-    read = [episode.model_dump(mode="json") for episode in opened.episodes.values()]
-    assert cut_to(read, episodes) == episodes
-    assert cut_to(opened.config.model_dump(mode="json"), header["config"]) == header["config"]
+    config = read_run(Path(name)).config.model_dump(mode="json")
+    assert cut_to(episodes_of(name), episodes) == episodes
+    assert cut_to(config, header["config"]) == header["config"]
 
 
 class Test5412a9d:
@@ -118,12 +121,14 @@ class Test5412a9d:
         Path("run.jsonl").write_text("".join(json.dumps(line) + "\n" for line in kept))
         resumed = run("eval --data tasks.jsonl --split tasks --out run.jsonl")
         assert "1 of 4 episodes are left" in resumed.stderr
-        *still_kept, played = lines("run.jsonl")
-        assert cut_to(still_kept, kept) == kept
-        # Its answer is wrong, and that release judged partial credit on the real database alone.
-        for episode in (played, last):
-            del episode["score"], episode["steps"][-1]["reward"], episode["steps"][-1]["response"]
-        assert cut_to(played, last) == last
+        assert cut_to(lines("run.jsonl")[: len(kept)], kept) == kept
+        stored, played = [*kept[1:], last], episodes_of("run.jsonl")
+        # That release judged a wrong answer's partial credit on the real database alone.
+        for episode in stored:
+            if not episode["verdicts"]["robust"]:
+                answer = episode["steps"][-1]
+                del episode["score"], answer["reward"], answer["response"]
+        assert cut_to(played, stored) == stored
 
     @pytest.mark.full
     def test_results_keep_every_field_and_value(self, no_variables):
@@ -164,7 +169,7 @@ class Test27cb36d:
         env.reset(task_id="tasks/typed/repair", style="terse")
         told = env.step("<sql>SELECT 4 AS n</sql>").messages[-1]["content"]
         assert told.startswith("<result>n\n4\n(1 row)</result>\nWrong (values).\nYou have 9 turns")
-        assert env.step("QUERY SELECT 1").error_kind == "no_action"
+        assert env.step("QUERY SELECT 1").error.kind == "no_action"
 
     def test_the_unfinished_run_opens_whole_and_is_reported(self):
         assert_opens_whole("run.jsonl")
@@ -174,7 +179,7 @@ class Test27cb36d:
         resumed = run("eval --data talks.jsonl --split talks --style terse.toml --out run.jsonl")
         assert "1 of 3 episodes are left" in resumed.stderr
         episodes = lines("finished.jsonl")[1:]
-        assert cut_to(lines("run.jsonl")[1:], episodes) == episodes
+        assert cut_to(episodes_of("run.jsonl"), episodes) == episodes
 
     @pytest.mark.full
     def test_each_exported_row_starts_the_episode_that_its_prompt_opens(self, env):
