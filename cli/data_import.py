@@ -12,6 +12,7 @@ from sql_env.vocabulary import ENGINE_NAMES, EngineName
 
 if TYPE_CHECKING:
     from sql_env.server.engines.contract import Database
+    from sql_env.server.engines.schema import ColumnRef
 
 
 def data_import(
@@ -37,6 +38,18 @@ def data_import(
         list[str] | None,
         typer.Option(
             metavar="NAME", help="Copy this schema, not the default one. May be repeated."
+        ),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="Keep the real values of this secret column. May be repeated."
+        ),
+    ] = None,
+    hide: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="Replace this column's values by stand-ins. May be repeated."
         ),
     ] = None,
     delimiter: Annotated[
@@ -82,10 +95,11 @@ def data_import(
         bool, typer.Option("--drop-nul", help="Leave out the NUL bytes in CSV files.")
     ] = False,
 ) -> None:
-    """Make a snapshot of files or of another database."""
+    """Make a snapshot of files or of another database, with stand-ins for its secrets."""
     from sql_env.datatools.importing.as_dump import import_as_dump
     from sql_env.datatools.importing.from_csv import CsvOptions
     from sql_env.datatools.importing.from_sql import Selection
+    from sql_env.datatools.importing.secrets import Secrets
     from sql_env.datatools.importing.sources import import_data
     from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
     from sql_env.server.settings import Settings
@@ -105,26 +119,35 @@ def data_import(
         drop_nul=drop_nul,
     )
     selection, limits = Selection(tuple(schema or ()), tuple(table or ())), None
+    secrets = Secrets(tuple(keep or ()), tuple(hide or ()))
     with progress_bar("Reading") as bar:
         if ENGINES[engine] is DEFAULT_ENGINE:
-            import_data(
+            hidden = import_data(
                 sources,
                 out,
                 force=force,
                 csv_options=csv_options,
                 selection=selection,
+                secrets=secrets,
                 on_rows=lambda name, rows: bar.update(rows, description=name),
             )
         elif csv_options != CsvOptions():
             raise UsageError("The options that say how to read cells are for CSV, not for a server")
         else:
             limits = Settings.load(port=0).limits
-            import_as_dump(sources, out, ENGINES[engine], selection, limits, force=force)
-    _show_tables(ENGINES[engine].open(out, limits))
+            hidden = import_as_dump(
+                sources, out, ENGINES[engine], selection, limits, force=force, secrets=secrets
+            )
+    _show_tables(ENGINES[engine].open(out, limits), hidden)
+    if hidden:
+        typer.echo(
+            f"Replaced the values of {', '.join(sorted(map('.'.join, hidden)))} by stand-ins. "
+            "To keep a column's real values, add --keep COLUMN"
+        )
     typer.echo(f"Wrote {out}")
 
 
-def _show_tables(snapshot: "Database") -> None:
+def _show_tables(snapshot: "Database", hidden: "set[ColumnRef]") -> None:
     """Show what was written, so that a column of the wrong type is seen at once."""
     for table in snapshot.read_schema():
         if table.row_count is None:
@@ -134,4 +157,5 @@ def _show_tables(snapshot: "Database") -> None:
         for column in table.stored_columns:
             key = ", primary key" if column.name in table.primary_key else ""
             parent = f", references {parents[column.name]}" if column.name in parents else ""
-            typer.echo(f"  {column.name} {column.type}{key}{parent}")
+            note = ", hidden" * ((table.name.lower(), column.name.lower()) in hidden)
+            typer.echo(f"  {column.name} {column.type}{key}{parent}{note}")

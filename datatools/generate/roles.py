@@ -27,15 +27,8 @@ _LABELS = frozenset({
     "phone", "postal", "postcode", "street", "url", "zip",
 })  # fmt: skip
 _PROSE = frozenset({"comment", "comments", "description", "details", "note", "notes", "text"})
-_SECRETS = frozenset({"cvv", "iban", "passwd", "password", "pwd", "salt", "secret", "ssn", "token"})
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:[\d.]+)?(Z|\+00:00)?)?")
 _MAX_CATEGORIES = 100
-
-
-def is_secret(name: str) -> bool:
-    """Questions quote real values, so columns that look like credentials are left out."""
-    words = [word.lower() for word in words_of(name)]
-    return bool(_SECRETS.intersection(words)) or words[-2:] in (["api", "key"], ["card", "number"])
 
 
 def role_of(name: str, values: Sequence[Value], *, is_key: bool, is_numeric: bool) -> Role:

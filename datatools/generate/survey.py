@@ -7,7 +7,8 @@ from dataclasses import replace
 from sql_env.datatools.generate import english
 from sql_env.datatools.generate.english import Noun
 from sql_env.datatools.generate.entities import ORDERED, Entity, Field, Role
-from sql_env.datatools.generate.roles import is_secret, role_of
+from sql_env.datatools.generate.roles import role_of
+from sql_env.datatools.importing.secrets import is_secret
 from sql_env.server.engines.contract import Database
 from sql_env.server.engines.profile import ColumnProfile, profile_table
 from sql_env.server.engines.quoting import quote
@@ -88,6 +89,7 @@ def _fields(database: Database, table: Table, owner: Noun) -> Iterator[Field]:
     if len(table.primary_key) == 1:
         keys.add(table.primary_key[0].lower())
     # A generated column can be asked about like any other.
+    # Questions quote real values, so secrets are left out.
     shown = tuple(replace(c, generated=False) for c in table.columns if not is_secret(c.name))
     columns = profile_table(database, replace(table, columns=shown)).columns if shown else {}
     for name, profile in columns.items():

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from decimal import Decimal
 from functools import partial
 from itertools import filterfalse
@@ -43,8 +44,8 @@ class CellFormat:
     """Matches most of what `accepts` does, without a call into Python for each value."""
     spelling: re.Pattern[str] | None = None
     """That of a date which is read with no option."""
-    caveat: str | None = None
-    """What the user must be told if this format is chosen."""
+    doubts_century: bool = False
+    """Its years have two digits, and some may as well be past as to come."""
 
     def first_misfit(self, values: Iterable[str]) -> str | None:
         doubtful = filterfalse(self.usual.fullmatch, values) if self.usual else values
@@ -105,7 +106,7 @@ def cell_formats(
     decimal: DecimalMark | None, date_formats: Sequence[str], latest_year: int | None
 ) -> list[CellFormat]:
     """List the formats to try, the most specific first."""
-    found = [_stated_date_format(pattern, latest_year) for pattern in date_formats]
+    found = [form for each in date_formats for form in _stated_date_formats(each, latest_year)]
     marks: tuple[DecimalMark, ...] = (decimal,) if decimal else (".", ",")
     for mark in marks:
         found += _number_formats(mark)
@@ -122,15 +123,17 @@ def cell_formats(
     return found
 
 
-def _stated_date_format(pattern: str, latest_year: int | None) -> CellFormat:
+def _stated_date_formats(pattern: str, latest_year: int | None) -> list[CellFormat]:
     timed = bool(re.search("%[HIXc]", pattern))
     parse = partial(
         csv_dates.formatted_to_iso, pattern=pattern, timed=timed, latest_year=latest_year
     )
-    caveat = None
-    if "%y" in pattern and latest_year is None:
-        caveat = "has years of two digits, read as 1969 to 2068 unless you give a --latest-year"
-    return CellFormat("DATETIME" if timed else "DATE", parse, parse, caveat=caveat)
+    form = CellFormat("DATETIME" if timed else "DATE", parse, parse)
+    if "%y" not in pattern or latest_year:
+        return [form]
+    next_year = str(date.today().year + 1)
+    past = replace(form, accepts=lambda text: (parse(text) or next_year) < next_year)
+    return [past, replace(form, doubts_century=True)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,12 +198,15 @@ class ColumnSurvey:
         if self.is_empty:
             return TEXT, None
         for form in self.candidates:
+            if form.doubts_century:
+                why = "its years of two digits may be past or to come"
+                return TEXT, f"stays text, as {why}. To convert it, add --latest-year"
             if form.spelling and self._has_two_date_orders():
                 advice = csv_dates.date_format_advice(self._first)
                 why = f"{self._example}, which may be day or month first. To convert it, {advice}"
                 return TEXT, f"stays text, as {why}"
             if form.decimal in (None, decimal) or self.marked is None:
-                return form, self._caveat(form)
+                return form, self._caveat()
         if self.candidates:
             options = " or ".join(f"--decimal {m!r}" for m in sorted(self.decimal_marks()))
             return TEXT, f"stays text, as {self.marked}. To read it as a number, add {options}"
@@ -210,9 +216,7 @@ class ColumnSurvey:
     def _has_two_date_orders(self) -> bool:
         return {csv_dates.DAY_FIRST, csv_dates.MONTH_FIRST} <= {f.spelling for f in self.candidates}
 
-    def _caveat(self, form: CellFormat) -> str | None:
-        if form.caveat and self._example:
-            return f"{form.caveat}: {self._example}, now {form.parse(self._example.text)!r}"
+    def _caveat(self) -> str | None:
         if len(self._zoned) == 2:
             return f"has times with a zone, and takes those without for UTC: {self._zoned[False]}"
         return None

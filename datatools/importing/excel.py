@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime, time, timedelta
@@ -38,8 +39,15 @@ class Sheet:
         """Whether any cell is stored with no value, as a formula that was never worked out is."""
 
     def fill(self, worksheet: Any) -> None:
+        merges, merged = _merged_down(worksheet), list[tuple[int, int, str]]()
         for number, cells in enumerate(_cells(worksheet), start=1):
             texts = [_text(cell, self._options.decimal or ".") for cell in cells]
+            merged = [(n, last, text) for n, last, text in merged if last >= number]
+            if any(texts):  # A cell that is merged down over rows is a value of each.
+                merged += [(n, last, texts[n]) for n, last in merges[number] if n < len(texts)]
+                for position, _, text in merged:
+                    texts += [""] * (position + 1 - len(texts))
+                    texts[position] = text
             self.has_blank_cells |= any(c.value is None and hasattr(c, "row") for c in cells)
             while texts and not texts[-1].strip():
                 texts.pop()
@@ -78,18 +86,26 @@ class Sheet:
 
 @contextmanager
 def read_sheets(path: Path, wanted: Sequence[str], options: CsvOptions) -> Iterator[list[Sheet]]:
-    """Yield the sheets that are `wanted`, or else all that hold anything."""
+    """Yield the sheets that are `wanted`, or else all that are shown and hold anything."""
     require_extra(path, "openpyxl", "excel")
     with ExitStack() as spools:
         sheets = []
         with _workbook(path, formulas=False) as book:
             titles = [worksheet.title for worksheet in book.worksheets]
-            for title in dict.fromkeys(chosen(name, titles, "sheet") for name in wanted or titles):
+            shown = [title for title in titles if book[title].sheet_state == "visible"]
+            if not wanted and shown != titles:
+                logger.warning(
+                    "%s: left out these hidden sheets: %s. To copy them, name all that you want "
+                    "with --table",
+                    path,
+                    ", ".join(title for title in titles if title not in shown),
+                )
+            for title in dict.fromkeys(chosen(name, titles, "sheet") for name in wanted or shown):
                 spool = spools.enter_context(TemporaryFile("w+", encoding="ascii"))
                 sheet = Sheet(path, title, spool, options)
                 sheet.fill(book[title])
                 if sheet.has_blank_cells:
-                    _report_formulas(path, sheet, book[title])
+                    _check_formulas(path, sheet, book[title])
                 if sheet.header.cells:
                     sheets.append(sheet)
         if not sheets:
@@ -120,19 +136,34 @@ def _cells(worksheet: Any) -> Iterator[Sequence[Any]]:
     return iter(worksheet.iter_rows())
 
 
-def _report_formulas(path: Path, sheet: Sheet, values: Any) -> None:
+def _merged_down(worksheet: Any) -> defaultdict[int, list[tuple[int, int]]]:
+    """Map a row's number to the position and the last row of each merged range that starts in it.
+
+    openpyxl lists these only for a sheet that it holds whole in memory.
+    """
+    from openpyxl.utils import range_boundaries
+    from openpyxl.xml.functions import iterparse
+
+    merges = defaultdict(list)
+    with worksheet._get_source() as xml:
+        for _, element in iterparse(xml):
+            if element.tag.endswith("}mergeCell"):
+                column, first, _, last = range_boundaries(element.get("ref"))
+                merges[first].append((column - 1, last))
+            element.clear()
+    return merges
+
+
+def _check_formulas(path: Path, sheet: Sheet, values: Any) -> None:
     """A script that writes a formula saves no result for it."""
     with _workbook(path, formulas=True) as book:
         for row, results in zip(_cells(book[values.title]), _cells(values), strict=True):
             for cell, result in zip(row, results, strict=True):
                 if cell.data_type == "f" and result.value is None and result.data_type == "n":
-                    logger.warning(
-                        "%s: formulas such as that in %s have no saved result, and are NULL. "
-                        "Open the workbook in a spreadsheet, and save it again",
-                        sheet.place,
-                        cell.coordinate,
+                    raise DataError(
+                        f"{sheet.place}: the formula in {cell.coordinate} has no saved result. "
+                        "Open the workbook in a spreadsheet, and save it again"
                     )
-                    return
 
 
 def _text(cell: Any, decimal: str) -> str:

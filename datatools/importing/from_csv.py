@@ -1,6 +1,7 @@
 """Rows of text to a table. They are read twice: once to learn their types, once to be stored."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from sql_env.datatools.importing.csv_types import (
     cell_formats,
 )
 from sql_env.datatools.importing.names import column_names, is_named
+from sql_env.datatools.importing.secrets import Secrets
 from sql_env.errors import UsageError
 from sql_env.server.engines.schema import Column, Table
 from sql_env.server.engines.sqlite.writer import SnapshotWriter
@@ -87,10 +89,17 @@ class TextTable:
     """Rows that are to be the table `name`. Messages count them in `unit`s of `place`."""
 
     def __init__(
-        self, name: str, place: str, source: TextRows, options: CsvOptions, unit: str = "line"
+        self,
+        name: str,
+        place: str,
+        source: TextRows,
+        options: CsvOptions,
+        secrets: Secrets,
+        unit: str = "line",
     ) -> None:
-        self.name, self.place = name, place
+        self.name, self.place, self._secrets = name, place, secrets
         self._source, self._options, self._unit = source, options, unit
+        self._total: CsvRow | None = None
         line, cells = source.header
         self._header = cells if options.has_header else [""] * len(cells)
         self.columns = column_names(self._header, self._at(line))
@@ -130,7 +139,13 @@ class TextTable:
                 for marker in filter(column.__contains__, _NULL_WORDS):
                     null_words[position] = marker
             unused = {position for position in unused if not "".join(cells[position]).strip()}
-        if last and _TOTAL.fullmatch(last.cells[0]):
+        if last and not self._total and _TOTAL.fullmatch(last.cells[0]):
+            if self._adds_up(last, surveys):
+                logger.warning(
+                    "%s is the total of the rows above, and is left out", self._at(last.line)
+                )
+                self._total = last
+                return self._choose_formats(on_rows)
             logger.warning("%s looks like a total, but is kept as a row", self._at(last.line))
         # pandas leaves the first column unnamed.
         if options.has_header and options.skip_lines is None and (made := unnamed - unused - {0}):
@@ -150,13 +165,31 @@ class TextTable:
                 chosen[position], warning = survey.decide(decimal)
                 if chosen[position] is TEXT and not warning and (word := null_words.get(position)):
                     warning = f"keeps {word} as text. If it means no value, add --null '{word}'"
-                if warning:
+                if warning and not self._secrets.covers(self.name, name):  # It quotes a value.
                     logger.warning("%s: the column %r %s", self.place, name, warning)
         return chosen
 
+    def _adds_up(self, last: CsvRow, surveys: Sequence[ColumnSurvey]) -> bool:
+        """Tell whether a number in the last row is the sum of two or more above it."""
+        sums = {
+            (position, form): 0.0
+            for position, survey in enumerate(surveys)
+            for form in survey.candidates
+            if form.decimal and form.accepts(last.cells[position].strip())
+        }
+        count = 0
+        for batch, cells in self._batches(lambda table, rows: None):
+            count += len(batch)
+            for position, form in sums:
+                sums[position, form] += sum(map(float, filter(None, form.convert(cells[position]))))
+        # The sums include the last row.
+        halves = ((sum_ / 2, form.parse(last.cells[n].strip())) for (n, form), sum_ in sums.items())
+        return count > 2 and any(own and math.isclose(half, float(own)) for half, own in halves)
+
     def _batches(self, on_rows: OnRows) -> Iterator[tuple[list[CsvRow], list[Sequence[str]]]]:
         """Yield rows, and the same cells by column. There, a marker of NULL is an empty cell."""
-        done, rows, nulls = 0, self._source.rows(), set(self._options.nulls)
+        done, nulls = 0, set(self._options.nulls)
+        rows = (row for row in self._source.rows() if row != self._total)
         while batch := list(islice(rows, batch_rows(len(self.columns)))):
             columns: list[Sequence[str]] = list(zip(*(row.cells for row in batch), strict=True))
             if nulls:

@@ -11,6 +11,7 @@ from sql_env.datatools.importing.from_csv import CsvOptions, TextTable
 from sql_env.datatools.importing.from_parquet import ParquetTable
 from sql_env.datatools.importing.kinds import Kind, kind_of
 from sql_env.datatools.importing.names import is_named, table_name
+from sql_env.datatools.importing.secrets import Secrets
 from sql_env.errors import UsageError
 from sql_env.server.engines.links import guess_foreign_keys, id_names, plain_name
 from sql_env.server.engines.quoting import quote
@@ -26,10 +27,11 @@ def import_files(
     snapshot: SnapshotWriter,
     options: CsvOptions,
     sheets: Sequence[str],
+    secrets: Secrets,
     on_rows: OnRows,
 ) -> None:
     with ExitStack() as stack:
-        sources = [each for path in paths for each in _open(path, options, sheets, stack)]
+        sources = [each for path in paths for each in _open(path, options, sheets, secrets, stack)]
         _check_names(sources, options)
         # A table's keys are declared with it, but are learnt from its rows, so those come first.
         staged = [source.stage(snapshot, on_rows) for source in sources]
@@ -43,15 +45,19 @@ def import_files(
 
 
 def _open(
-    path: Path, options: CsvOptions, sheets: Sequence[str], stack: ExitStack
+    path: Path, options: CsvOptions, sheets: Sequence[str], secrets: Secrets, stack: ExitStack
 ) -> Sequence[_FileTable]:
     match kind_of(path):
         case Kind.PARQUET:
             return [ParquetTable(table_name(path.stem), path)]
         case Kind.EXCEL:
             found = stack.enter_context(read_sheets(path, sheets, options))
-            return [TextTable(table_name(s.name), s.place, s, options, "row") for s in found]
-    return [TextTable(table_name(path.stem), str(path), CsvFile(path, options.form), options)]
+            return [
+                TextTable(table_name(s.name), s.place, s, options, secrets, "row") for s in found
+            ]
+    return [
+        TextTable(table_name(path.stem), str(path), CsvFile(path, options.form), options, secrets)
+    ]
 
 
 def _check_names(sources: Sequence[_FileTable], options: CsvOptions) -> None:

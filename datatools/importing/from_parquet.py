@@ -10,7 +10,7 @@ from sql_env.datatools.importing.batches import OnRows, batch_rows
 from sql_env.datatools.importing.kinds import require_extra
 from sql_env.datatools.importing.names import column_names
 from sql_env.errors import DataError
-from sql_env.server.engines.external.types import Converter, whole_number_type
+from sql_env.server.engines.external.types import Converter, decimal_type, whole_number_type
 from sql_env.server.engines.schema import Column, Table
 from sql_env.server.engines.sqlite.writer import SnapshotWriter
 from sql_env.server.tasks.parquet_file import open_parquet
@@ -21,7 +21,6 @@ _TYPES = {
     "boolean": "BOOLEAN",
     "integer": "INTEGER",
     "floating": "REAL",
-    "decimal": "REAL",
     "timestamp": "DATETIME",
     "date": "DATE",
     "time": "TIME",
@@ -65,10 +64,11 @@ class ParquetTable:
         import pyarrow as pa
 
         kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        if pa.types.is_uint64(kind) or (pa.types.is_decimal(kind) and kind.scale == 0):
+        if pa.types.is_uint64(kind) or pa.types.is_decimal(kind):
             arrays = (batch.column(0) for batch in batches(columns=[field.name]))
             sizes = (abs(int(number or 0)) for array in arrays for number in array.to_pylist())
-            return whole_number_type(f"{self.name}.{field.name}", max(sizes, default=0))
+            choose = decimal_type if getattr(kind, "scale", 0) else whole_number_type
+            return choose(f"{self.name}.{field.name}", max(sizes, default=0))
         fitting = (name for test, name in _TYPES.items() if getattr(pa.types, f"is_{test}")(kind))
         return next(fitting, "TEXT")
 

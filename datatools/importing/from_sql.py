@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sql_env.datatools.importing.batches import OnRows, batch_rows
 from sql_env.datatools.importing.names import chosen
 from sql_env.errors import DataError
+from sql_env.server.engines.external.flows import Flow
 from sql_env.server.engines.external.source import SourceDatabase
 from sql_env.server.engines.external.types import Converter
 from sql_env.server.engines.registry import engine_called
@@ -35,7 +36,8 @@ class _Origin(NamedTuple):
 
 def import_tables(
     source: SourceDatabase, snapshot: SnapshotWriter, selection: Selection, on_rows: OnRows
-) -> None:
+) -> list[Flow]:
+    """Return what the copied columns were made from, as the snapshot holds only their values."""
     schemas = choose_schemas(source, selection.schemas)
     origins = choose_tables(source, schemas, selection.tables)
     if not selection.tables:
@@ -68,6 +70,7 @@ def import_tables(
             source.other_engine,
             ". To keep it, add --engine postgres" * bool(engine_called(source.other_engine)),
         )
+    return [flow for schema in schemas for flow in _copied_flows(source, schema, names)]
 
 
 def choose_schemas(source: SourceDatabase, wanted: Sequence[str]) -> list[str]:
@@ -134,6 +137,15 @@ def _copied_keys(
             logger.warning(
                 "%s: dropped its foreign key to %s, which is not copied", table.name, key.table
             )
+
+
+def _copied_flows(
+    source: SourceDatabase, schema: str, names: Mapping[_Origin, str]
+) -> Iterator[Flow]:
+    own = {origin.name: name for origin, name in names.items() if origin.schema == schema}
+    renamed = {old.lower(): new.lower() for old, new in own.items()}
+    for (table, column), (other, made) in source.flows(schema, own):
+        yield (renamed.get(table, table), column), (renamed.get(other, other), made)
 
 
 def _listed(names: Iterable[str]) -> str:

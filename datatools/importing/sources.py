@@ -15,14 +15,17 @@ from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.datatools.importing.from_files import import_files
 from sql_env.datatools.importing.from_sql import Selection, import_tables
 from sql_env.datatools.importing.kinds import Kind, is_parquet_folder, kind_of, require_extra
+from sql_env.datatools.importing.secrets import Secrets
 from sql_env.datatools.output import new_file
 from sql_env.errors import DataError, UsageError
 from sql_env.server.encoding import read_dump
 from sql_env.server.engines.external.duckdb_file import DUCKDB, open_duckdb
 from sql_env.server.engines.external.server import open_server
 from sql_env.server.engines.external.source import SourceDatabase
+from sql_env.server.engines.external.sqlite_file import hide_in_file
 from sql_env.server.engines.external.url import create_engine, may_hold_password, parse_url
 from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.snapshot_time import record_time, snapshot_time
 from sql_env.server.engines.sqlite.writer import SnapshotWriter, source_engine, write_snapshot
 from sql_env.server.tasks.layouts import visible_entries
@@ -41,9 +44,13 @@ def import_data(
     force: bool = False,
     csv_options: CsvOptions = CsvOptions(),  # noqa: B008
     selection: Selection = Selection(),  # noqa: B008
+    secrets: Secrets = Secrets(),  # noqa: B008
     on_rows: OnRows = lambda table, rows: None,
-) -> None:
-    """Snapshot files of tables, or one database given by its URL, its file or its dump."""
+) -> set[ColumnRef]:
+    """Snapshot files of tables, or one database given by its URL, its file or its dump.
+
+    Return the columns that were hidden.
+    """
     if may_hold_password(str(out)):
         raise UsageError("--out takes the path of a new file, not a URL")
     found = [each for source in sources for each in _resolve(source)]
@@ -53,26 +60,28 @@ def import_data(
         raise UsageError("Give either CSV, Parquet and Excel files, or one database")
     _check_options(kinds, csv_options, selection, len(found))
 
-    moment = datetime.now(UTC)
-    with new_file(out, force=force, sources=files) as draft, write_snapshot(draft, out) as snapshot:
-        if kinds <= _TABLE_FILES:
-            import_files(files, snapshot, csv_options, selection.tables, on_rows)
-        elif kinds == {Kind.DUMP} and selection == Selection():
-            _load_dumps(files, snapshot, csv_options.encoding)
-        elif kinds == {Kind.SQLITE} and selection == Selection():
-            DEFAULT_ENGINE.check_file(files[0])
-            snapshot.copy_file(files[0])
-        else:
-            if kinds == {Kind.DUMP}:  # It is loaded whole, into the draft's folder, to choose from.
-                whole = draft.with_name(f"whole-{draft.name}")
-                with write_snapshot(whole, out) as loaded:
-                    _load_dumps(files, loaded, csv_options.encoding)
-                found = [whole]
-            with _open_database(found[0]) as source:
-                import_tables(source, snapshot, selection, on_rows)
-            if isinstance(found[0], Path):
-                moment = snapshot_time(found[0]) or moment
-        record_time(snapshot.run, moment)
+    moment, flows = datetime.now(UTC), []
+    with new_file(out, force=force, sources=files) as draft:
+        with write_snapshot(draft, out) as snapshot:
+            if kinds <= _TABLE_FILES:
+                import_files(files, snapshot, csv_options, selection.tables, secrets, on_rows)
+            elif kinds == {Kind.DUMP} and selection == Selection():
+                _load_dumps(files, snapshot, csv_options.encoding)
+            elif kinds == {Kind.SQLITE} and selection == Selection():
+                DEFAULT_ENGINE.check_file(files[0])
+                snapshot.copy_file(files[0])
+            else:
+                if kinds == {Kind.DUMP}:  # It is loaded whole, beside the draft, to choose from.
+                    whole = draft.with_name(f"whole-{draft.name}")
+                    with write_snapshot(whole, out) as loaded:
+                        _load_dumps(files, loaded, csv_options.encoding)
+                    found = [whole]
+                with _open_database(found[0]) as source:
+                    flows = import_tables(source, snapshot, selection, on_rows)
+                if isinstance(found[0], Path):
+                    moment = snapshot_time(found[0]) or moment
+            record_time(snapshot.run, moment)
+        return hide_in_file(draft, secrets.choose, flows)
 
 
 def _check_options(

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sql_env.errors import DataError
-from sql_env.server.engines.external.types import whole_number_type
+from sql_env.server.engines.external.flows import Flow, query_flows, table_flows
+from sql_env.server.engines.external.types import decimal_type, whole_number_type
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.schema import Column, ForeignKey, Table
 
@@ -25,7 +26,7 @@ _WIDE = ("UBIGINT", "HUGEINT", "UHUGEINT")
 _TYPES = {
     **dict.fromkeys(("TINYINT", "SMALLINT", "INTEGER", "BIGINT"), "INTEGER"),
     **dict.fromkeys(("UTINYINT", "USMALLINT", "UINTEGER"), "INTEGER"),
-    **dict.fromkeys(("FLOAT", "DOUBLE", "DECIMAL"), "REAL"),
+    **dict.fromkeys(("FLOAT", "DOUBLE"), "REAL"),
     **{name: name for name in ("BOOLEAN", "BLOB", "DATE", "TIME")},
 }
 
@@ -79,6 +80,12 @@ class DuckDBFile:
             ),
         )
 
+    def flows(self, schema: str, names: Collection[str]) -> Iterator[Flow]:
+        for kind, read in (("table", table_flows), ("view", query_flows)):
+            for name, sql in self._listed(f"{kind}_name, sql", f"{kind}s", schema):
+                if name in names:
+                    yield from read(name, sql, DUCKDB)
+
     def comment(self, schema: str, name: str) -> str | None:
         return next((text for (text,) in self._listed("comment", "tables", schema, name)), None)
 
@@ -105,11 +112,13 @@ class DuckDBFile:
     def _type(self, schema: str, table: str, column: str, declared: str) -> str:
         if _is_nested(declared):
             return "TEXT"
-        if declared in _WIDE or (declared.startswith("DECIMAL") and declared.endswith(",0)")):
+        if declared in _WIDE or declared.startswith("DECIMAL"):
             [(largest,)] = self._run(
                 f"SELECT max(abs({quote(column)})) FROM {_full(schema, table)}"
             )
-            return whole_number_type(f"{table}.{column}", largest or 0)
+            is_whole = declared in _WIDE or declared.endswith(",0)")
+            choose = whole_number_type if is_whole else decimal_type
+            return choose(f"{table}.{column}", largest or 0)
         if declared.startswith("TIMESTAMP"):
             return "DATETIME"
         return _TYPES.get(declared.partition("(")[0], "TEXT")

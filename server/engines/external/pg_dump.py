@@ -10,9 +10,11 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from sql_env.errors import DataError, UsageError
+from sql_env.server.engines.external.pg_rows import COLUMN_TYPES, hide_in_dump
 from sql_env.server.engines.external.url import create_engine, failure
 from sql_env.server.engines.postgres.programs import find_programs
 from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.snapshot_time import dump_heading
 
 logger = logging.getLogger(__name__)
@@ -49,9 +51,13 @@ def check_url(url: object) -> sa.URL:
 
 
 def write_dump(
-    url: sa.URL, out: Path, schemas: Sequence[str], tables: Collection[tuple[str, str]]
+    url: sa.URL,
+    out: Path,
+    schemas: Sequence[str],
+    tables: Collection[tuple[str, str]],
+    hidden: Collection[ColumnRef],
 ) -> None:
-    """Of these schemas and tables, or of all where none is given."""
+    """Dump these schemas and tables, or all where none is given, with stand-ins for `hidden`."""
     from psycopg.conninfo import make_conninfo
 
     options = url.translate_connect_args(username="user", database="dbname")
@@ -61,6 +67,8 @@ def write_dump(
         str(find_programs().folder / "pg_dump"),
         *(f"--no-{part}" for part in _LEFT_OUT),
         *("--no-password", "--encoding=UTF8", "--extension=*"),
+        # A stand-in may belong in another partition than its value.
+        *["--load-via-partition-root"] * bool(hidden),
         *(f"--schema={quote(schema)}" for schema in schemas),
         # Unlike --table, this keeps the types and functions that the chosen tables need.
         *(f"--exclude-table={name}" for name in (_others(url, tables) if tables else ())),
@@ -75,6 +83,9 @@ def write_dump(
     if done.returncode:
         advice = " Put a newer PostgreSQL on the PATH" * ("version mismatch" in done.stderr)
         raise failure(url, DataError(done.stderr + advice))
+    if hidden:
+        columns = (row for row in _rows(url, COLUMN_TYPES) if not schemas or row[0] in schemas)
+        hide_in_dump(out, [row for row in columns if (row[1].lower(), row[2].lower()) in hidden])
 
 
 def warn_of_settings(url: sa.URL) -> None:

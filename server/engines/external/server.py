@@ -1,16 +1,19 @@
 """A database that SQLAlchemy can reflect, read in one transaction."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import SAWarning, SQLAlchemyError
 
 from sql_env.errors import UsageError
 from sql_env.server.engines.external import session
+from sql_env.server.engines.external.flows import Flow
 from sql_env.server.engines.external.types import (
+    decimal_type,
     may_overflow,
     selected,
     snapshot_type,
@@ -51,10 +54,20 @@ class Server:
     def partitions(self, schema: str) -> Collection[str]:
         return session.partition_names(self._connection, schema)
 
-    def reflect(self, schema: str, name: str) -> Table:
+    def declared(self, schema: str, name: str) -> Table:
+        """Reflect a table with the server's own types."""
         table = reflect_table(self._inspector, name, self._named(schema))
+        if self._dialect == "postgresql":
+            table = session.with_partition_keys(self._connection, table, schema)
+        return table
+
+    def reflect(self, schema: str, name: str) -> Table:
+        table = self.declared(schema, name)
         columns = (replace(c, type=self._type(schema, name, c)) for c in table.columns)
         return replace(table, columns=tuple(columns))
+
+    def flows(self, schema: str, names: Collection[str]) -> Iterable[Flow]:
+        return session.flows(self._connection, self._inspector, self._named(schema), names)
 
     def comment(self, schema: str, name: str) -> str | None:
         if not self._connection.dialect.supports_comments:
@@ -77,13 +90,17 @@ class Server:
 
     def _type(self, schema: str, table: str, column: Column) -> str:
         declared = snapshot_type(column.reflected_type, self._dialect)
-        if declared != "INTEGER" or not may_overflow(column.reflected_type):
+        if declared not in ("INTEGER", "REAL") or not may_overflow(column.reflected_type):
             return declared
         value = selected(column.name, column.reflected_type, self._dialect)
-        size = sa.select(sa.func.max(sa.func.abs(value, type_=sa.types.NullType)))
-        largest = self._connection.scalar(
-            size.select_from(sa.table(table, schema=self._named(schema)))
+        size: sa.ColumnElement[Any] = sa.func.abs(value, type_=sa.types.NullType)
+        query = sa.select(sa.func.max(size)).select_from(
+            sa.table(table, schema=self._named(schema))
         )
+        if declared == "REAL":  # NaN and Infinity have no digits to lose.
+            largest = self._connection.scalar(query.where(size < sa.literal_column("1e99")))
+            return decimal_type(f"{table}.{column.name}", largest or 0)
+        largest = self._connection.scalar(query)
         return whole_number_type(f"{table}.{column.name}", largest or 0)
 
 

@@ -1,8 +1,9 @@
 """What an import needs of a database whose tables it copies one by one."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
+from sql_env.server.engines.external.flows import Flow
 from sql_env.server.engines.schema import Table
 
 
@@ -28,6 +29,9 @@ class SourceDatabase(Protocol):
 
     def reflect(self, schema: str, name: str) -> Table:
         """Its columns have the types that they get in the snapshot."""
+
+    def flows(self, schema: str, names: Collection[str]) -> Iterable[Flow]:
+        """Tell what the columns of these tables and views are made from."""
 
     def comment(self, schema: str, name: str) -> str | None: ...
 

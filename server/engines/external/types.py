@@ -43,8 +43,10 @@ def snapshot_type(source: _Type, dialect: str) -> str:
 
 
 def may_overflow(source: _Type) -> bool:
-    """Whether a type of whole numbers reaches beyond SQLite's 64 bits."""
+    """Whether a type of exact numbers reaches beyond what its INTEGER or REAL holds."""
     source = _without_domain(source)
+    if isinstance(source, sa.Numeric | sa.Float) and getattr(source, "scale", None) != 0:
+        return not isinstance(source, sa.Float) and (source.precision or 99) > 15
     if isinstance(source, mysql.BIT):
         return source.length == 64
     return getattr(source, "unsigned", False) or (getattr(source, "precision", 0) or 0) > 18
@@ -56,6 +58,14 @@ def whole_number_type(column: str, largest: int | Decimal) -> str:
         logger.warning("%s: some values exceed 64 bits, so it is TEXT", column)
         return "TEXT"
     return "INTEGER"
+
+
+def decimal_type(column: str, largest: float | Decimal) -> str:
+    """The type for decimals whose size reaches `largest`. No digit before the point may change."""
+    if largest > 2**53:
+        logger.warning("%s: some values have more whole digits than a REAL, so it is TEXT", column)
+        return "TEXT"
+    return "REAL"
 
 
 def clock_text(span: timedelta) -> str:

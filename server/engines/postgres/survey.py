@@ -37,12 +37,20 @@ ORDER BY relname, number
 def reflect(owner: Session, relations: Sequence[Relation]) -> list[Table]:
     import sqlalchemy as sa
 
+    from sql_env.server.engines.external.session import with_partition_keys
+
     engine = sa.create_engine("postgresql+psycopg://", creator=lambda: owner, poolclass=sa.NullPool)
     try:
         with engine.connect() as connection:
             inspector = sa.inspect(connection)
-            # Each is on the search path, as are the tables that it refers to.
-            return [_described(reflect_table(inspector, each.name), each) for each in relations]
+            tables = []
+            for each in relations:
+                # Each is on the search path, as are the tables that it refers to.
+                table = reflect_table(inspector, each.name)
+                if each.kind == "p":
+                    table = with_partition_keys(connection, table, each.schema)
+                tables.append(_described(table, each))
+            return tables
     except sa.exc.DBAPIError as error:
         raise error.orig or error from None
 

@@ -17,6 +17,7 @@ DUCKDB_VALUES = [
     ("HUGEINT", "9007199254740993", "INTEGER", 2**53 + 1),
     ("UBIGINT", str(2**63), "TEXT", str(2**63)),
     ("DECIMAL(10, 2)", "10.00", "REAL", 10.0),
+    ("DECIMAL(20, 2)", "9007199254740993.50", "TEXT", "9007199254740993.50"),
     ("FLOAT", "0.1", "REAL", 0.1),
     ("BOOLEAN", "true", "BOOLEAN", 1),
     ("BLOB", r"\xff\x00", "BLOB", b"\xff\x00"),
@@ -73,6 +74,7 @@ def test_parquet_keeps_the_meaning_of_every_type(snapshot, tmp_path):
         (pa.uint64(), 2**63, "TEXT", str(2**63)),
         (pa.decimal128(30, 0), Decimal(2**53 + 1), "INTEGER", 2**53 + 1),
         (pa.decimal128(10, 2), Decimal("10.00"), "REAL", 10.0),
+        (pa.decimal128(20, 1), Decimal(2**53 + 1), "TEXT", f"{2**53 + 1}.0"),
         (pa.float32(), 0.1, "REAL", 0.1),
         (pa.bool_(), True, "BOOLEAN", 1),
         (pa.string(), "007", "TEXT", "007"),
@@ -130,14 +132,33 @@ def test_a_sheet_keeps_the_meaning_of_its_cells(snapshot, write_workbook, caplog
         (date(2024, 1, 2), "DATE", "2024-01-02"),
         (datetime(2024, 1, 2), "DATETIME", "2024-01-02 00:00:00"),
         (timedelta(hours=30), "TEXT", "30:00:00"),
-        ("=1+1", "TEXT", None),
     ]
     rows = [["Sales"], [], [f"c{n}" for n in range(len(cases))], [case[0] for case in cases]]
     indented = [[None, *row] for row in rows]
     copy = snapshot(write_workbook({"Sheet1": indented}, formats=[("E4", "00000")]))
     [values] = copy.rows("SELECT * FROM book")
     assert list(zip(copy.types("book").values(), values, strict=True)) == [c[1:] for c in cases]
-    assert "above the header on row 3" in caplog.text and "that in J4" in caplog.text
+    assert "above the header on row 3" in caplog.text
+
+
+def test_a_formula_with_no_saved_result_is_refused(snapshot, write_workbook):
+    with pytest.raises(DataError, match="the formula in B2 has no saved result"):
+        snapshot(write_workbook({"t": [["a", "b"], [1, "=A2+1"]]}))
+
+
+def test_a_sheet_gives_what_its_reader_sees(snapshot, write_workbook, caplog):
+    from openpyxl import load_workbook
+
+    sales = [["n", "region"], [1, "North"], [2], [3], [4, "South"]]
+    path = write_workbook({"sales": sales, "pay": [["n"], [9]]})
+    book = load_workbook(path)
+    book["sales"].merge_cells("B2:B3")
+    book["pay"].sheet_state = "veryHidden"
+    book.save(path)
+    copy = snapshot(path)
+    assert copy.rows("SELECT * FROM sales") == [(1, "North"), (2, "North"), (3, None), (4, "South")]
+    assert copy.tables() == ["sales"] and "hidden sheets: pay." in caplog.text
+    assert snapshot(path, force=True, selection=Selection(tables=("pay",))).tables() == ["pay"]
 
 
 def test_each_sheet_with_rows_is_a_table_and_some_may_be_chosen(snapshot, write_workbook):

@@ -254,10 +254,25 @@ def test_what_is_assumed_of_a_date_is_said(column, caplog):
     short = {"cells": ["1/21/55"], "date_formats": ("%m/%d/%y",)}
     assert column(**short, latest_year=2010) == ("DATE", ["1955-01-21"])
     assert not caplog.messages
-    assert column(**short) == ("DATE", ["2055-01-21"])
-    assert "1969 to 2068" in caplog.text
+    assert column(**short | {"cells": ["1/21/77", "1/21/24"]})[1] == ["1977-01-21", "2024-01-21"]
+    assert not caplog.messages
+    assert column(**short) == ("TEXT", ["1/21/55"])
+    assert "past or to come. To convert it, add --latest-year" in caplog.text
     column(["2024-01-02 03:04Z", "2024-01-02 05:00"])
     assert "for UTC: line 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("last", "expected", "said"),
+    [
+        ("Total,,3.75", [(1, 1.5), (2, 2.25)], "line 4 is the total of the rows above"),
+        ("Total Recall,,9.5", [("1", 1.5), ("2", 2.25), ("Total Recall", 9.5)], "kept as a row"),
+    ],
+)
+def test_a_last_row_is_left_out_only_if_it_adds_up(from_text, caplog, last, expected, said):
+    copy = from_text(f"id,name,price\n1,a,1.5\n2,b,2.25\n{last}\n")
+    assert copy.rows("SELECT id, price FROM t") == expected
+    assert said in caplog.messages[0]
 
 
 def test_a_stated_format_gives_utc_and_is_never_overruled(column):

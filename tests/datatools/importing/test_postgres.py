@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from urllib.parse import quote
 import pytest
 from typer.testing import CliRunner
 
+from sql_env import SQLEnvironment
 from sql_env.cli.main import app
 from sql_env.datatools.importing.from_sql import Selection
 from sql_env.datatools.importing.sources import import_data
@@ -71,6 +73,8 @@ VALUES = [
     ("int[]", "{1,2}", "TEXT", "[1,2]"),
     ("mood", "sad", "TEXT", "sad"),
     ("point", "(1,2)", "TEXT", "(1,2)"),
+    ("numeric", "9007199254740993", "TEXT", "9007199254740993"),
+    ("numeric", "Infinity", "REAL", float("inf")),
 ]
 
 
@@ -144,7 +148,8 @@ def test_every_type_keeps_its_meaning(snapshot, url, execute, caplog):
     assert list(zip(copy.types("t").values(), values, strict=True)) == [v[2:] for v in VALUES]
     assert set(nulls) == {None}
     assert copy.rows("SELECT c1 / 4 FROM t LIMIT 1") == [(2.5,)]
-    assert [message.split(":")[0] for message in caplog.messages[:-1]] == ["t.c3", "t.c4", "t.c8"]
+    warned = [message.split(":")[0] for message in caplog.messages[:-1]]
+    assert warned == ["t.c3", "t.c24", "t.c4", "t.c8"]
 
 
 def test_a_view_is_copied_when_it_is_named(snapshot, url):
@@ -293,3 +298,124 @@ def test_a_postgres_snapshot_of_some_tables_drops_its_keys_to_the_others(url, tm
 def test_a_postgres_snapshot_that_fails_says_why_and_writes_nothing(url, tmp_path, change, cause):
     result = import_as_postgres(change(url), tmp_path / "shop.sql")
     assert result.exit_code and cause in result.output and not list(tmp_path.iterdir())
+
+
+ACCOUNTS = r"""
+CREATE DOMAIN api_key AS varchar(12) CHECK (VALUE ~ '^sk_[a-zA-Z0-9]+$');
+CREATE TYPE tier AS ENUM ('free', 'paid');
+CREATE TABLE users (
+    id int PRIMARY KEY, "Password" char(14) NOT NULL, api_token api_key UNIQUE, salt bytea,
+    reset_token uuid, pin smallint, backup_codes text[], credentials jsonb, has_password boolean,
+    loud text GENERATED ALWAYS AS (upper("Password")) STORED,
+    born date, seen timestamptz, pay numeric(6, 2), tier tier, ip inet, spot point
+);
+CREATE TABLE calls (caller varchar(12) REFERENCES users (api_token)) PARTITION BY HASH (caller);
+CREATE TABLE calls_0 PARTITION OF calls FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+CREATE TABLE calls_1 PARTITION OF calls FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+CREATE TABLE audit (who int, was text, whole jsonb);
+CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO audit (who, was, whole) VALUES (OLD.id, OLD."Password", to_jsonb(OLD));
+    RETURN NEW;
+END $$;
+CREATE TRIGGER noted AFTER UPDATE ON users FOR EACH ROW EXECUTE FUNCTION note();
+CREATE TABLE notes (secret text, found tsvector);
+CREATE TRIGGER indexed BEFORE INSERT ON notes
+    FOR EACH ROW EXECUTE FUNCTION tsvector_update_trigger(found, 'pg_catalog.simple', secret);
+INSERT INTO notes VALUES ('hunter2');
+CREATE TABLE "Ältere ""A"", b.c" AS SELECT 'hunter2' AS pwd;
+CREATE MATERIALIZED VIEW words AS SELECT "Password" AS word FROM users;
+INSERT INTO users VALUES (
+    1, E'hunter2\t\\\n', 'sk_hunter2a', 'hunter2', '68756e74-6572-4200-8000-000000000000', 32000,
+    '{"hunter2 \"x\"",NULL,hunter2}', '{"key": "hunter2"}', true, DEFAULT,
+    '1961-02-03', '2024-01-02 03:04:05.5+00', 9876.5, 'paid', '10.1.2.3', '(1,2)'
+);
+INSERT INTO users (id, "Password") VALUES (2, 'hunter2');
+UPDATE users SET id = id;
+REFRESH MATERIALIZED VIEW words;
+INSERT INTO calls VALUES ('sk_hunter2a'), ('sk_hunter2a'), (NULL);
+"""
+PAGILA = """
+CREATE TABLE customer (customer_id int PRIMARY KEY, name text);
+CREATE TABLE staff (staff_id int PRIMARY KEY);
+CREATE TABLE payment (payer int, taker int, either int, day date) PARTITION BY RANGE (day);
+CREATE TABLE payment_1 PARTITION OF payment FOR VALUES FROM ('2022-01-01') TO ('2022-02-01');
+CREATE TABLE payment_2 (day date, either int, taker int, payer int);
+ALTER TABLE payment ATTACH PARTITION payment_2 FOR VALUES FROM ('2022-02-01') TO ('2022-03-01');
+CREATE TABLE payment_3 PARTITION OF payment DEFAULT;
+ALTER TABLE payment_1 ADD FOREIGN KEY (payer) REFERENCES customer,
+    ADD FOREIGN KEY (taker) REFERENCES staff, ADD FOREIGN KEY (either) REFERENCES staff;
+ALTER TABLE payment_2 ADD FOREIGN KEY (payer) REFERENCES customer,
+    ADD FOREIGN KEY (taker) REFERENCES staff, ADD FOREIGN KEY (either) REFERENCES customer;
+INSERT INTO customer VALUES (1, 'Ann'), (2, 'Bob'), (3, 'Cy');
+INSERT INTO staff VALUES (7);
+INSERT INTO payment VALUES (1, 7, NULL, '2022-01-05'), (1, 7, NULL, '2022-02-05'),
+    (2, 7, NULL, '2022-07-05');
+"""
+
+
+@pytest.fixture(scope="module")
+def database(url, execute):
+    """database(name, script) gives the URL of a new database."""
+    import psycopg
+
+    def make(name, script):
+        execute(f"CREATE DATABASE postgres_{name}")
+        with psycopg.connect(f"{url}_{name}", autocommit=True) as connection:
+            connection.execute(script)
+        return f"{url}_{name}"
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def accounts(database):
+    return database("accounts", ACCOUNTS)
+
+
+def has_trace(path):
+    return bool(re.search(b"(?i)hunter2|68756e74|32000", path.read_bytes()))
+
+
+def test_a_snapshot_of_a_server_holds_no_secret(snapshot, accounts):
+    copy = snapshot(accounts)
+    assert copy.rows("SELECT id FROM users JOIN calls ON caller = api_token") == [(1,), (1,)]
+    assert not has_trace(copy.path)
+    view = snapshot(accounts, force=True, selection=Selection(tables=("words",)))
+    assert view.rows("SELECT count(word) FROM words") == [(2,)] and not has_trace(view.path)
+
+
+def test_a_postgres_snapshot_holds_no_secret_and_loads(accounts, tmp_path):
+    out = tmp_path / "accounts.sql"
+    hidden = (f"--hide={name}" for name in ("born", "seen", "pay", "tier", "ip", "has_password"))
+    result = import_as_postgres(accounts, out, *hidden)
+    assert "  api_token api_key, hidden" in result.stdout, result.output
+    assert not has_trace(out) and not re.search(r"1961-02-03|9876\.5|10\.1\.2\.3", out.read_text())
+    assert list(tmp_path.iterdir()) == [out] and snapshot_time(out)
+    run = ENGINES["postgres"].open(out).run
+    assert run("SELECT id FROM users JOIN calls ON caller = api_token").rows == [(1,), (1,)]
+    sql = 'SELECT was = "Password", length(salt), backup_codes[2], cardinality(backup_codes)'
+    assert run(f"{sql} FROM users JOIN audit ON who = id ORDER BY id").rows == [
+        (True, 7, None, 3),
+        (True, None, None, None),
+    ]
+
+
+def test_a_postgres_column_with_no_stand_ins_is_refused(accounts, tmp_path):
+    result = import_as_postgres(accounts, tmp_path / "a.sql", "--hide=spot")
+    assert "users.spot is of the type point" in result.output and not list(tmp_path.iterdir())
+
+
+def test_the_foreign_keys_of_partitions_are_their_tables(snapshot, database, tmp_path):
+    pagila = database("pagila", PAGILA)
+    keys = [("payer", "customer", "customer_id"), ("taker", "staff", "staff_id")]
+    assert sorted(snapshot(pagila).foreign_keys("payment")) == keys
+
+    assert import_as_postgres(pagila, tmp_path / "pagila.sql").exit_code == 0
+    gold = "SELECT count(payer) FROM payment"
+    task = {"db": "pagila.sql", "engine": "postgres", "question": "How many?", "query": gold}
+    (tmp_path / "own.jsonl").write_text(json.dumps(task))
+    env = SQLEnvironment(data=tmp_path / "own.jsonl", return_tensors=None)
+    prompt = str(env.reset(task_id="own/0").messages).lower()
+    assert re.search(r"payer[^,]* references customer", prompt), prompt
+    # The join drops no payment only if the hidden databases keep the key too.
+    assert env.step(f"{gold} JOIN customer ON customer_id = payer").reward == 1.0
