@@ -35,4 +35,5 @@ class QueuedEpisode(StoredEpisode):
         return Asked.of(self.service.resources, stored.episode)
 
     def _lock(self) -> asyncio.Lock:
-        return _locks.setdefault(self.id or (self.caller and self.caller.id), asyncio.Lock())
+        caller_id = self.caller.id if self.caller else None
+        return _locks.setdefault(self.id or caller_id, asyncio.Lock())
