@@ -20,7 +20,9 @@ def evaluate(tmp_path, pets, model_server):
 
     def run(*flags):
         where = ["--data", pets, "--out", run.out, "--concurrency", 1]
-        where += [] if "--split" in flags else ["--split", "own"]
+        where += (
+            [] if any(str(flag).startswith("--split") for flag in flags) else ["--split", "own"]
+        )
         who = ["--policy", "endpoint", "--base-url", model_server.url, "--model", "m"]
         words = ["eval", *where, *who, "--retries", 0, "--json", *flags]
         return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
