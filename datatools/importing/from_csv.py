@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 _NULL_WORDS = ("NULL", "\\N")
 _ID_NAME = re.compile(r"(^|[_ ])id$|I[Dd]$")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b.{0,20}", re.IGNORECASE)
+_ONLY_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\W*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,8 +140,8 @@ class TextTable:
                 for marker in filter(column.__contains__, _NULL_WORDS):
                     null_words[position] = marker
             unused = {position for position in unused if not "".join(cells[position]).strip()}
-        if last and not self._total and _TOTAL.fullmatch(last.cells[0]):
-            if self._adds_up(last, surveys):
+        if last and not self._total and _TOTAL.fullmatch(label := _label(last)):
+            if _ONLY_TOTAL.fullmatch(label) and self._adds_up(last, surveys):
                 logger.warning(
                     "%s is the total of the rows above, and is left out", self._at(last.line)
                 )
@@ -170,7 +171,7 @@ class TextTable:
         return chosen
 
     def _adds_up(self, last: CsvRow, surveys: Sequence[ColumnSurvey]) -> bool:
-        """Tell whether a number in the last row is the sum of two or more above it."""
+        """Tell whether each number in the last row is the sum of two or more above it."""
         sums = {
             (position, form): 0.0
             for position, survey in enumerate(surveys)
@@ -182,9 +183,13 @@ class TextTable:
             count += len(batch)
             for position, form in sums:
                 sums[position, form] += sum(map(float, filter(None, form.convert(cells[position]))))
-        # The sums include the last row.
-        halves = ((sum_ / 2, form.parse(last.cells[n].strip())) for (n, form), sum_ in sums.items())
-        return count > 2 and any(own and math.isclose(half, float(own)) for half, own in halves)
+        matching = {
+            position
+            for (position, form), whole in sums.items()  # Each includes the last row.
+            if whole
+            and math.isclose(whole / 2, float(form.parse(last.cells[position].strip()) or 0))
+        }
+        return count > 2 and bool(matching) and matching == {position for position, _ in sums}
 
     def _batches(self, on_rows: OnRows) -> Iterator[tuple[list[CsvRow], list[Sequence[str]]]]:
         """Yield rows, and the same cells by column. There, a marker of NULL is an empty cell."""
@@ -200,6 +205,10 @@ class TextTable:
 
     def _at(self, line: int) -> str:
         return f"{self.place}, {self._unit} {line}"
+
+
+def _label(row: CsvRow) -> str:
+    return next((cell for cell in row.cells if any(map(str.isalpha, cell))), "")
 
 
 def _decimal_mark(

@@ -266,7 +266,9 @@ def test_what_is_assumed_of_a_date_is_said(column, caplog):
     ("last", "expected", "said"),
     [
         ("Total,,3.75", [(1, 1.5), (2, 2.25)], "line 4 is the total of the rows above"),
-        ("Total Recall,,9.5", [("1", 1.5), ("2", 2.25), ("Total Recall", 9.5)], "kept as a row"),
+        (",Total:,3.75", [(1, 1.5), (2, 2.25)], "line 4 is the total of the rows above"),
+        ("3,Total,9.5", [(1, 1.5), (2, 2.25), (3, 9.5)], "kept as a row"),
+        ("3,Total Recall,", [(1, 1.5), (2, 2.25), (3, None)], "kept as a row"),
     ],
 )
 def test_a_last_row_is_left_out_only_if_it_adds_up(from_text, caplog, last, expected, said):
