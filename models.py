@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, Protocol
 
 from openenv.core.env_server.types import Action, Observation, State
@@ -39,6 +40,8 @@ from sql_env.vocabulary import (
     StopReason,
     TaskKind,
     View,
+    parse_time,
+    time_text,
 )
 
 # `schema` is this environment's word, and shadows only a deprecated method of pydantic's.
@@ -48,6 +51,12 @@ Name = Annotated[str, Field(min_length=1, max_length=255)]
 Natural = Annotated[StrictInt, Field(ge=0)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=0, le=1, strict=True)]
+Time = Annotated[
+    datetime,
+    BeforeValidator(parse_time),
+    PlainSerializer(time_text),
+    WithJsonSchema({"type": "string", "pattern": r"^\d{4}-\d\d-\d\d", "examples": ["2025-01-31"]}),
+]
 
 
 def _form_of(split: Any) -> str:
@@ -115,6 +124,7 @@ class ResetOptions(BaseModel):
     seed: Natural | None = Field(None, description="The same seed draws the same task")
     episode_id: Name | None = Field(None, description="Names the episode. Random by default")
     engine: EngineName | None = Field(None, description="Where SQL runs. By default the task's own")
+    now: Time | None = Field(None, description="The date or time that queries see, in UTC")
     mode: Mode | None = Field(None, description="Practice grades every query; an exam, the answer")
     reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
     verifier: Rule = Field("robust", description="The rule by which a query is correct")

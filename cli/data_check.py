@@ -24,7 +24,6 @@ def data_check(
 ) -> None:
     """Find gold queries that fail, return nothing or are ambiguous."""
     from sql_env.server.episode.resources import load_resources, settings_for
-    from sql_env.server.grading.audit import NEVER_DRAWN
     from sql_env.server.kinds import kind_of
 
     resources = load_resources(settings_for(data))
@@ -40,7 +39,7 @@ def data_check(
             bar.advance()
     faults = [dict.fromkeys(finding.fault for finding in found) for found in faulty.values()]
     counts = Counter(fault for found in faults for fault in found)
-    undrawn = sum(not found.keys().isdisjoint(NEVER_DRAWN) for found in faults)
+    undrawn = sum(any(each.keeps_from_draws for each in found) for found in faulty.values())
 
     if as_json:
         details = {task_id: list(map(asdict, found)) for task_id, found in faulty.items()}
@@ -50,6 +49,8 @@ def data_check(
         for task_id, findings in faulty.items():
             for finding in findings:
                 typer.echo(f"{task_id}  {finding.fault}: {finding.message}")
+            for meant in dict.fromkeys(finding.meant for finding in findings if finding.meant):
+                typer.echo(f"{task_id}  is wrong, and never drawn. It means: {meant}")
         typer.echo(
             f"Checked {len(tasks)} tasks: {len(faulty)} with a fault, {undrawn} never drawn."
         )

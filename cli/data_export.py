@@ -44,7 +44,7 @@ def data_export(
     criteria = Criteria(
         split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
     )
-    selection = Selection(resources, replace(criteria, engine=flags.engine))
+    selection = Selection(resources, replace(criteria, engine=flags.engine, now=flags.now))
     with (
         selecting.reported(selection, out) as tasks,
         new_file(out, force=force, suffix=".parquet", sources=selection.sources) as draft,

@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 from sql_env.cli.options import EngineOption
 from sql_env.vocabulary import (
@@ -19,6 +19,8 @@ from sql_env.vocabulary import (
     RewardKind,
     Rule,
     SchemaDetail,
+    parse_time,
+    time_text,
 )
 
 if TYPE_CHECKING:
@@ -29,6 +31,13 @@ Command = Callable[..., None]
 
 def _number(least: float, most: float | None, help: str, metavar: str = "N") -> Any:
     return Option(min=least, max=most, metavar=metavar, help=help)
+
+
+def _time(text: str) -> str:
+    try:
+        return time_text(parse_time(text))
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +82,14 @@ class EpisodeFlags:
         float, _number(0, 1, "Take this off for each step before the last.", "X")
     ] = 0.0
     engine: EngineOption = None
+    now: Annotated[
+        str | None,
+        Option(
+            parser=_time,
+            metavar="TIME",
+            help="The ISO date or time that queries see, in place of each task's own.",
+        ),
+    ] = None
 
     @property
     def styles(self) -> list[Path] | None:

@@ -11,7 +11,7 @@ from sql_env.cli.episode_flags import EpisodeFlags, plays_episodes
 from sql_env.cli.options import DataOption, JsonOption
 from sql_env.errors import UsageError
 
-_GRADING = {"engine", "verifier", "decimals", "allow_extra_columns"}
+_GRADING = {"engine", "now", "verifier", "decimals", "allow_extra_columns"}
 
 
 @plays_episodes(without=set(EpisodeFlags.__dataclass_fields__) - _GRADING)
@@ -38,7 +38,7 @@ def explain(
 
     resources = load_resources(settings_for(data))
     task = resources.catalogue.get(f"ecommerce/{task_id}" if task_id.isdigit() else task_id)
-    task = resources.on_engine(task, flags.engine)
+    task = resources.on_engine(task, flags.engine, flags.now)
     turns, position = task.turns(), (turn or 1) - 1
     if turn is None and len(turns) > 1:
         raise UsageError(

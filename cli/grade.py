@@ -115,7 +115,7 @@ def _print(tally: "Tally", skipped: int, *, has_faulty: bool) -> None:
     if tally.ungradable:
         also = ", or a faulty query that is right" if has_faulty else ""
         typer.echo(
-            f"\nNot graded, for a gold that reads the clock, is random or is always empty{also}: "
+            f"\nNot graded, for a gold that is random or is always empty{also}: "
             f"{len(tally.ungradable)}. `sql-env data check` lists them"
         )
     if error := tally.commonest_error:

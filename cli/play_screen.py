@@ -117,8 +117,8 @@ def _show_question(episode: PlayedEpisode) -> None:
     count, turn = episode.latest.turn_count, episode.turns[-1]
     place = [_text(f"Question {len(episode.turns)} of {count}:", "cyan")] if count > 1 else []
     _print(*place, _text(turn.question, "bold"))
-    # An observation has BIRD's evidence only in its prompt.
-    for evidence in re.findall(r"^Evidence: .*", turn.prompt, re.M):
+    # An observation has the date and BIRD's evidence only in its prompt.
+    for evidence in re.findall(r"^(?:Current date|Evidence): .*", turn.prompt, re.M):
         show_note(evidence)
 
 

@@ -35,7 +35,7 @@ def shrink(
     What is left must convince a reader. So no table is emptied, no row loses one that it refers
     to, and the gold's result stays definite, and is not made blank.
     """
-    variant, facts = trial.hidden, prepared.open(task.database).facts
+    variant, facts = trial.hidden, prepared.open_for(task).facts
     if variant is None or not isinstance(trial.answer, Result):
         return trial
     gold = Gold(task.gold, task.database.engine, task.ordered)
@@ -59,7 +59,7 @@ def shrink_write(
     decimals: int | None,
 ) -> WriteTrial:
     """As `shrink`. Keys and triggers may reach the other tables, which lose what they can."""
-    opened, engine = prepared.open(task.database), task.database.engine
+    opened, engine = prepared.open_for(task), task.database.engine
     assert trial.hidden is not None
     probes = Write(task.gold, engine, opened.tables).probes()
     real, budget = prepared.writes.key(task).expected, prepared.writes.budget(task)

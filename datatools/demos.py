@@ -50,7 +50,7 @@ class Demonstrator:
 
     def play(self, task: Task) -> Demo | None:
         """The task's demonstration, unless a draw would leave it out or it misses full marks."""
-        task = self._resources.on_engine(task, self._options.engine)
+        task = self._resources.on_engine(task, self._options.engine, self._options.now)
         if not kind_of(self._prepared, task).is_fair():
             return None
         options = self._options.model_dump(exclude_unset=True, exclude={"mode"})

@@ -75,7 +75,7 @@ def explain(
     said = "Wrong on the real database."
     if trial.hidden is not None:
         said = "Right on the real database, but not on this one."
-    tables = prepared.open(task.database).tables
+    tables = prepared.open_for(task).tables
     sections = tuple((title, _text(each, tables)) for title, each in shown)
     return Findings(said, miss=verdict.miss, score=verdict.score.total, sections=sections)
 
@@ -104,7 +104,7 @@ def _of_query(
 ) -> _Shown:
     shown: _Shown = []
     if trial.hidden is not None:
-        facts = prepared.open(task.database).facts
+        facts = prepared.open_for(task).facts
         golds = task.for_each_gold()
         trees = [parse(query, task.database.engine) for query in (*(g.gold for g in golds), sql)]
         names = _tables_of(trees, facts)
@@ -122,7 +122,7 @@ def _of_write(
 ) -> _Shown:
     shown: _Shown = []
     if trial.hidden is not None:
-        facts = prepared.open(task.database).facts
+        facts = prepared.open_for(task).facts
         text = " ".join([task.gold, *task.alternatives, sql]).lower()
         columns = [column for table in facts.tables.values() for column in table.columns]
         named = {

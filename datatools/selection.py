@@ -35,6 +35,7 @@ class Criteria:
     seed: int | None = None
     quick: bool = False
     engine: EngineName | None = None
+    now: str | None = None
 
 
 class Selection:
@@ -85,7 +86,7 @@ class Selection:
         return f"Left out: {', '.join(reasons)}" if reasons else ""
 
     def _is_fit(self, task: Task) -> bool:
-        played = self._resources.on_engine(task, self._criteria.engine)
+        played = self._resources.on_engine(task, self._criteria.engine, self._criteria.now)
         kind = kind_of(self._resources.prepared, played)
         try:
             kind.check()

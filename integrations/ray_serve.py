@@ -1,5 +1,6 @@
 """The server as a Ray Serve application. docs/ray.md says how to run and size it."""
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sql_env.errors import UsageError
 from sql_env.integrations.ray_cluster import ray_internal
+from sql_env.server.host.settings import SHARED_KEY
 from sql_env.server.settings import Settings
 from sql_env.startup import skip_stock_web_ui
 
@@ -34,8 +36,11 @@ def application(args: Mapping[str, Any]) -> "Application":
     settings = Settings.load(**given)
     # A replica has its own working directory.
     chosen = settings.with_absolute_paths().model_dump(exclude_unset=True)
+    # Left alone, each replica would make a key of its own, and print it to its own log.
+    variables = {SHARED_KEY: settings.make_key()} if settings.needs_made_key else {}
 
     def replica_app() -> ASGIApp:
+        os.environ.update(variables)
         skip_stock_web_ui()
         from sql_env.server.app import create_app
         from sql_env.server.host.launch import tune_gc

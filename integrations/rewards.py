@@ -16,7 +16,7 @@ from sql_env.server.scoring.items import ScoreOptions, blaming, renumbering
 __all__ = ["SQLReward", "compute_score"]
 
 _GOLD_COLUMNS = ("gold", "query", "SQL")  # ours, Spider's and BIRD's
-_BESIDE_A_GOLD = ("question", "evidence", "alternatives", "ordered", "faulty_query")
+_BESIDE_A_GOLD = ("question", "evidence", "alternatives", "ordered", "faulty_query", "now")
 
 Row = Mapping[str, Any]
 

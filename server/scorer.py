@@ -29,8 +29,9 @@ class Scorer:
         api_key: That server's `SQL_ENV_API_KEY`, if it has one.
         timeout_s: How long to wait for one of its replies.
         retry_timeout_s: How long to keep trying it, once it has gone.
-        **options: `engine`, `verifier`, `reward`, `decimals` and `allow_extra_columns`, as for
-            reset; and `thinking`, if the prompt opens a `<think>` block that the reply must close.
+        **options: `engine`, `now`, `verifier`, `reward`, `decimals` and `allow_extra_columns`,
+            as for reset; and `thinking`, if the prompt opens a `<think>` block that the reply
+            must close.
     """
 
     def __init__(

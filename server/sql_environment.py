@@ -108,7 +108,7 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         task = choose_task(resources.catalogue, resources.prepared, chosen)
         seen = SeenData.of(resources.prepared, task.database)
 
-        style, database = resources.styles[chosen.style], resources.prepared.open(task.database)
+        style, database = resources.styles[chosen.style], resources.prepared.open_for(task)
         kind = kind_of(resources.prepared, task)
         turn_count = len(kind.turns())
         if turn_count > 1 and style.base == "single_turn":

@@ -76,14 +76,14 @@ def run(prepared: PreparedTasks, task: Task, sql: str) -> Result | QueryError:
     """
     most = max([_most_rows(prepared.key(one).expected) for one in task.for_each_gold()])
     excerpt = Excerpt(max(most, prepared.limits.max_shown_rows), _REAL_CELLS)
-    return _try(prepared.open(task.database).database, sql, prepared.budget(task), excerpt)
+    return _try(prepared.open_for(task).database, sql, prepared.budget(task), excerpt)
 
 
 def key_of(prepared: PreparedTasks, task: Task, sql: str, answer: Result) -> str:
     """The `result_key` of all of a query's rows, given what `run` made of it."""
     if not answer.left_out:
         return result_key(answer)
-    return prepared.open(task.database).database.digest(sql, prepared.budget(task), result_key)
+    return prepared.open_for(task).database.digest(sql, prepared.budget(task), result_key)
 
 
 def _most_rows(expected: Expected) -> int:
@@ -109,17 +109,22 @@ def verify(
         leniency |= Leniency(task.decimals, task.allow_extra_columns)
     if rule == "bird" and answer.left_out and leniency != STRICT:
         # This rule ignores repeats, and any row that was left out may be one once it is trimmed.
-        answer = prepared.open(task.database).database.run(sql, prepared.budget(task))
+        answer = prepared.open_for(task).database.run(sql, prepared.budget(task))
     verdicts = []
-    for one in task.for_each_gold():
+    for one in prepared.right_readings(task, rule):
         real = prepared.key(one).expected
+        budget = prepared.budget(task)
+        if one.gold not in (task.gold, *task.alternatives):  # It may be larger than the golds.
+            budget = Budget.largest([budget, prepared.budget(one)])
+            if answer.left_out and isinstance(longer := run(prepared, one, sql), Result):
+                answer = longer
         cells = len(real.pool) * len(real.gold.columns) + len(answer.rows) * len(answer.columns)
         if cells > _BRIEF_CELLS:
             may_block()
         trials = [Trial(real, answer)]
         # With no partial credit, the variants cannot change the verdict on a wrong result.
         if rule == "robust" and (reward != "binary" or leniency != STRICT or real.accepts(answer)):
-            trials += _hidden_trials(prepared, one, sql, prepared.budget(task))
+            trials += _hidden_trials(prepared, one, sql, budget)
         verdict = _judge(trials, one.gold, rule, reward, leniency)
         if verdict.correct:
             return verdict

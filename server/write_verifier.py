@@ -17,7 +17,7 @@ _BRIEF_ROWS = 1000
 
 def run(prepared: PreparedTasks, task: Task, sql: str) -> Changes | QueryError:
     """What an agent's write would change in the task's real database, within the task's budget."""
-    return _try(prepared.open(task.database).database, sql, prepared.writes.budget(task))
+    return _try(prepared.open_for(task).database, sql, prepared.writes.budget(task))
 
 
 def verify(
@@ -34,7 +34,7 @@ def verify(
     if isinstance(answer, QueryError):
         return Verdict(NO_MARKS, WriteTrial(writes.key(task).expected, answer))
     budget, verdicts = writes.budget(task), []
-    for one in task.for_each_gold():
+    for one in prepared.right_readings(task, rule):
         real = writes.key(one).expected
         if real.gold.row_count + answer.row_count > _BRIEF_ROWS:
             may_block()

@@ -46,7 +46,8 @@ def with_gold(
 
     def note_on(episode: EpisodeRecord, options: EpisodeOptions) -> GoldNote:
         try:
-            task = resources.on_engine(resources.catalogue.get(episode.task_id), options.engine)
+            listed = resources.catalogue.get(episode.task_id)
+            task = resources.on_engine(listed, options.engine, options.now)
         except (NotFoundError, DataError) as error:
             unknown.append(error)
             return GoldNote(caution=f"No gold is shown. {error}")

@@ -25,6 +25,7 @@ from sql_env.vocabulary import BUILT_IN_STYLES, EngineName
 Model = TypeVar("Model", bound=BaseModel)
 
 _PAGE = 1000
+_PREPARED_PAGE = 20  # A server may have to prepare each of these tasks before it answers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,13 +96,28 @@ def read_ids(path: Path) -> list[str]:
     raise DataError(f"{path} names no task. Give an id a line, such as ecommerce/1")
 
 
-def _served(target: Target, split: str, difficulty: str | None = None) -> Iterator[ListedTask]:
-    filters = {"split": split, "limit": _PAGE} | ({"difficulty": difficulty} if difficulty else {})
+def drawn_tasks(
+    target: Target, split: str, difficulty: str | None, db_id: str | None, engine: EngineName | None
+) -> list[ListedTask]:
+    """The matching tasks that a random draw may give."""
+    if target.url is not None:
+        filters = {"db_id": db_id, "drawn": True, "engine": engine}
+        return list(_served(target, split, difficulty, _PREPARED_PAGE, **filters))
+    resources = load_resources(settings_for(target.data))
+    tasks = resources.catalogue.select(split, difficulty, db_id)
+    return [ListedTask.of(task) for task in tasks if resources.is_drawn(task, engine)]
+
+
+def _served(
+    target: Target, split: str, difficulty: str | None = None, limit: int = _PAGE, **filters: Any
+) -> Iterator[ListedTask]:
+    filters |= {"split": split, "difficulty": difficulty, "limit": limit}
+    filters = {name: value for name, value in filters.items() if value}
     first = _get(target, "/tasks", _Page, **filters)
-    if not first.tasks:
+    if not first.total:
         raise NotFoundError(f"No {difficulty or 'usable'} task in {split}")
     yield from first.tasks
-    for offset in range(_PAGE, first.total, _PAGE):
+    for offset in range(limit, first.total, limit):
         yield from _get(target, "/tasks", _Page, **filters, offset=offset).tasks
 
 
@@ -156,7 +172,7 @@ def _get(target: Target, route: str, model: type[Model], **params: Any) -> Model
             base + route,
             params=params,
             headers={"X-API-Key": target.api_key} if target.api_key else None,
-            timeout=60,
+            timeout=600 if params.get("drawn") else 60,
             trust_env=httpx.URL(base).host not in LOOPBACK_HOSTS,
         )
         if response.is_success:

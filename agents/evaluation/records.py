@@ -53,6 +53,7 @@ class EpisodeOptions:
     format_penalty: float = 0.0
     step_penalty: float = 0.0
     engine: EngineName | None = None
+    now: str | None = None
 
     def additions(self) -> dict[str, Any]:
         """The options, beyond those that every server knows, that are not at their defaults."""

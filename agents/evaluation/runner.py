@@ -129,8 +129,8 @@ class Player:
     @cached_property
     def _scorer(self) -> Scorer:
         """Under the rule that costs least, since a key is the same under all."""
-        target, engine = self._target, self._options.engine
-        options: dict[str, Any] = {"verifier": "bird"} | ({"engine": engine} if engine else {})
+        target, engine, now = self._target, self._options.engine, self._options.now
+        options: dict[str, Any] = {"verifier": "bird", "engine": engine, "now": now}
         return Scorer(target.data, url=target.url, api_key=target.api_key, **options)
 
     async def _reset(self, connection: Connection, job: Job, **changes: object) -> SQLObservation:

@@ -48,7 +48,7 @@ class Performer:
     ) -> None:
         """`wide` says that the prompt could not show the whole schema."""
         self._asked, self._task = asked, asked.task
-        self._opened = resources.prepared.open(asked.task.database)
+        self._opened = resources.prepared.open_for(asked.task)
         self._options = options
         self._wide = wide
         self._style = resources.styles[options.style]

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.excerpt import Excerpt
-from sql_env.server.engines.limits import Budget, Limits
+from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.vocabulary import EngineName
@@ -57,7 +58,7 @@ class Engine(ABC):
     has_date_types: bool
     """A date is then equal to the timestamp of its midnight."""
     has_double_quoted_strings: bool
-    """A double-quoted name that matches no column is a string."""
+    """In a value's place, a double-quoted name that matches no column is a string."""
 
     @property
     @abstractmethod
@@ -73,8 +74,10 @@ class Engine(ABC):
         """Cheap enough to ask on every step. Raises DataError if the file has gone."""
 
     @abstractmethod
-    def open(self, source: Source, limits: Limits | None = None) -> "Database":
-        """Open a database so that no query can change it."""
+    def open(
+        self, source: Source, limits: Limits | None = None, now: datetime = DEFAULT_NOW
+    ) -> "Database":
+        """Open a database so that no query can change it, with its clock stopped at `now`."""
 
     @abstractmethod
     def name_text(self, name: str) -> str:
@@ -91,6 +94,8 @@ class Database(ABC):
     source: Source
     """What `engine.open` opens it from."""
     limits: Limits
+    now: datetime
+    """The time that its queries see. Its empty copies and their snapshots have the same."""
     size: int
     """About how many bytes it holds."""
     budget: Budget
@@ -160,7 +165,7 @@ class Database(ABC):
 
     def open_snapshot(self, source: Source) -> "Database":
         """Open again, from its `source`, a snapshot of one of this database's empty copies."""
-        return self.engine.open(source, self.limits)
+        return self.engine.open(source, self.limits, self.now)
 
 
 class ScratchDatabase(ABC):

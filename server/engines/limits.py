@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 
 from sql_env.server.engines.result import QueryError
 
-NOW = datetime(2025, 1, 1, tzinfo=UTC)
-"""The time that every query sees."""
+DEFAULT_NOW = datetime(2025, 1, 1)
+"""The time that a query sees if its task has none. Like every such time, it is in UTC."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,17 @@ def parse(sql: str, engine: Engine) -> exp.Query | None:
     return tree
 
 
+def statements(sql: str, engine: Engine) -> list[exp.Expr]:
+    """The trees of a query or of a write's statements, or none if sqlglot cannot read them all."""
+    if query := parse(sql, engine):
+        return [query]
+    try:
+        trees = [tree for tree in sqlglot.parse(sql, engine.dialect) if tree]
+    except (SqlglotError, RecursionError):
+        return []
+    return [] if any(isinstance(tree, exp.Command) for tree in trees) else trees
+
+
 def text(tree: exp.Expr, engine: Engine) -> str:
     """The tree as SQL. Generating may alter the tree, so pass one that can be spared."""
     return tree.sql(engine.dialect, copy=False, comments=False, unsupported_level=ErrorLevel.IGNORE)
@@ -65,24 +76,33 @@ def asks_for_order(sql: str, engine: Engine) -> bool:
     return False
 
 
-def outside_input(node: exp.Expr) -> str | None:
-    """Whether a node reads "random" numbers or the "clock"."""
+def limited_queries(tree: exp.Expr) -> list[exp.Query]:
+    """The queries in a tree that have a LIMIT, the outer ones first."""
+    queries = (limit.parent for limit in tree.find_all(exp.Limit))
+    return [query for query in queries if isinstance(query, exp.Query)]
+
+
+def is_random(node: exp.Expr) -> bool:
+    is_blob = isinstance(node, exp.Anonymous) and node.name.lower() == "randomblob"
+    return is_blob or isinstance(node, exp.Rand)
+
+
+def reads_clock(node: exp.Expr) -> bool:
     name = node.name.lower()
-    if isinstance(node, exp.Rand) or (isinstance(node, exp.Anonymous) and name == "randomblob"):
-        return "random"
-    if isinstance(node, _CLOCKS) or (node.is_string and name in _DAYS and _is_cast_to_date(node)):
-        return "clock"
+    if isinstance(node, _CLOCKS) or (node.is_string and name in _DAYS and _is_used_as_date(node)):
+        return True
     if isinstance(node, exp.Anonymous) and (name, len(node.expressions)) in _CLOCK_CALLS:
-        return "clock"
+        return True
     if isinstance(node, (exp.Literal, exp.Column)) and name == "now" and node.parent:
-        return "clock" if _is_date_function(node.parent) else None
-    has_arguments = any(node.iter_expressions())
-    return "clock" if not has_arguments and _is_date_function(node) else None
+        return _is_date_function(node.parent)
+    return _is_date_function(node) and not any(node.iter_expressions())
 
 
-def _is_cast_to_date(node: exp.Expr) -> bool:
-    cast = node.parent
-    return isinstance(cast, exp.Cast) and cast.to.this in exp.DataType.TEMPORAL_TYPES
+def _is_used_as_date(node: exp.Expr) -> bool:
+    user = node.parent
+    if isinstance(user, exp.Cast):
+        return user.to.this in exp.DataType.TEMPORAL_TYPES
+    return isinstance(user, (exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Between))
 
 
 def _is_date_function(node: exp.Expr) -> bool:

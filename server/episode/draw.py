@@ -13,7 +13,7 @@ from sql_env.server.grading.translated import can_move, on_engine
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import DIFFICULTIES, EngineName
+from sql_env.vocabulary import DIFFICULTIES
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def choose_task(catalogue: Catalogue, prepared: PreparedTasks, options: ResetOpt
         task = catalogue.at((splits or catalogue.default_splits)[0], options.index)
     else:
         candidates = _candidates(catalogue, options, splits, difficulty)
-        return _first_fair(prepared, candidates, options.engine)
+        return _first_fair(prepared, candidates, options)
 
     if splits and task.split not in splits:
         asked = " or ".join(map(repr, splits))
@@ -44,7 +44,7 @@ def choose_task(catalogue: Catalogue, prepared: PreparedTasks, options: ResetOpt
     ):
         if wanted not in (None, actual):
             raise UsageError(f"{task.id} has {option} {actual!r}, but {wanted!r} was asked for")
-    task = on_engine(prepared, task, options.engine, refresh=True)
+    task = on_engine(prepared, task, options.engine, options.now, refresh=True)
     try:
         kind_of(prepared, task).check()
     except QueryError as error:
@@ -61,17 +61,18 @@ def unplayable(task: Task, error: QueryError) -> UsageError:
     return UsageError(f"{task.id} cannot be played, as its gold query fails: {error}")
 
 
-def _first_fair(prepared: PreparedTasks, tasks: Iterator[Task], engine: EngineName | None) -> Task:
+def _first_fair(prepared: PreparedTasks, tasks: Iterator[Task], options: ResetOptions) -> Task:
     """A task that can be graded only weakly is given if there is no other, and with a warning."""
-    weak = other = None
+    engine, weak, other = options.engine, None, None
     for candidate in tasks:
         if not can_move(candidate, engine):
             other = candidate
             continue
-        task = on_engine(prepared, candidate, engine, refresh=True)
+        task = on_engine(prepared, candidate, engine, options.now, refresh=True)
         if (kind := kind_of(prepared, task)).is_fair():
             return task
-        weak = weak or (task if kind.is_playable() else None)
+        if weak is None and kind.is_playable() and not kind.has_wrong_gold():
+            weak = task
     if weak is None:
         if other is not None:
             on_engine(prepared, other, engine)  # It raises, and says why.

@@ -4,6 +4,7 @@ import os
 import pickle
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -20,11 +21,12 @@ from sql_env.server.episode.styles import Style, load_styles
 from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.grading.store import Store
 from sql_env.server.grading.translated import on_engine
+from sql_env.server.kinds import kind_of
 from sql_env.server.settings import Settings
 from sql_env.server.tasks.cache import cache_folder
 from sql_env.server.tasks.catalogue import Catalogue, load_catalogue
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import EngineName
+from sql_env.vocabulary import EngineName, parse_time
 
 if TYPE_CHECKING:
     from sql_env.server.episode.state import Episode
@@ -47,12 +49,20 @@ class Resources:
     translator: Translator | None
     styles: Mapping[str, Style]
 
-    def on_engine(self, task: Task, engine: EngineName | None = None) -> Task:
+    def on_engine(
+        self, task: Task, engine: EngineName | None = None, now: datetime | str | None = None
+    ) -> Task:
         """The task as it is played: on this engine, or else the settings', or else its own."""
-        return on_engine(self.prepared, task, engine or self.settings.engine, refresh=True)
+        time = parse_time(now) if now else None
+        return on_engine(self.prepared, task, engine or self.settings.engine, time, refresh=True)
+
+    def is_drawn(self, task: Task, engine: EngineName | None = None) -> bool:
+        """Whether a random draw may give this task, and so whether it is fit to train on."""
+        return kind_of(self.prepared, self.on_engine(task, engine)).is_fair()
 
     def task_of(self, episode: "Episode") -> Task:
-        return on_engine(self.prepared, self.catalogue.get(episode.task_id), episode.options.engine)
+        task, options = self.catalogue.get(episode.task_id), episode.options
+        return on_engine(self.prepared, task, options.engine, options.now)
 
     def engines(self) -> list[Engine]:
         """Those on which an episode runs if its reset names none."""

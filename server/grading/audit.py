@@ -15,16 +15,12 @@ from sql_env.server.grading.gold import Gold
 from sql_env.server.grading.opened import OpenDatabase
 from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.grading.variants.choose import Variant, gives_one_result
-from sql_env.server.grading.variants.facts import ColumnFacts
-from sql_env.server.grading.variants.names import Names
-from sql_env.server.grading.variants.scale import number
 from sql_env.server.tasks.task import Task
 
 Fault = Literal[
     "broken",
     "untranslated",
     "random",
-    "clock",
     "always_empty",
     "empty",
     "zero",
@@ -33,6 +29,7 @@ Fault = Literal[
     "null_minimum",
     "arbitrary",
     "text_numbers",
+    "misspelt",
     "no_variants",
     "constant",
     "not_faulty",
@@ -41,15 +38,12 @@ CANNOT_RUN: tuple[Fault, ...] = ("broken", "untranslated")
 NEVER_DRAWN: tuple[Fault, ...] = (
     *CANNOT_RUN,
     "random",
-    "clock",
     "always_empty",
     "not_faulty",
     "no_variants",
     "constant",
 )
 """A draw passes over these. It takes one of the last two only if nothing else matches."""
-
-_ORDERING = (exp.Ordered, exp.Min, exp.Max, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Between)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +52,12 @@ class Finding:
 
     fault: Fault
     message: str
+    meant: str | None = None
+    """What the gold was meant to say, if this fault is among those that change its result."""
+
+    @property
+    def keeps_from_draws(self) -> bool:
+        return self.fault in NEVER_DRAWN or self.meant is not None
 
 
 def audit(prepared: PreparedTasks, task: Task) -> list[Finding]:
@@ -85,30 +85,33 @@ def _audit_gold(prepared: PreparedTasks, task: Task) -> list[Finding]:
     except QueryError as error:
         return [failure(task, error)]
     findings = list(_blank(key.expected.gold))
-    if key.volatile == "random":
+    if key.is_random:
         findings.append(Finding("random", "it calls a random function, which no answer may"))
-    if key.volatile == "clock":
-        findings.append(Finding("clock", "it reads the clock, which stands still here"))
-    findings += open_choices(prepared, task)
+    findings += [*open_choices(prepared, task), *slips(prepared, task)]
     return [*findings, *_weakness(key.expected.gold, prepared.hidden(task), task.decimals)]
+
+
+def slips(prepared: PreparedTasks, task: Task) -> list[Finding]:
+    """Ways in which the gold says something else than it means. Raises QueryError."""
+    meant = prepared.meant(task)
+    sql = meant.task.gold if meant.task and meant.is_wrong else None
+    return [Finding(fault, message, sql) for fault, message in meant.slips]
 
 
 def open_choices(prepared: PreparedTasks, task: Task) -> list[Finding]:
     """Ways in which another right query could give another result. Raises QueryError."""
-    opened, tree = prepared.open(task.database), syntax.parse(task.gold, task.database.engine)
+    opened, tree = prepared.open_for(task), syntax.parse(task.gold, task.database.engine)
     key, findings = prepared.key(task), []
     for expected in (key.expected, *_inner_limits(opened, tree)):
         if expected.cuts_tie:
             findings.append(Finding("tie", "a LIMIT cuts through rows that tie"))
-        if expected.ties and expected.ties.picks_null:
-            findings.append(Finding("null_minimum", "a LIMIT picks a row whose sort key is NULL"))
     if key.expected.any_choice:
         findings.append(Finding("tie", "a window numbers rows that tie"))
     if key.expected.readings and not any(finding.fault == "tie" for finding in findings):
         is_bare = task.database.engine.has_bare_columns
         cause = "a column is neither grouped nor aggregated" if is_bare else "it may pick any row"
         findings.append(Finding("arbitrary", cause))
-    return [*findings, *_text_numbers(opened, tree)]
+    return findings
 
 
 def _weakness(real: Result, hidden: Sequence[Variant], decimals: int | None) -> Iterator[Finding]:
@@ -132,28 +135,9 @@ def _blank(result: Result) -> Iterator[Finding]:
 
 
 def _inner_limits(opened: OpenDatabase, tree: exp.Query | None) -> Iterator[Expected]:
-    for limit in tree.find_all(exp.Limit) if tree else ():
-        if limit.parent is not None and limit.parent is not tree:
-            with suppress(QueryError):  # a correlated subquery cannot run alone
-                engine = opened.database.engine
-                inner = Gold(syntax.text(limit.parent.copy(), engine), engine)
+    engine = opened.database.engine
+    for query in syntax.limited_queries(tree) if tree else ():
+        if query is not tree:
+            with suppress(QueryError):  # A correlated subquery cannot run alone.
+                inner = Gold(syntax.text(query.copy(), engine), engine)
                 yield inner.expect(opened.database.run_trusted)
-
-
-def _text_numbers(opened: OpenDatabase, tree: exp.Query | None) -> Iterator[Finding]:
-    if tree is None:
-        return
-    facts = opened.facts
-    places = [(name, column) for name, table in facts.tables.items() for column in table.columns]
-    used = syntax.tables_read(tree)
-    names = Names(facts, [place for place in places if place[0] in used], [tree])
-    for node in tree.find_all(*_ORDERING):
-        for place in filter(None, map(names.place, node.iter_expressions())):
-            if _holds_numerals(column := facts.column(place)):
-                name = f"{facts.tables[place[0]].name}.{column.name}"
-                yield Finding("text_numbers", f"{name} holds numbers as text, ordered as text")
-
-
-def _holds_numerals(column: ColumnFacts) -> bool:
-    numerals = sum(isinstance(v, str) and number(v.strip()) is not None for v in column.values)
-    return 2 * numerals > len(column.values)

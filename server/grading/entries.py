@@ -35,8 +35,8 @@ class AnswerKey:
 
     expected: Expected
     budget: Budget
-    volatile: str | None
-    """Either "clock" or "random", if the gold reads one."""
+    is_random: bool
+    """The gold calls a random function."""
 
 
 def _makers_version() -> str:

@@ -66,10 +66,8 @@ class Gold:
         return self._probe is not None
 
     @property
-    def volatile(self) -> str | None:
-        """What the gold reads besides the data: "random", "clock" or nothing."""
-        found = set(map(syntax.outside_input, self.tree.walk())) if self.tree else set()
-        return next((name for name in ("random", "clock") if name in found), None)
+    def is_random(self) -> bool:
+        return self.tree is not None and any(map(syntax.is_random, self.tree.walk()))
 
     @cached_property
     def readings(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
+from datetime import datetime
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Self
@@ -12,7 +13,7 @@ from sql_env.errors import DataError
 from sql_env.server import blocking
 from sql_env.server.engines import render
 from sql_env.server.engines.contract import Database, Source, Version
-from sql_env.server.engines.limits import Limits, timeouts
+from sql_env.server.engines.limits import DEFAULT_NOW, Limits, timeouts
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import Result
@@ -58,11 +59,12 @@ class Address:
     source: Source
     version: Version
     limits: Limits
+    now: datetime
 
     @classmethod
-    def of(cls, ref: DatabaseRef, limits: Limits) -> Self:
+    def of(cls, ref: DatabaseRef, limits: Limits, now: datetime = DEFAULT_NOW) -> Self:
         source = ref.location.absolute() if isinstance(ref.location, Path) else ref.location()
-        return cls(ref.engine.dialect, source, ref.version(), limits)
+        return cls(ref.engine.dialect, source, ref.version(), limits, now)
 
     def ref(self) -> DatabaseRef:
         location = self.source if isinstance(self.source, Path) else _Content(self.source)
@@ -76,20 +78,27 @@ class Address:
 class OpenDatabase:
     """A database with what every episode on it needs: its schema, as text too, and samples."""
 
-    def __init__(self, ref: DatabaseRef, limits: Limits, store: Store | None = None) -> None:
-        self.address = Address.of(ref, limits)
-        self.database = ref.engine.open(self.address.source, limits)
+    def __init__(
+        self,
+        ref: DatabaseRef,
+        limits: Limits,
+        store: Store | None = None,
+        now: datetime = DEFAULT_NOW,
+    ) -> None:
+        self.address = Address.of(ref, limits, now)
+        self.database = ref.engine.open(self.address.source, limits, now)
         self._store = store
         # These three change no result.
         deciding = astuple(replace(limits, max_shown_rows=0, max_shown_chars=0, sandboxes=0))
         self._identity = store and entries.name_of(
-            ref.engine.dialect, ref.engine.version, self._fingerprint(store), deciding
+            ref.engine.dialect, ref.engine.version, self._fingerprint(store), deciding, now
         )
         plain, self._is_certain = self.entry(("schema",), self._read_schema)
         self._schema = schema = entries.schema_from(plain)
         descriptions = read_descriptions(ref.descriptions, schema) if ref.descriptions else {}
         tables = [_described(table, descriptions) for table in schema] if descriptions else schema
         self.tables = {table.name: table for table in tables}
+        self.views = {table.name.lower(): table.view_sql for table in tables if table.view_sql}
         writer = SchemaWriter(ref.engine)
         self.schema_text = writer.overview(tables)
         self.table_names_text = writer.names(self.tables)
@@ -188,7 +197,7 @@ def _reflect(database: Database) -> Entry:
 
 def _reflect_there(address: Address) -> Entry:
     ref = address.ref()
-    database = ref.engine.open(address.source, address.limits)
+    database = ref.engine.open(address.source, address.limits, address.now)
     entry = _reflect(database)
     address.check_unchanged()
     return entry
@@ -206,7 +215,7 @@ def _described(table: Table, descriptions: dict[tuple[str, str], str]) -> Table:
 
 @lru_cache(_OPEN_IN_A_PREPARER)
 def _opened_there(address: Address, store: Store | None) -> OpenDatabase:
-    return OpenDatabase(address.ref(), address.limits, store)
+    return OpenDatabase(address.ref(), address.limits, store, address.now)
 
 
 def _make_there(address: Address, store: Store | None, make: _Make, *what: object) -> Entry:

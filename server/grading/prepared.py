@@ -3,21 +3,23 @@
 What is not in memory is looked for in the store, and only then made.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
+from datetime import datetime
 from functools import partial
 from operator import itemgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sql_env.server.blocking import may_block, uninterrupted
 from sql_env.server.engines.contract import Database, Version
-from sql_env.server.engines.limits import Budget, Limits, timeouts
+from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits, timeouts
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading import entries
 from sql_env.server.grading.entries import AnswerKey, Entry
 from sql_env.server.grading.expected import Expected, is_blank
 from sql_env.server.grading.gold import Gold
+from sql_env.server.grading.meant import Slip, meant_entry
 from sql_env.server.grading.memory import ENTRY_BYTES, Memory, rows_size
 from sql_env.server.grading.opened import OpenDatabase
 from sql_env.server.grading.store import Store
@@ -26,17 +28,32 @@ from sql_env.server.grading.variants.choose import Variant, gives_one_result, ma
 from sql_env.server.grading.variants.wording import Wording, wording_of
 from sql_env.server.grading.writes.prepared import PreparedWrites
 from sql_env.server.tasks.task import DatabaseRef, Task
+from sql_env.vocabulary import Rule
 
 T = TypeVar("T")
+_DatabaseId = tuple[DatabaseRef, Version, datetime]
 
 _OPEN_DATABASES = 512
+_MEANT_BYTES = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Meant:
+    """What the real data shows of a gold's slips."""
+
+    slips: Sequence[tuple[Slip, str]] = ()
+    """Each has a sentence about it."""
+    task: Task | None = None
+    """The task with the repaired gold, whose answers are right too."""
+    is_wrong: bool = False
+    """The gold's own result is not the repaired gold's."""
 
 
 class PreparedTasks:
     """What grading needs for each task, made on first use. Threads may share one.
 
-    `open` gives a task's database, `key` the gold's result on it, and `hidden` its variants.
-    `writes` has the same for a gold that changes the data.
+    `open_for` gives a task's database, `key` the gold's result on it, and `hidden` its variants.
+    `meant` gives the gold as it was meant. `writes` has the same for a gold that changes the data.
     """
 
     def __init__(
@@ -52,10 +69,11 @@ class PreparedTasks:
         self.store = store
         self._versions: dict[DatabaseRef, Version] = {}
         keys, variants = Memory(cache_bytes // 2), Memory(cache_bytes // 2)
-        self.open = Memory(_OPEN_DATABASES).behind(self._open, self._database_id, lambda _: 1)
+        self._opened = Memory(_OPEN_DATABASES).behind(self._open, lambda key: key, lambda _: 1)
         self.hidden = variants.behind(self._load_hidden, self.variants_id, _hidden_size)
         self._key = keys.behind(self._load_key, self.gold_id, _key_size)
         self._noted = keys.behind(lambda note: note[1](), itemgetter(0), _note_size)
+        self.meant = keys.behind(self._load_meant, self._meant_id, lambda _: _MEANT_BYTES)
         self.writes = PreparedWrites(self, keys, variants)
 
     def refresh(self, ref: DatabaseRef) -> Version:
@@ -68,22 +86,34 @@ class PreparedTasks:
         version = self._versions.get(ref)
         return self.refresh(ref) if version is None else version
 
-    def _database_id(self, ref: DatabaseRef) -> Hashable:
-        return ref, self.version(ref)
+    def open(self, ref: DatabaseRef, now: datetime | None = None) -> OpenDatabase:
+        """Open a database with its clock at `now`, or else at the default time."""
+        return self._opened(self._database_id(ref, now))
+
+    def open_for(self, task: Task) -> OpenDatabase:
+        """Open a task's database, with its clock at the task's time."""
+        return self._opened(self._database_id(task.database, task.now))
+
+    def _database_id(self, ref: DatabaseRef, now: datetime | None) -> _DatabaseId:
+        return ref, self.version(ref), now or DEFAULT_NOW
 
     def gold_id(self, task: Task) -> tuple[Hashable, ...]:
-        database = self._database_id(task.database)
+        database = self._database_id(task.database, task.now)
         return database, task.gold, task.ordered, task.trusted, task.originals
 
     def variants_id(self, task: Task) -> tuple[Hashable, ...]:
         return self.gold_id(task), wording_of(task)
 
+    def _meant_id(self, task: Task) -> tuple[Hashable, ...]:
+        return *self.variants_id(task), task.kind == "write", task.decimals, "meant"
+
     def noted(self, task: Task, what: Hashable, make: Callable[[], T]) -> T:
         """A small value that depends on a task and its data. It is kept only in memory."""
         return self._noted(((task, self.version(task.database), what), make))
 
-    def _open(self, ref: DatabaseRef) -> OpenDatabase:
-        return uninterrupted(lambda: OpenDatabase(ref, self.limits, self.store))
+    def _open(self, database: _DatabaseId) -> OpenDatabase:
+        ref, _, now = database
+        return uninterrupted(lambda: OpenDatabase(ref, self.limits, self.store, now))
 
     def key(self, task: Task) -> AnswerKey:
         """Raises QueryError if the gold does not run, or has lost its meaning in translation."""
@@ -98,26 +128,37 @@ class PreparedTasks:
             return self.key(task).budget
         return Budget.largest([self.key(one).budget for one in task.for_each_gold()])
 
+    def right_readings(self, task: Task, rule: Rule) -> Iterator[Task]:
+        """The task with each gold alone. Under `robust`, what each was meant to say comes next."""
+        golds = task.for_each_gold()
+        yield from golds
+        if rule == "robust":
+            yield from filter(None, (self.meant(one).task for one in golds))
+
+    def has_wrong_gold(self, task: Task) -> bool:
+        """Raises QueryError if a gold does not run."""
+        return any(self.meant(one).is_wrong for one in task.for_each_gold())
+
     def is_playable(self, task: Task) -> bool:
-        """Whether each gold runs, reads nothing but the data, and finds something somewhere."""
+        """Whether each gold runs, is not random, and finds something somewhere."""
         try:
-            return not any(map(self._is_volatile_or_empty, task.for_each_gold()))
+            return not any(map(self._is_random_or_empty, task.for_each_gold()))
         except QueryError:
             return False
 
-    def _is_volatile_or_empty(self, task: Task) -> bool:
+    def _is_random_or_empty(self, task: Task) -> bool:
         key = self.key(task)
-        if key.volatile or not is_blank(key.expected.gold):
-            return bool(key.volatile)
+        if key.is_random or not is_blank(key.expected.gold):
+            return key.is_random
         return all(is_blank(variant.expected.gold) for variant in self.hidden(task))
 
     def is_fair(self, task: Task) -> bool:
-        """Whether a random draw may give this task: it is playable, and no constant passes it."""
-        weak = (gives_one_result(self.hidden(one), task.decimals) for one in task.for_each_gold())
-        return self.is_playable(task) and not any(weak)
+        """Whether a random draw may give it: it is playable and right, and no constant passes."""
+        telling = map(self.is_telling, task.for_each_gold())
+        return self.is_playable(task) and all(telling) and not self.has_wrong_gold(task)
 
     def _load_key(self, task: Task) -> AnswerKey | QueryError:
-        opened = self.open(task.database)
+        opened = self.open_for(task)
         make = partial(_key_entry, opened.database, task)
         entry = opened.entry(self.key_made_from(task), make, private=not task.trusted)
         key = entries.key_from(entry.value)
@@ -131,14 +172,35 @@ class PreparedTasks:
         return key
 
     def _load_hidden(self, task: Task) -> tuple[Variant, ...]:
-        opened, key = self.open(task.database), self.key(task)
-        if key.volatile == "random":
+        opened, key = self.open_for(task), self.key(task)
+        if key.is_random:
             return ()
         wording = wording_of(task)
         what = task.gold, task.ordered, wording, key.expected.gold, self.seed
         make = partial(opened.apart, _variants_entry, *what)
         entry = opened.entry(self.variants_made_from(task), make, private=not task.trusted)
         return entries.variants_from(entry.value, opened.database)
+
+    def _load_meant(self, task: Task) -> Meant:
+        keys: Any = self.writes if task.kind == "write" else self
+        opened, real, made_from = self.open_for(task), keys.key(task), self.meant_made_from(task)
+        make = partial(opened.apart, meant_entry, *made_from[1:])
+        slips, sql = opened.entry(made_from, make, private=not task.trusted).value
+        if sql is not None:
+            meant = replace(task, gold=sql, alternatives=(), originals=())
+            with suppress(QueryError):
+                is_wrong = not keys.key(meant).expected.accepts(real.expected.gold)
+                # A reading that changes no real result must not open a way to pass by luck.
+                if is_wrong or keys.is_telling(meant):
+                    return Meant(slips, meant, is_wrong)
+        return Meant(slips)
+
+    def is_telling(self, task: Task) -> bool:
+        """Whether no constant passes on the variants of the task's first gold."""
+        return not gives_one_result(self.hidden(task), task.decimals)
+
+    def meant_made_from(self, task: Task) -> tuple[str, ...]:
+        return "meant", task.gold, dict(task.originals).get(task.gold, task.gold)
 
     def key_made_from(self, task: Task) -> tuple[object, ...]:
         return "key", task.gold, task.ordered, task.trusted
@@ -152,9 +214,9 @@ class PreparedTasks:
 
     def is_stored(self, task: Task) -> bool:
         """Whether another process would find all that it needs for this gold."""
-        needed = [self.key_made_from(task)]
-        needed += [] if self.key(task).volatile == "random" else [self.variants_made_from(task)]
-        return all(self.open(task.database).stored(made_from) is not None for made_from in needed)
+        needed = [self.key_made_from(task), self.meant_made_from(task)]
+        needed += [] if self.key(task).is_random else [self.variants_made_from(task)]
+        return all(self.open_for(task).stored(made_from) is not None for made_from in needed)
 
 
 def _key_entry(database: Database, task: Task) -> Entry:
@@ -178,7 +240,7 @@ def _make_key(database: Database, task: Task) -> AnswerKey | QueryError:
     budget = database.budget_beside(expected.gold) if task.trusted else database.budget
     any_choice = bool(readings) and gold.has_ordered_window
     expected = replace(expected, readings=tuple(readings), any_choice=any_choice)
-    return AnswerKey(expected, budget, gold.volatile)
+    return AnswerKey(expected, budget, gold.is_random)
 
 
 def _variants_entry(

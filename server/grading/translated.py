@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from datetime import datetime
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.engines.result import QueryError
+from sql_env.server.grading.clock import with_clock
 from sql_env.server.grading.entries import Entry
 from sql_env.server.grading.opened import OpenDatabase
 from sql_env.server.tasks.task import FollowUp, Task
@@ -25,22 +27,27 @@ def can_move(task: Task, engine: EngineName | None) -> bool:
 
 
 def on_engine(
-    prepared: "PreparedTasks", task: Task, engine: EngineName | None, *, refresh: bool = False
+    prepared: "PreparedTasks",
+    task: Task,
+    engine: EngineName | None,
+    now: datetime | None = None,
+    *,
+    refresh: bool = False,
 ) -> Task:
-    """The task with its SQL translated, if need be. `refresh` first looks at its file again.
+    """The task as it is played: with its time, and its SQL translated if need be.
 
-    Whether a translated gold is right is found when its answer key is made.
+    `refresh` first looks at its file again. Whether a translated gold is right is found when its
+    answer key is made.
     """
-    is_moved = engine is not None and engine != task.database.engine.dialect
-    if is_moved:
-        task = _moved(task, engine)
     if refresh:
         prepared.refresh(task.database)
-    if not is_moved:
+    task = with_clock(prepared, task, now)
+    if engine is None or engine == task.database.engine.dialect:
         return task
-    return prepared.noted(
-        task, "translated", lambda: _translated(prepared.open(task.database), task)
-    )
+    task = _moved(task, engine)
+    if refresh:
+        prepared.refresh(task.database)
+    return prepared.noted(task, "translated", lambda: _translated(prepared.open_for(task), task))
 
 
 def original_of(prepared: "PreparedTasks", task: Task) -> Task | None:

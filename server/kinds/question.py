@@ -12,7 +12,7 @@ from sql_env.server.grading.prepared import PreparedTasks
 from sql_env.server.grading.writes.prepared import PreparedWrites
 from sql_env.server.tasks.task import Task
 from sql_env.server.verifier import Verdict
-from sql_env.vocabulary import RewardKind, Rule
+from sql_env.vocabulary import RewardKind, Rule, time_text
 
 Answer = Result | Changes | QueryError
 """What an agent's SQL gave on the real database."""
@@ -43,8 +43,11 @@ class Question:
         return (self,)
 
     def statement(self) -> str:
-        """What a style shows as `{question}`."""
-        return self.task.question
+        """What a style shows as `{question}`. A dialogue states its date with the first turn."""
+        task = self.task
+        if task.now is None or task.asked_before:
+            return task.question
+        return f"{task.question}\nCurrent date: {time_text(task.now)}"
 
     def symptom(self) -> str | None:
         """What the task's faulty query gives, if it has one."""
@@ -80,7 +83,7 @@ class Question:
 
     def prepare(self) -> None:
         """Make all that grading needs. Raises as `check` does."""
-        for one in self.task.for_each_gold():
+        for one in self.prepared.right_readings(self.task, "robust"):
             self._keys.hidden(one)
 
     def is_stored(self) -> bool:
@@ -89,8 +92,12 @@ class Question:
     def is_playable(self) -> bool:
         return self.prepared.is_playable(self.task)
 
+    def has_wrong_gold(self) -> bool:
+        """Whether the data shows that a gold does not give what it means. Raises as `check`."""
+        return any(self.prepared.has_wrong_gold(turn.task) for turn in self.turns())
+
     def is_fair(self) -> bool:
-        """Whether a random draw may give it: it is playable, and no blind answer passes."""
+        """Whether a random draw may give it: playable, right, and passed by no blind answer."""
         return self.prepared.is_fair(self.task)
 
     def audit(self) -> list[Finding]:

@@ -20,7 +20,7 @@ class Repair(Question):
         return f"{super().statement()}\nThis SQL is faulty:\n{faulty}\nIt gives:\n{self.symptom()}"
 
     def symptom(self) -> str:
-        opened = self.prepared.open(self.task.database)
+        opened = self.prepared.open_for(self.task)
         return self.prepared.noted(self.task, "shown", lambda: shown(self._run_faulty(), opened)[1])
 
     def verify(self, sql: str, answer: Answer, grading: Grading) -> Verdict:

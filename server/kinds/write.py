@@ -4,7 +4,7 @@ from sql_env.server import write_verifier
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.grading.audit import CANNOT_RUN, NEVER_DRAWN, Finding
+from sql_env.server.grading.audit import CANNOT_RUN, Finding
 from sql_env.server.grading.leniency import Leniency
 from sql_env.server.grading.result_key import changes_key
 from sql_env.server.grading.writes.audit import audit_write, weakness
@@ -34,7 +34,7 @@ class Write(Question):
         return write_verifier.run(self.prepared, self.task, sql)
 
     def look(self, sql: str) -> Answer | None:
-        database = self.prepared.open(self.task.database).database
+        database = self.prepared.open_for(self.task).database
         excerpt = Excerpt(database.limits.max_shown_rows, cells=0)
         try:
             return database.run(sql, self._keys.budget(self.task), excerpt)
@@ -57,17 +57,17 @@ class Write(Question):
         return self.prepared.writes
 
     def is_playable(self) -> bool:
-        return self._faults().isdisjoint({*CANNOT_RUN, "always_empty"})
+        return not any(each.fault in (*CANNOT_RUN, "always_empty") for each in self._faults())
 
     def is_fair(self) -> bool:
-        return self._faults().isdisjoint(NEVER_DRAWN)
+        return not any(finding.keeps_from_draws for finding in self._faults())
 
     def audit(self) -> list[Finding]:
         return audit_write(self.prepared, self.task)
 
-    def _faults(self) -> set[str]:
+    def _faults(self) -> list[Finding]:
         golds = self.task.for_each_gold()
-        return {finding.fault for one in golds for finding in weakness(self.prepared, one)}
+        return [finding for one in golds for finding in weakness(self.prepared, one)]
 
 
 class RepairOfWrite(Repair, Write):

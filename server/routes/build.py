@@ -33,7 +33,7 @@ def build_app(resources: Resources, baseline: Baseline | None = None) -> FastAPI
     )
     sessions = McpSessions(service)
     routers = [
-        discovery_routes(resources.catalogue, service),
+        discovery_routes(resources, service),
         score_routes(resources),
         mcp_routes(sessions),
         page_routes(),

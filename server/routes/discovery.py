@@ -1,5 +1,6 @@
 """`/tasks` and `/health`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,13 +9,14 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from sql_env.errors import DataError, NotFoundError
+from sql_env.server import blocking
+from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.task_api import TaskInfo, task_info
 from sql_env.server.host.gate import ADMITTED
 from sql_env.server.host.health import HostHealth, find_shortages
 from sql_env.server.host.service import Service
-from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import DatabaseRef
-from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty
+from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, EngineName
 
 
 class TaskPage(BaseModel):
@@ -37,8 +39,8 @@ class Health(HostHealth):
     unusable_databases: list[str]
 
 
-def discovery_routes(catalogue: Catalogue, service: Service) -> APIRouter:
-    router = APIRouter(tags=["Server"])
+def discovery_routes(resources: Resources, service: Service) -> APIRouter:
+    router, catalogue = APIRouter(tags=["Server"]), resources.catalogue
     splits = {name: len(tasks) for name, tasks in catalogue.splits.items()}
 
     @router.get("/tasks")
@@ -48,12 +50,20 @@ def discovery_routes(catalogue: Catalogue, service: Service) -> APIRouter:
         db_id: str | None = None,
         offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        drawn: Annotated[
+            bool, Query(description="Only those that a draw may give")
+        ] = False,
+        engine: Annotated[EngineName | None, Query(description="On which `drawn` holds")] = None,
     ) -> TaskPage:
         """List the tasks that can be played, a page at a time."""
         if split is not None and split not in splits:
             raise NotFoundError(f"No split {split[:100]!r}. Choose from: {', '.join(splits)}")
         matches = catalogue.matching([split] if split else splits, difficulty, db_id)
-        page = [task_info(task) for task in matches[offset : offset + limit]]
+        page = [
+            task_info(task)
+            for task in matches[offset : offset + limit]
+            if not drawn or await blocking.call(partial(resources.is_drawn, task, engine))
+        ]
         return TaskPage(tasks=page, total=len(matches), offset=offset, limit=limit, splits=splits)
 
     @router.get("/health", responses={503: {"model": Health}})

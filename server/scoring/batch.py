@@ -36,7 +36,7 @@ def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions
     for position, item in enumerate(items):
         blocking.stop_if_abandoned()
         with blaming(position):
-            asked.append(_asked_by(resources, item, options.engine))
+            asked.append(_asked_by(resources, item, options))
             seen.append(SeenData.of(resources.prepared, asked[-1].task.database))
 
     exam = _exam_options(options)
@@ -86,15 +86,15 @@ def _grade(
     )
 
 
-def _asked_by(resources: Resources, item: Item, engine: EngineName | None) -> Question:
+def _asked_by(resources: Resources, item: Item, options: ScoreOptions) -> Question:
     """The task that an item answers, or the one turn of a dialogue."""
     if item.task_id in DIFFICULTIES:
         raise NotFoundError(f"{item.task_id!r} is a difficulty, and not a task's id")
     if item.task_id is None:
-        task = _given(resources.catalogue, item, engine or resources.settings.engine)
-        resources.prepared.refresh(task.database)
+        task = _given(resources.catalogue, item, options.engine or resources.settings.engine)
     else:
-        task = resources.on_engine(task_named(resources.catalogue, item.task_id), engine)
+        task = task_named(resources.catalogue, item.task_id)
+    task = resources.on_engine(task, options.engine, options.now or item.now)
     turns = kind_of(resources.prepared, task).turns()
     if item.turn is None and len(turns) > 1:
         raise UsageError(

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from sql_env.errors import DataError, UsageError
-from sql_env.models import Name, Natural, RewardBreakdown, StepError
+from sql_env.models import Name, Natural, RewardBreakdown, StepError, Time
 from sql_env.server.surrogates import without_surrogates
 from sql_env.server.tasks.fields import MAX_ALTERNATIVES
 from sql_env.vocabulary import MAX_DECIMALS, EngineName, Miss, RewardKind, Rule
@@ -46,6 +46,9 @@ class ScoreOptions(BaseModel):
     # An older server refuses a field that it does not know.
     engine: EngineName | None = Field(
         None, exclude_if=not_, description="Where SQL runs. By default the task's own"
+    )
+    now: Time | None = Field(
+        None, exclude_if=not_, description="The time that queries see. By default the task's own"
     )
     verifier: Rule = Field("robust", description="The rule by which a query is correct")
     reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
@@ -79,6 +82,7 @@ class Item(BaseModel):
     ordered: StrictBool | None = Field(None, description="Whether row order counts")
     question: _Wording | None = Field(None, description="What the gold answers")
     evidence: _Wording | None = Field(None, description="Facts that the question relies on")
+    now: Time | None = Field(None, description="The date or time at which it is asked")
 
     @model_validator(mode="after")
     def _names_one_task(self) -> Self:
@@ -86,7 +90,7 @@ class Item(BaseModel):
             name for name, value in vars(self).items() if value is not None and name != "reply"
         ]
         if self.task_id is not None:
-            if others := [name for name in given if name not in ("task_id", "turn")]:
+            if others := [name for name in given if name not in ("task_id", "turn", "now")]:
                 raise ValueError(f"task_id names a whole task, so leave out {', '.join(others)}")
         elif not self.gold or len({"db", "db_id"} & set(given)) != 1:
             databases = "db or db_id" if isinstance(self, LocalItem) else "db_id"

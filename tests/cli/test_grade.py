@@ -70,14 +70,11 @@ def test_the_summary_counts_what_did_not_run_with_the_commonest_error(grade):
     assert json.loads(grade(content, "--json").stdout)["did_not_run"] == [0, 1, 2]
 
 
-def test_a_gold_that_reads_the_clock_is_not_graded(make_tasks, tmp_path):
-    tasks = make_tasks(SCRIPT, "SELECT n FROM t WHERE n > strftime('%Y', 'now')")
+def test_a_random_gold_is_not_graded(make_tasks, tmp_path):
+    tasks = make_tasks(SCRIPT, "SELECT n FROM t WHERE n > random()")
     (tmp_path / "answers.sql").write_text("SELECT 1 WHERE 0")
     command = ["grade", str(tmp_path / "answers.sql"), "--split=own", f"--data={tasks}"]
-    assert (
-        "reads the clock, is random or is always empty: 1."
-        in CliRunner().invoke(app, command).stdout
-    )
+    assert "is random or is always empty: 1." in CliRunner().invoke(app, command).stdout
     report = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     assert (report["graded"], report["skipped"], report["ungradable"]) == (0, 1, [0])
 

@@ -1,13 +1,14 @@
 """One real cluster, on loopback, serves every test here."""
 
 import asyncio
+import io
 import ipaddress
 import secrets
 import socket
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, redirect_stderr
 
 import httpx
 import pytest
@@ -43,13 +44,20 @@ def pets(make_tasks):
 
 
 @pytest.fixture(scope="module")
-def replicas_url(cluster, pets):
+def printed():
+    return io.StringIO()
+
+
+@pytest.fixture(scope="module")
+def replicas_url(cluster, pets, printed):
     from ray import serve
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
-    serve.run(application({"replicas": "2", "cpus": "0.01", "data": str(pets)}))
+    with redirect_stderr(printed):
+        replicas = application({"replicas": "2", "cpus": "0.01", "data": str(pets)})
+    serve.run(replicas)
     yield f"http://127.0.0.1:{port}"
     serve.shutdown()
 
@@ -99,6 +107,15 @@ def test_replicas_refuse_http_episodes_and_serve_the_rest(replicas_url):
     refusal = httpx.post(f"{replicas_url}/reset")
     assert (refusal.status_code, refusal.json()["code"]) == (501, "WEBSOCKET_ONLY")
     assert httpx.get(f"{replicas_url}/health").json()["splits"]["own"] == 2
+
+
+def test_replicas_share_the_key_that_guards_own_data(replicas_url, printed):
+    def statuses(key):
+        headers = {"X-Forwarded-For": "203.0.113.1", "X-API-Key": key}
+        return {httpx.get(f"{replicas_url}/tasks", headers=headers).status_code for _ in range(30)}
+
+    key = printed.getvalue().partition("API key: ")[2].split()[0]
+    assert (statuses(""), statuses(key)) == ({401}, {200})
 
 
 def test_a_session_that_is_asked_to_close_closes_cleanly(replicas_url):

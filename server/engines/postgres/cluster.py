@@ -1,10 +1,14 @@
-"""The private cluster, which the first process to need it starts and the others then join."""
+"""The private cluster, which the first process to need it starts and the others then join.
+
+libfaketime stops the clock of a whole server. So each time that a task has gets its own cluster.
+"""
 
 import fcntl
 import hashlib
 import os
 import subprocess
 import time
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
@@ -13,7 +17,7 @@ import psycopg
 
 from sql_env.errors import DataError
 from sql_env.server.children import child_environment, module_command
-from sql_env.server.engines.limits import NOW
+from sql_env.server.engines.limits import DEFAULT_NOW
 from sql_env.server.engines.postgres import keeper
 from sql_env.server.engines.postgres.folder import Folder, account, home
 from sql_env.server.engines.postgres.locks import POLL_SECONDS, locked
@@ -40,12 +44,12 @@ def script(name: str) -> bytes:
     return (_SOURCES / name).read_bytes()
 
 
-def join(memory_bytes: int) -> Folder:
-    """The running cluster, which now lasts at least as long as this process."""
+def join(memory_bytes: int, now: datetime = DEFAULT_NOW) -> Folder:
+    """Return the running cluster, which then lasts until this process leaves it or ends."""
     programs, clusters = find_programs(), home()
     # A process id means something only to those in the same namespace.
     place = clusters, os.environ.get("SQL_ENV_CACHE"), os.readlink("/proc/self/ns/pid")
-    key = ascii((place, programs, memory_bytes, _code_version()))
+    key = ascii((place, programs, memory_bytes, now, _code_version()))
     folder = Folder(clusters / hashlib.sha256(key.encode()).hexdigest()[:12])
     with locked(clusters):
         if folder.is_running():
@@ -55,8 +59,14 @@ def join(memory_bytes: int) -> Folder:
             if not other.is_running():  # Its keeper was killed, or the process that started it.
                 other.remove()
         _keepers[:] = [process for process in _keepers if process.poll() is None]
-        _start(folder, programs, memory_bytes)
+        _start(folder, programs, memory_bytes, now)
     return folder
+
+
+def leave(folder: Folder) -> None:
+    """Stop using a cluster. Its keeper removes it if no other process uses it."""
+    if (share := _shares.pop(folder, None)) is not None:
+        os.close(share)
 
 
 def connect(folder: Folder, database: str, role: str) -> Session:
@@ -101,7 +111,7 @@ def _share(folder: Folder) -> None:
         os.close(earlier)
 
 
-def _start(folder: Folder, programs: Programs, memory_bytes: int) -> None:
+def _start(folder: Folder, programs: Programs, memory_bytes: int, now: datetime) -> None:
     clock = find_clock_library(programs)
     if len(bytes(folder.data / ".s.PGSQL.5432")) > _MOST_SOCKET_BYTES or "," in str(folder.data):
         raise DataError(
@@ -113,7 +123,8 @@ def _start(folder: Folder, programs: Programs, memory_bytes: int) -> None:
         _initialize(folder, programs)
         with folder.log.open("ab") as log, folder.log.open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # The keeper inherits it, and the server does not.
-            arguments = folder.path, programs.folder / "postgres", clock, str(memory_bytes)
+            server = programs.folder / "postgres"
+            arguments = folder.path, server, clock, now.isoformat(" "), str(memory_bytes)
             _keepers.append(
                 subprocess.Popen(
                     [*module_command(keeper.__name__), *arguments],
@@ -124,7 +135,7 @@ def _start(folder: Folder, programs: Programs, memory_bytes: int) -> None:
                     start_new_session=True,  # Ctrl+C is for the caller.
                 )
             )
-        _guard(folder)
+        _guard(folder, now)
         folder.ready.touch()
     except BaseException:
         folder.remove()
@@ -146,7 +157,7 @@ def _initialize(folder: Folder, programs: Programs) -> None:
         raise DataError(f"PostgreSQL could not be set up: {cause}{advice * bool(account())}")
 
 
-def _guard(folder: Folder) -> None:
+def _guard(folder: Folder, now: datetime) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while True:
         try:
@@ -160,7 +171,7 @@ def _guard(folder: Folder) -> None:
     with session:
         session.execute(script("guard.sql"))
         session.execute(script("seal.sql"))
-        if session.execute("SELECT now()").fetchall() != [(NOW,)]:
+        if session.execute("SELECT now()").fetchall() != [(now.replace(tzinfo=UTC),)]:
             raise DataError(
                 f"libfaketime did not stop PostgreSQL's clock. {folder.log.read_text()}"
             )

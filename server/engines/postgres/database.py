@@ -26,6 +26,7 @@ class PostgresDatabase(Database):
     ) -> None:
         """With `rows`, it is a variant of the loaded database."""
         self.engine, self.source, self.limits = engine, source, loaded.limits
+        self.now = loaded.now
         self._loaded, self._rows = loaded, rows
         # A variant is held twice, as its source and as its rows.
         self.size = loaded.origin.size if rows is None else 2 * sum(map(len, rows.values()))

@@ -1,11 +1,12 @@
 """PostgreSQL as an engine. Nothing is imported or started until one of its databases is opened."""
 
 import re
+from datetime import datetime
 from pathlib import Path
 
 from sql_env.errors import DataError
 from sql_env.server.engines.contract import Database, Engine, Source, Version
-from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.limits import DEFAULT_NOW, Limits
 from sql_env.server.engines.postgres.programs import find_clock_library, find_programs
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.connection import HEADER
@@ -63,7 +64,9 @@ class PostgreSQL(Engine):
     def file_version(self, path: Path) -> Version:
         return file_version(path)
 
-    def open(self, source: Source, limits: Limits | None = None) -> Database:
+    def open(
+        self, source: Source, limits: Limits | None = None, now: datetime = DEFAULT_NOW
+    ) -> Database:
         find_programs()  # It says what to install, which a failed import would not.
         from sql_env.server.engines.postgres.conversion import Conversion
         from sql_env.server.engines.postgres.database import PostgresDatabase
@@ -72,8 +75,8 @@ class PostgreSQL(Engine):
 
         limits = limits or Limits()
         if isinstance(source, Path) and not first_bytes(source).startswith(HEADER):
-            return PostgresDatabase(self, source, Loaded(Dump(source), limits))
-        return PostgresDatabase(self, source, Loaded(Conversion(source, self, limits), limits))
+            return PostgresDatabase(self, source, Loaded(Dump(source), limits, now))
+        return PostgresDatabase(self, source, Loaded(Conversion(source, self, limits), limits, now))
 
     def name_text(self, name: str) -> str:
         return name if _PLAIN_NAME.fullmatch(name) and name not in _RESERVED_WORDS else quote(name)

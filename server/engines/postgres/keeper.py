@@ -15,7 +15,6 @@ from pathlib import Path
 
 import psutil
 
-from sql_env.server.engines.limits import NOW
 from sql_env.server.engines.postgres.folder import Folder, account
 from sql_env.server.engines.postgres.locks import is_locked, locked
 from sql_env.server.engines.postgres.processes import end_backend, is_alive, is_of_cluster
@@ -62,7 +61,9 @@ _SETTINGS = {
 }
 
 
-def _start(folder: Folder, server: str, clock: str, memory: int) -> "subprocess.Popen[bytes]":
+def _start(
+    folder: Folder, server: str, clock: str, now: str, memory: int
+) -> "subprocess.Popen[bytes]":
     settings = _SETTINGS | {
         "cluster_name": folder.name,
         "unix_socket_directories": f'"{folder.data}"',
@@ -70,7 +71,7 @@ def _start(folder: Folder, server: str, clock: str, memory: int) -> "subprocess.
     }
     stopped_clock = {
         "LD_PRELOAD": clock,
-        "FAKETIME": f"{NOW:%Y-%m-%d %H:%M:%S}",
+        "FAKETIME": now,
         "TZ": "UTC",
         "NO_FAKE_STAT": "1",
         "FAKETIME_DISABLE_SHM": "1",
@@ -112,9 +113,9 @@ def _keep(folder: Folder, postmaster: "subprocess.Popen[bytes]") -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def main(path: str, server: str, clock: str, memory: str) -> None:
+def main(path: str, server: str, clock: str, now: str, memory: str) -> None:
     folder = Folder(Path(path))
-    postmaster = _start(folder, server, clock, int(memory))
+    postmaster = _start(folder, server, clock, now, int(memory))
     signal.signal(signal.SIGTERM, lambda *_: postmaster.send_signal(signal.SIGQUIT))
     while True:
         with suppress(FileNotFoundError):

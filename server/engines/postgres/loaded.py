@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import TypeVar
 
 from psycopg import errors
@@ -20,7 +21,7 @@ from sql_env.server.engines.postgres.connection import Job, Outcome
 from sql_env.server.engines.postgres.copies import Copy, Use
 from sql_env.server.engines.postgres.failures import ServerQueryError
 from sql_env.server.engines.postgres.origin import Origin
-from sql_env.server.engines.postgres.pool import pool_for
+from sql_env.server.engines.postgres.pool import Pool, pool_for
 from sql_env.server.engines.postgres.rehearsal import Rehearsal
 from sql_env.server.engines.postgres.relations import Relation, read_relations
 from sql_env.server.engines.result import QueryError, Result
@@ -39,11 +40,15 @@ _NOT_GIVEN = (errors.UndefinedObject.sqlstate, errors.InvalidTextRepresentation.
 class Loaded:
     """It is shared by a database, its variants and its scratch copies. Threads may share one."""
 
-    def __init__(self, origin: Origin, limits: Limits) -> None:
-        self.origin, self.limits = origin, limits
+    def __init__(self, origin: Origin, limits: Limits, now: datetime) -> None:
+        self.origin, self.limits, self.now = origin, limits, now
         self._copies: dict[Use, list[Copy]] = {}
         self._surveyed: tuple[list[Relation], bool] | None = None
         self._wear = defaultdict[str, float](float)
+
+    @property
+    def _pool(self) -> Pool:
+        return pool_for(self.limits, self.now)
 
     @property
     def relations(self) -> list[Relation]:
@@ -51,7 +56,7 @@ class Loaded:
 
     def inspect(self, work: Callable[[Session], T]) -> T:
         """Run our own SQL as the owner of the real rows."""
-        pool, copy = pool_for(self.limits), self._copies_for(Use.READ)[0]
+        pool, copy = self._pool, self._copies_for(Use.READ)[0]
         return pool.retrying(self.origin.name, lambda: pool.as_owner(copy, work))
 
     def query(
@@ -117,7 +122,7 @@ class Loaded:
         return self._surveyed
 
     def _shared(self, use: Use, job: Job) -> Outcome:
-        pool, copy = pool_for(self.limits), self._copies_for(use)[0]
+        pool, copy = self._pool, self._copies_for(use)[0]
         return pool.retrying(self.origin.name, lambda: pool.run(copy, job))
 
     def _mirrored(self, sql: str, rows: HeldRows, job: Job) -> Outcome:
@@ -140,7 +145,7 @@ class Loaded:
 
         A job with no commands gives the rows that are held.
         """
-        pool, given = pool_for(self.limits), rows or {}
+        pool, given = self._pool, rows or {}
         copies = self._copies_for(Use.WRITE if rows is None else Use.BLANK)
 
         def loading(*, is_clear: bool) -> Job:
@@ -173,7 +178,7 @@ class Loaded:
             tables = ", ".join(each.full_name for each in self.relations if each.is_table)
             vacuum = f"VACUUM (INDEX_CLEANUP ON) {tables}".encode()
             command = stage.CLEAR[0] if copy.use is Use.BLANK else vacuum
-            pool_for(self.limits).as_owner(copy, lambda owner: owner.execute(command))
+            self._pool.as_owner(copy, lambda owner: owner.execute(command))
 
 
 def _filled(rows: HeldRows) -> list[str]:

@@ -7,13 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache
 from typing import TypeVar
 
 import psycopg
 
 from sql_env.errors import DataError
-from sql_env.server.blocking import may_block, stop_if_abandoned, usable_cores
+from sql_env.server.blocking import fork_safe_lock, may_block, stop_if_abandoned, usable_cores
 from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.places import Places
@@ -29,6 +30,8 @@ from sql_env.server.engines.postgres.locks import POLL_SECONDS, try_lock
 T = TypeVar("T")
 
 MOST_IDLE = 128
+MOST_CLUSTERS = 8
+"""A process stays in the clusters of this many clocks, beside any with a query under way."""
 _BRIEF_QUERIES = min(2 * usable_cores(), 16)
 _MOST_LOSSES = 5
 _RECOVERY_SECONDS = 120
@@ -46,19 +49,36 @@ class _NotBuiltError(Exception):
 class Pool:
     """Call `run`, `as_owner` and `alone` inside `retrying`. Threads may share one."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, now: datetime) -> None:
         self._memory_bytes, self._slow_queries = limits.query_memory_bytes, limits.sandboxes
-        # Brief queries have places of their own, so that they never wait behind slow ones.
-        self._brief, self._slow = Places(), Places()
+        self._now = now
+        self._brief, self._slow = _places(limits, os.getpid())
+        self._users: set[object] = set()
         self._idle: list[tuple[str, Connection]] = []
         self._most_idle = MOST_IDLE
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._folder: Folder | None = None
-        atexit.register(self.close)
 
     def retrying(self, name: str, work: Callable[[], T]) -> T:
         """Return `work()`, once the cluster and its copies are there. `name` is for an error."""
+        user = object()
+        try:
+            self._users.add(user)
+            return self._retry(name, work)
+        finally:
+            self._users.discard(user)
+
+    def leave_if_unused(self) -> bool:
+        """Leave the cluster, unless a query is under way. Returns whether it did."""
+        if self._users:
+            return False
+        self.close()
+        if self._folder:
+            cluster.leave(self._folder)
+        return True
+
+    def _retry(self, name: str, work: Callable[[], T]) -> T:
         losses, deadline = 0, None
         while True:
             try:
@@ -145,7 +165,8 @@ class Pool:
 
     def _join(self) -> Folder:
         may_block()
-        self._folder = cluster.join(self._memory_bytes)
+        self._folder = cluster.join(self._memory_bytes, self._now)
+        _leave_surplus()
         return self._folder
 
     def _connect(self, copy: Copy, role: str) -> Session:
@@ -203,10 +224,33 @@ def _may_pass(error: Exception) -> bool:
 
 
 @cache
-def _pool(limits: Limits, process: int) -> Pool:
-    return Pool(limits)
+def _places(limits: Limits, process: int) -> tuple[Places, Places]:
+    """Brief queries have places of their own, so that they never wait behind slow ones."""
+    return Places(), Places()
 
 
-def pool_for(limits: Limits) -> Pool:
-    """A fork cannot share its parent's connections."""
-    return _pool(limits, os.getpid())
+# The pool that was used longest ago comes first. A fork cannot share its parent's connections.
+_pools: dict[tuple[Limits, datetime, int], Pool] = {}
+_pools_lock = fork_safe_lock()
+
+
+def pool_for(limits: Limits, now: datetime) -> Pool:
+    """Return this process's pool for the cluster whose clock stands at `now`."""
+    key = limits, now, os.getpid()
+    with _pools_lock:
+        pool = _pools[key] = _pools.pop(key, None) or Pool(limits, now)
+    return pool
+
+
+def _leave_surplus() -> None:
+    with _pools_lock:
+        recent = {*[*dict.fromkeys(now for _, now, _ in reversed(_pools))][:MOST_CLUSTERS]}
+        for key, pool in list(_pools.items()):
+            if key[1] not in recent and pool.leave_if_unused():
+                del _pools[key]
+
+
+@atexit.register
+def _close_all() -> None:
+    for pool in list(_pools.values()):
+        pool.close()

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import cast
 
@@ -14,10 +15,12 @@ from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database, Engine, ScratchDatabase, Source
 from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits, check_length
-from sql_env.server.engines.result import Result, Row
+from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.sqlite import quick, sandbox, survey
+from sql_env.server.engines.sqlite.clock import StoppedAt
 from sql_env.server.engines.sqlite.connection import connect, virtual_tables
+from sql_env.server.engines.sqlite.quoted_names import as_written, with_strict_names
 from sql_env.server.engines.sqlite.scratch import SQLiteScratch, empty_image
 from sql_env.server.engines.sqlite.worker import Job
 from sql_env.server.engines.version import check_version, file_version
@@ -35,10 +38,11 @@ _reels = quick.Lanes(500, reels=True)
 class SQLiteDatabase(Database):
     """Small queries run in this process, and all others in a sandbox."""
 
-    def __init__(self, engine: Engine, source: Source, limits: Limits) -> None:
+    def __init__(self, engine: Engine, source: Source, limits: Limits, now: datetime) -> None:
         self.engine = engine
         self.source = source
         self.limits = limits
+        self.now = now
         self._version = () if isinstance(source, bytes) else file_version(source)
         self.size = len(source) if isinstance(source, bytes) else source.stat().st_size
         self._lanes = _images if isinstance(source, bytes) else _files
@@ -62,13 +66,21 @@ class SQLiteDatabase(Database):
         )
 
     def run(self, sql: str, budget: Budget | None = None, excerpt: Excerpt | None = None) -> Result:
+        budget = budget or self.budget
+        strict = self._strict(sql, budget)
         try:
-            return self._run(sql, budget or self.budget, excerpt)
+            result = self._run(strict, budget, excerpt)
+            if strict != sql and "`" in "".join(result.columns):
+                return replace(result, columns=tuple(as_written(c, sql) for c in result.columns))
+            return result
+        except QueryError as error:
+            raise QueryError(error.kind, as_written(error.message, sql)) from None
         finally:
             self._check_unchanged()
 
     def write(self, sql: str, budget: Budget | None = None) -> Changes:
         budget = budget or self.budget
+        sql = self._strict(sql, budget)
         try:
             changes = self._run_quickly(sql, budget, writes=True)
             return cast(
@@ -83,8 +95,17 @@ class SQLiteDatabase(Database):
         finally:
             self._check_unchanged()
 
+    def _strict(self, sql: str, budget: Budget) -> str:
+        """Refuse a text that is too long, and keep its quoted names from running as strings."""
+        check_length(sql, self.limits, budget)
+        if '"' not in sql:
+            return sql
+        if not quick.compiles_briefly(sql):
+            may_block()
+        return with_strict_names(sql)
+
     def _job(self, sql: str, budget: Budget, excerpt: Excerpt | None = None) -> Job:
-        return Job(self.source, sql, self.limits, budget, self._stall_seconds, excerpt)
+        return Job(self.source, sql, self.limits, budget, self.now, self._stall_seconds, excerpt)
 
     def _check_unchanged(self) -> None:
         """Called after a read, as neither its rows nor its error count if the file has changed."""
@@ -108,11 +129,11 @@ class SQLiteDatabase(Database):
         return Result(result.columns, rows, left_out=left_out)
 
     def _run_quickly(self, sql: str, budget: Budget, writes: bool) -> Result | Changes | None:
-        check_length(sql, self.limits, budget)
         if self.size > quick.MAX_DATABASE_BYTES or not quick.compiles_briefly(sql):
             return None
         owner = self._original or self
-        return self._lanes.run(owner, self.source, sql, self.limits, budget, writes)
+        with StoppedAt(self.now):
+            return self._lanes.run(owner, self.source, sql, self.limits, budget, writes)
 
     def fingerprint(self) -> str:
         if isinstance(self.source, bytes):
@@ -139,10 +160,10 @@ class SQLiteDatabase(Database):
             with self._connected() as connection:
                 image = empty_image(connection)
             self._empty_image = image
-        return SQLiteScratch(self._empty_image, self.open_snapshot, longest_value)
+        return SQLiteScratch(self._empty_image, self.open_snapshot, longest_value, self.now)
 
     def open_snapshot(self, source: Source) -> Database:
-        snapshot = SQLiteDatabase(self.engine, source, self.limits)
+        snapshot = SQLiteDatabase(self.engine, source, self.limits, self.now)
         if self._has_virtual_tables is None:
             with closing(connect(source)) as connection:
                 self._has_virtual_tables = bool(virtual_tables(connection))

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing, suppress
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import apsw
 
 from sql_env.errors import DataError
 from sql_env.server.engines.contract import Database, Engine, Source, Version
-from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.limits import DEFAULT_NOW, Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.connection import HEADER, in_memory
 from sql_env.server.engines.sqlite.database import SQLiteDatabase
@@ -55,8 +56,10 @@ class SQLite(Engine):
     def file_version(self, path: Path) -> Version:
         return file_version(path)
 
-    def open(self, source: Source, limits: Limits | None = None) -> Database:
-        return SQLiteDatabase(self, source, limits or Limits())
+    def open(
+        self, source: Source, limits: Limits | None = None, now: datetime = DEFAULT_NOW
+    ) -> Database:
+        return SQLiteDatabase(self, source, limits or Limits(), now)
 
     def name_text(self, name: str) -> str:
         return name if _can_be_bare(name) else quote(name)

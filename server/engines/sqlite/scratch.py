@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 from itertools import islice
 
 import apsw
@@ -19,6 +20,7 @@ from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.engines.schema import ColumnRef
+from sql_env.server.engines.sqlite.clock import StoppedAt
 from sql_env.server.engines.sqlite.connection import add_missing_collations, connect, in_memory
 from sql_env.server.engines.sqlite.rehearsal import Rehearsal
 from sql_env.server.engines.sqlite.statement import run_statement
@@ -57,7 +59,10 @@ def _without_constraints(real: apsw.Connection, table: str) -> str:
 class SQLiteScratch(ScratchDatabase):
     """One connection serves every set of rows, so that each query is compiled once."""
 
-    def __init__(self, empty: bytes, open_image: Callable[[bytes], Database], longest: int) -> None:
+    def __init__(
+        self, empty: bytes, open_image: Callable[[bytes], Database], longest: int, now: datetime
+    ) -> None:
+        self._now = now
         self._value_bytes = scratch_value_bytes(longest)
         self._open_image = open_image
         self._steps = 0
@@ -150,7 +155,8 @@ class SQLiteScratch(ScratchDatabase):
         self._steps = 0
         usual = connection.limit(apsw.SQLITE_LIMIT_LENGTH, self._value_bytes)
         try:
-            yield
+            with StoppedAt(self._now):
+                yield
         except (apsw.Error, UnicodeError) as error:
             if isinstance(error, apsw.NoMemError):
                 raise MemoryError from error

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import islice
 from typing import cast
 
@@ -21,6 +22,7 @@ from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.result import QueryError, Result, Row, row_bytes
 from sql_env.server.engines.sqlite import guard
+from sql_env.server.engines.sqlite.clock import StoppedAt
 from sql_env.server.engines.sqlite.connection import connect
 from sql_env.server.engines.sqlite.rehearsal import Rehearsal
 from sql_env.server.engines.sqlite.statement import run_statement
@@ -39,6 +41,7 @@ class Job:
     sql: str
     limits: Limits
     budget: Budget
+    now: datetime
     stall_seconds: float
     """The most CPU time between two progress checks. More means one function call is stuck."""
     excerpt: Excerpt | None = None
@@ -141,7 +144,7 @@ def _run(job: Job) -> Result | Changes:
         kept, left_out = job.excerpt.take(allowed, width) if job.excerpt else (list(allowed), 0)
         return kept
 
-    with closing(_open(job)) as connection:
+    with closing(_open(job)) as connection, StoppedAt(job.now):
         callbacks = _Callbacks(job)
         connection.authorizer = callbacks.authorize
         connection.set_progress_handler(callbacks.progress, _CHECK_EVERY)

@@ -8,13 +8,14 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 
 from sql_env.server.engines.result import Value
 from sql_env.server.grading.variants.cells import has_usual_sign, some
 from sql_env.server.grading.variants.facts import ColumnFacts
 from sql_env.server.grading.variants.scale import (
     day_of,
-    is_future,
+    is_after,
     moved,
     number,
     position,
@@ -36,10 +37,10 @@ class Sides:
     once: bool = False
     """That value names one row of the real data, and an answer may count on that."""
 
-    def in_the_past(self) -> "Sides":
+    def in_the_past(self, now: datetime) -> "Sides":
         """Without dates after the clock, unless only those pass."""
         passing, missing = (
-            tuple(value for value in side if not is_future(value))
+            tuple(value for value in side if not is_after(value, now))
             for side in (self.passing, self.missing)
         )
         return Sides(passing, missing, self.literal, self.once) if passing else self
@@ -102,7 +103,7 @@ def _with_other_times(column: ColumnFacts, side: tuple[Value, ...], way: int) ->
         return side
     # Start from the boundary's own month, which the day beside it may have left.
     other = years_later(moved(side[0], -way * 2), way)
-    return side if other is None or (column.is_past and is_future(other)) else (*side, other)
+    return side if other is None or column.is_too_late(other) else (*side, other)
 
 
 def _fitting(column: ColumnFacts, values: Iterable[Value]) -> tuple[Value, ...]:
@@ -166,7 +167,7 @@ def transformed(column: ColumnFacts, operator: str, literal: Value, start: int) 
     own, text = some(column), str(literal)
     samples = [str(value) for value in own[:3]]
     if day_of(samples[0]):
-        if period := _period(samples[0], operator, text[:10]):
+        if period := _period(samples[0], operator, text[:10], column.now):
             return period
         if len(text) <= 2 and text.isdigit():
             return _overlays(column, operator, text.zfill(2), start or 5)
@@ -204,7 +205,7 @@ def around(operator: str, *sides: tuple[Value, ...]) -> Sides:
     return Sides(passing, missing)
 
 
-def _period(sample: str, operator: str, text: str) -> Sides | None:
+def _period(sample: str, operator: str, text: str, now: datetime) -> Sides | None:
     """The first and last day of a year, month or day, the days beside it, and it a year before."""
     first = (text + "-01-01")[:10] + sample[10:]
     if not _PERIOD.fullmatch(text) or not day_of(first):
@@ -214,7 +215,7 @@ def _period(sample: str, operator: str, text: str) -> Sides | None:
     inside = [first, moved(first, length), moved(first, length // 2), moved(first, length // 3)]
     before, after = [moved(first, -1), years_later(inside[2], -1)], [moved(first, length + 1)]
     long_before, long_after = (years_later(inside[2], years) for years in (-4, 4))
-    long_after = None if is_future(long_after) else long_after
+    long_after = None if is_after(long_after, now) else long_after
     passing, missing = {
         "=": (inside, [before[0], *after, before[1]]),
         ">=": ([first, *after, long_after, inside[2]], before),
@@ -238,7 +239,8 @@ def like(column: ColumnFacts, pattern: str) -> Sides:
     own = some(column)
     first, core = str(own[0]), pattern.strip("%").replace("%", " ").replace("_", "x")
     is_prefix = pattern.endswith("%")
-    if day_of(first) and is_prefix and (period := _period(first, "=", core.rstrip("-"))):
+    is_of_dates = is_prefix and day_of(first)
+    if is_of_dates and (period := _period(first, "=", core.rstrip("-"), column.now)):
         return period
     parts = [re.escape(part).replace("_", ".") for part in pattern.split("%")[:8]]
     matches = re.compile(".*".join(parts), re.IGNORECASE | re.DOTALL).fullmatch

@@ -181,9 +181,9 @@ class _Reader:
             sides = self._sides(meant, mentions[0], operator, value)
             if is_plain and self._facts.column(mentions[0].place).type == "INTERVAL":
                 sides = boundaries.around(operator, *self._durations_around(value))
-            reads_clock = any(map(syntax.outside_input, other.walk()))
+            reads_clock = any(map(syntax.reads_clock, other.walk()))
             if reads_clock and self._facts.column(mentions[0].place).is_past:
-                sides = sides.in_the_past()
+                sides = sides.in_the_past(self._facts.database.now)
             self._add(Filter(node, subject, mentions[0], sides))
 
     def _sides(self, subject: exp.Expr, mention: Mention, operator: str, value: Value) -> Sides:

@@ -18,7 +18,7 @@ from sql_env.server.grading.variants.draft import Draft, Record, cells_of
 from sql_env.server.grading.variants.mending import settle
 from sql_env.server.grading.variants.mutants import Aim, AtThreshold, AtValue, MoreRows
 from sql_env.server.grading.variants.names import Mention, Names
-from sql_env.server.grading.variants.scale import day_of, is_future, moved, position
+from sql_env.server.grading.variants.scale import day_of, moved, position
 from sql_env.server.grading.variants.witness import Route, missing_values, plant
 
 T = TypeVar("T")
@@ -132,9 +132,7 @@ class Editor:
 
         def at(distance: float) -> Draft | None:
             value = moved(start, distance, column.places)
-            is_fit = cells.has_usual_sign(column, value) and not (
-                column.is_past and is_future(value)
-            )
+            is_fit = cells.has_usual_sign(column, value) and not column.is_too_late(value)
             return _with_cell(draft, place, row, value) if is_fit else None
 
         for _ in range(_SECANT_STEPS):

@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from math import prod
@@ -24,7 +25,7 @@ from sql_env.server.engines.schema import ColumnRef, ForeignKey, Table
 from sql_env.server.grading.rounding import places_of
 from sql_env.server.grading.variants.formats import Format, format_of
 from sql_env.server.grading.variants.inclusions import included_columns
-from sql_env.server.grading.variants.scale import day_of, is_future, position
+from sql_env.server.grading.variants.scale import day_of, is_after, position
 
 _ROWS_KEPT = 48
 _VALUES_KEPT = 24
@@ -56,6 +57,8 @@ class ColumnFacts:
     least: float | None
     greatest: float | None
     """Like `least`, it is None unless the column holds numbers."""
+    now: datetime
+    """The database's clock."""
     is_past: bool
     """It holds dates, and none is after the clock."""
     made_up: dict[int, list[Value]] = field(default_factory=dict, compare=False)
@@ -82,6 +85,10 @@ class ColumnFacts:
         is_filled = len(self.codes) >= max(10, 3 * len(self.counts)) and (self.least or 0) >= 0
         floor = self.least if is_filled and self.least in _NATURAL_FLOORS else None
         return floor, self.greatest if is_filled and self.greatest in _NATURAL_CEILINGS else None
+
+    def is_too_late(self, value: Value) -> bool:
+        """Whether this is a date after the clock, in a column that has none."""
+        return self.is_past and is_after(value, self.now)
 
     def names_one_row(self, value: Value) -> bool:
         return self.repeated is not None and folded(value) not in self.repeated
@@ -200,7 +207,9 @@ def _table_facts(database: Database, profile: TableProfile) -> TableFacts:
     if documents:
         edges, rows = [], _with_whole_documents(database, profile, documents)
     columns = {
-        name: _column_facts(table, column, [row[at] for row in rows] if name in documents else None)
+        name: _column_facts(
+            table, column, [row[at] for row in rows] if name in documents else None, database.now
+        )
         for at, (name, column) in enumerate(profile.columns.items())
     }
     keys = [tuple(map(str.lower, key)) for key in (table.primary_key, *table.unique)]
@@ -248,7 +257,7 @@ def _with_whole_documents(
 
 
 def _column_facts(
-    table: Table, profile: ColumnProfile, whole: Sequence[Value] | None
+    table: Table, profile: ColumnProfile, whole: Sequence[Value] | None, now: datetime
 ) -> ColumnFacts:
     name, distinct = profile.column.name, profile.distinct
     codes = {value: code for code, value in enumerate((None, *distinct))}
@@ -265,7 +274,8 @@ def _column_facts(
         repeated=_seldom_repeated(profile.values, distinct),
         least=min(numbers, default=None),
         greatest=max(numbers, default=None),
-        is_past=bool(dates) and not is_future(max(dates)),
+        now=now,
+        is_past=bool(dates) and not is_after(max(dates), now),
     )
 
 

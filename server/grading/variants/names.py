@@ -1,7 +1,7 @@
 """Which stored column a name in the gold stands for, and what its constants come to."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sqlglot import exp
 
@@ -30,7 +30,7 @@ class Names:
         self,
         facts: Facts,
         reads: Sequence[ColumnRef],
-        trees: Sequence[exp.Query],
+        trees: Sequence[exp.Expr],
         run: Callable[[str], Result] | None = None,
     ) -> None:
         """`run` evaluates constants. Without it, only literals have a value."""
@@ -43,6 +43,15 @@ class Names:
         tables = (table for tree in trees for table in tree.find_all(exp.Table))
         self.sources = [table for table in tables if table.name.lower() in facts.tables]
         self._numbers = {id(table): number for number, table in enumerate(self.sources)}
+
+    @classmethod
+    def for_trees(cls, facts: Facts, trees: Sequence[exp.Expr]) -> Self:
+        """Resolve names among all the columns of the tables that these trees name."""
+        named = (name for tree in trees for name in syntax.tables_read(tree))
+        tables = [name for name in dict.fromkeys(named) if name in facts.tables]
+        return cls(
+            facts, [(t, column) for t in tables for column in facts.tables[t].columns], trees
+        )
 
     def source_number(self, table: exp.Expr) -> int | None:
         return self._numbers.get(id(table))

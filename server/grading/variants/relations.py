@@ -8,7 +8,7 @@ from typing import Any
 from sql_env.server.engines.result import Value
 from sql_env.server.grading.variants import cells
 from sql_env.server.grading.variants.facts import ColumnFacts, Link
-from sql_env.server.grading.variants.scale import day_of, is_future, moved
+from sql_env.server.grading.variants.scale import day_of, moved
 
 Field = tuple[Link | None, str]
 """A column of the row itself, or of the row that it refers to through a link."""
@@ -112,7 +112,7 @@ class Order(Relation):
             value = moved(values[1 - at], distance if at else -distance, column.places)
             if day_of(value) and column.values:
                 value = str(value)[:10] + str(column.values[0])[10:]
-            if cells.has_usual_sign(column, value) and not (column.is_past and is_future(value)):
+            if cells.has_usual_sign(column, value) and not column.is_too_late(value):
                 yield value
 
 

@@ -2,14 +2,12 @@
 
 import math
 import re
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
-from sql_env.server.engines.limits import NOW
 from sql_env.server.engines.result import Value
 
 DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _NUMERAL = re.compile(r"-?\d{1,18}(\.\d+)?", re.ASCII)
-_NOW_TEXT = f"{NOW:%Y-%m-%d %H:%M:%S}"
 
 
 def number(value: Value) -> int | float | None:
@@ -55,6 +53,6 @@ def years_later(value: Value, years: int) -> str | None:
     return text if text and day_of(text) else None
 
 
-def is_future(value: Value) -> bool:
-    """Whether this is a date after the stopped clock's."""
-    return day_of(value) is not None and str(value)[:19].replace("T", " ") > _NOW_TEXT
+def is_after(value: Value, now: datetime) -> bool:
+    """Whether this is a date, and later than `now`."""
+    return day_of(value) is not None and str(value)[:19].replace("T", " ") > now.isoformat(" ")

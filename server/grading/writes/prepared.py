@@ -52,13 +52,18 @@ class PreparedWrites:
         """Raises QueryError if any of the golds does not run."""
         return Budget.largest([self.key(one).budget for one in task.for_each_gold()])
 
+    def is_telling(self, task: Task) -> bool:
+        """Whether the task's first gold changes something in a variant."""
+        return not all(variant.expected.changes_nothing for variant in self.hidden(task))
+
     def is_stored(self, task: Task) -> bool:
-        opened = self._prepared.open(task.database)
-        needed = self._key_made_from(task), self._variants_made_from(task)
+        opened = self._prepared.open_for(task)
+        made_from = self._key_made_from, self._variants_made_from, self._prepared.meant_made_from
+        needed = [name(task) for name in made_from]
         return all(opened.stored(made_from) is not None for made_from in needed)
 
     def _load_key(self, task: Task) -> WriteKey | QueryError:
-        opened = self._prepared.open(task.database)
+        opened = self._prepared.open_for(task)
         make = partial(_key_entry, opened, task)
         plain = opened.entry(self._key_made_from(task), make, private=not task.trusted).value
         if "failure" in plain:
@@ -73,7 +78,7 @@ class PreparedWrites:
         return key
 
     def _load_hidden(self, task: Task) -> tuple[WriteVariant, ...]:
-        opened, real = self._prepared.open(task.database), self.key(task).expected
+        opened, real = self._prepared.open_for(task), self.key(task).expected
         what = task.gold, wording_of(task), _plain(real), self._prepared.seed
         make = partial(opened.apart, _variants_entry, *what)
         made_from = self._variants_made_from(task)

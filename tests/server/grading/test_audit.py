@@ -15,10 +15,8 @@ GOLDS = {
     "SELECT count(*) FROM t WHERE name = 'z'": {"zero"},
     "SELECT max(n) FROM t WHERE name = 'z'": {"null"},
     "SELECT n FROM t WHERE n > 2 AND n < 1": {"empty", "always_empty", "no_variants"},
-    "SELECT n, date('now') FROM t": {"clock"},
-    "SELECT n, strftime('%Y', 'now') FROM t": {"clock"},
-    "SELECT n, julianday() FROM t": {"clock"},
-    "SELECT n, current_date FROM t": {"clock"},
+    "SELECT n, date('now') FROM t": set(),
+    'SELECT "nope" FROM t': {"broken"},
     "SELECT name FROM t ORDER BY random() LIMIT 1": {"random", "no_variants"},
     "SELECT name FROM t ORDER BY n LIMIT 1": {"tie"},
     "SELECT n FROM t WHERE name = (SELECT name FROM t ORDER BY n LIMIT 1)": {"tie"},
@@ -50,10 +48,10 @@ def test_a_gold_that_its_rounding_makes_constant_is_weak(make_tasks, small):
     assert not prepared.is_fair(task)
 
 
-def test_draws_leave_out_only_broken_volatile_and_weakly_graded_golds(file):
+def test_draws_leave_out_only_broken_random_wrong_and_weakly_graded_golds(file):
     env = SQLEnvironment(data=file)
     drawn = {env.reset(seed=seed).task_id for seed in range(150)}
-    unfair = {"broken", "clock", "random", "no_variants", "constant"}
+    unfair = {"broken", "random", "no_variants", "constant", "null_minimum", "text_numbers"}
     assert drawn == {f"own/{n}" for n, faults in enumerate(GOLDS.values()) if not faults & unfair}
 
 

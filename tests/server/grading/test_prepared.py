@@ -198,7 +198,7 @@ def test_a_fault_is_raised_and_not_stored(tasks, store, monkeypatch):
         with pytest.raises(MemoryError):
             ready.hidden(tasks[0])
     assert not ready.is_stored(tasks[0])
-    assert ready.hidden(tasks[0]) and ready.is_stored(tasks[0])
+    assert ready.hidden(tasks[0]) and ready.meant(tasks[0]) and ready.is_stored(tasks[0])
 
 
 def test_eight_threads_prepare_a_task_once(tasks, store, made):

@@ -46,8 +46,8 @@ function showAsked(asked) {
   byId("question").replaceChildren(question, element("span", {}, rest));
   byId("hint-text").textContent = asked.hint ?? "";
   Object.assign(byId("hint"), { hidden: !asked.hint, open: false });
-  // An observation has BIRD's evidence only in its prompt.
-  const [evidence = ""] = parted(asked)[1].match(/^Evidence: .*/m) ?? [];
+  // An observation has the date and BIRD's evidence only in its prompt.
+  const evidence = (parted(asked)[1].match(/^(Current date|Evidence): .*/gm) ?? []).join(" · ");
   Object.assign(byId("evidence"), { hidden: !evidence, textContent: evidence });
 }
 

@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from sql_env.errors import DataError
+from sql_env.server.engines.registry import ENGINES
+from sql_env.vocabulary import parse_time
 
 pytestmark = pytest.mark.full
 
@@ -167,6 +169,18 @@ def test_databases_that_were_dropped_for_room_come_back(open_dump, own_cluster, 
             [(n,)] for n in range(6)
         ]
     assert len(list(folder.data.glob("base/[0-9]*"))) == 3 + 3  # Three are PostgreSQL's own.
+
+
+def test_clusters_of_clocks_that_were_used_longest_ago_are_left(make_dump, monkeypatch):
+    from sql_env.server.engines.postgres import cluster, pool
+
+    monkeypatch.setattr(pool, "MOST_CLUSTERS", 2)
+    before = set(cluster._shares)
+    path, days = make_dump("CREATE TABLE t (n int)"), ["1969-07-20", "2031-02-03", "2250-01-01"]
+    databases = [ENGINES["postgres"].open(path, now=parse_time(day)) for day in days]
+    for database, day in [*zip(databases, days, strict=True), (databases[0], days[0])]:
+        assert database.run("SELECT current_date").rows == [(day,)]
+    assert len(cluster._shares.keys() - before) == 2
 
 
 def test_a_fork_has_connections_of_its_own(database, in_fork):

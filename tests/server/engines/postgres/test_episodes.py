@@ -234,9 +234,19 @@ def test_a_gold_that_translation_changes_is_audited_and_never_served(make_tasks)
     assert env.reset(task_id="own/0").engine == "sqlite"
 
 
-def test_the_audit_knows_postgres_clocks_and_choices(dump_tasks):
+@pytest.mark.parametrize("clock", ["now()", "current_date", "'today'::date", "'yesterday'"])
+def test_a_dumps_gold_that_reads_the_clock_gets_the_time_of_its_data(dump_tasks, clock):
+    file = dump_tasks(f'SELECT id FROM "Animals" WHERE born < {clock}')
+    dump = file.with_name("db.sql")
+    dump.write_text(dump.read_text().replace("2023-01-15", "2026-01-15"))
+    env = SQLEnvironment(data=file, return_tensors=None)
+    assert "Current date: 2026-01-15 23:10:00" in env.reset(seed=0).messages[1]["content"]
+    seen = env.step("SELECT 'tomorrow'::date AS day, localtimestamp AS time").result_preview
+    assert seen == [{"day": "2026-01-16", "time": "2026-01-15 23:10:00"}]
+
+
+def test_the_audit_knows_postgres_choices(dump_tasks):
     golds = {
-        "clock": "SELECT id FROM \"Animals\" WHERE born < 'today'::date",
         "broken": "SELECT random()",
         "arbitrary": 'SELECT DISTINCT ON (eats) "Name" FROM "Animals"',
         "tie": 'SELECT id FROM "Animals" ORDER BY keeper_id FETCH FIRST 1 ROW ONLY',

@@ -164,7 +164,7 @@ def test_an_answer_may_cost_a_multiple_of_a_heavy_gold(path):
 
 def test_results_do_not_depend_on_the_machines_own_sqlite(path):
     sql = """SELECT concat(1, NULL, 'a'), string_agg(name, '-' ORDER BY name DESC),
-        round(2.675, 2), "no column" FROM t"""
+        round(2.675, 2), coalesce(NULL, "no column") FROM t"""
     assert DEFAULT_ENGINE.open(path).run(sql).rows == [("1a", "c-b-a", 2.67, "no column")]
 
 

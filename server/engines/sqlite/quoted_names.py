@@ -1,0 +1,114 @@
+"""Keeps a misspelt name in double quotes from running as a string.
+
+SQLite takes `"company"` for a string if no column has that name. Spider needs that for values, as
+in `country = "USA"`. Anywhere else the quotes are changed to backticks, which only hold names.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+_TOKEN = re.compile(
+    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*+(?:''[^']*+)*+'?|"[^"]*+(?:""[^"]*+)*+"?
+    |`[^`]*+`?|\[[^\]]*+\]?|\w+|\|\||[<>=!]+|\S""",
+    re.DOTALL | re.VERBOSE,
+)
+_EQUALITIES = frozenset({"=", "==", "!=", "<>"})
+_BEFORE_A_VALUE = _EQUALITIES | {"<", "<=", ">", ">=", ">>", "like", "glob", "regexp", "match"}
+_BEFORE_A_VALUE |= {"is", "escape", "between", "then", "else", "values", "in"}
+_BEFORE_A_NAME = frozenset({"and", "or", "when", "case"})
+_CLAUSES = frozenset({"select", "from", "join", "on", "where", "by", "having", "set", "returning"})
+_ARITHMETIC = frozenset("+-*/%")
+# The first argument of any other function is a column, unless the whole call is a value.
+_TAKE_TEXT = frozenset({"printf", "format", "concat_ws", "json_object", "json_array", "instr"})
+_TAKE_TIME = frozenset({"date", "time", "datetime", "julianday", "strftime", "unixepoch"})
+_TIME_WORD = re.compile(
+    r'"(now|start of \w+|weekday \d|unixepoch|julianday|auto|localtime|utc|subsec|ceiling|floor)"'
+)
+_AGGREGATES = frozenset({"count", "sum", "total", "avg", "min", "max", "group_concat"})
+_LIKE_A_NAME = re.compile(r'"[^\W\d](.*[\w)])?"', re.DOTALL)
+
+
+@dataclass(slots=True)
+class _Level:
+    """The state within one pair of parentheses."""
+
+    is_value: bool = False
+    """Whether the operand that is being read stands where a value may."""
+    lists_values: bool = False
+    """Whether the operand after a comma does."""
+    function: str = ""
+    is_in_between: bool = False
+
+
+@lru_cache(maxsize=1)  # A query is asked about again for each hidden variant.
+def with_strict_names(sql: str) -> str:
+    """Put backticks in place of the double quotes that cannot be meant as a string."""
+    found = [token for token in _TOKEN.finditer(sql) if not token[0].startswith(("--", "/*"))]
+    words = ["", "", *(token[0].lower() for token in found), "", "", ""]
+    levels, pieces, end = [_Level()], [], 0
+    for at, token in enumerate(found, 2):
+        word, level = words[at], levels[-1]
+        if word[0] != '"':
+            _read(word, words[at - 2 : at], levels)
+        elif _can_be_backticked(word) and not _is_value(words[at - 1 : at + 4], level):
+            pieces += sql[end : token.start()], f"`{token[0][1:-1]}`"
+            end = token.end()
+    return "".join([*pieces, sql[end:]])
+
+
+def as_written(text: str, sql: str) -> str:
+    """Give a column's name, or an error's message, the quotes that the query had."""
+    return re.sub("`([^`]*)`", lambda m: f'"{m[1]}"' if f'"{m[1]}"' in sql else m[0], text)
+
+
+def _can_be_backticked(word: str) -> bool:
+    return word.count('"') == 2 and word.endswith('"') and "`" not in word
+
+
+def _read(word: str, before: list[str], levels: list[_Level]) -> None:
+    level = levels[-1]
+    if word == "(":
+        levels.append(_opened(before, level))
+    elif word == ")" and len(levels) > 1:
+        levels.pop()
+    elif word == ",":
+        level.is_value = level.lists_values
+    elif word == "and" and level.is_in_between:
+        level.is_in_between = False
+    elif word in _BEFORE_A_VALUE:
+        level.is_value = True
+        level.is_in_between |= word == "between"
+        level.lists_values |= word == "values"
+    elif word in _BEFORE_A_NAME:
+        level.is_value = False
+    elif word in _CLAUSES and before[1] != "distinct":  # IS DISTINCT FROM is a comparison.
+        levels[-1] = _Level()
+
+
+def _opened(before: list[str], outer: _Level) -> _Level:
+    earlier, name = before
+    if name in _AGGREGATES:
+        return _Level(False, name == "group_concat" or outer.is_value, name)
+    is_table_function = earlier in ("from", "join") or name.startswith("pragma_")
+    is_keyword = (
+        name in _CLAUSES or name in _BEFORE_A_NAME or name in ("not", "using", "over", "as")
+    )
+    is_call = name.isidentifier() and not is_keyword and earlier != "into"
+    is_value = outer.is_value or (is_call and (is_table_function or name in _TAKE_TEXT))
+    return _Level(is_value, is_value or is_call, name)
+
+
+def _is_value(words: list[str], level: _Level) -> bool:
+    before, word, after, *rest = words
+    is_like_a_name = bool(_LIKE_A_NAME.fullmatch(word))
+    if level.function in _TAKE_TIME:
+        return not is_like_a_name or bool(_TIME_WORD.fullmatch(word))
+    if before in _ARITHMETIC or after in _ARITHMETIC:
+        return level.is_value and not is_like_a_name
+    if level.is_value or (before, after) == ("when", "then"):
+        return True
+    if "||" in (before, after) or level.function == "concat":
+        return not is_like_a_name
+    # `"USA" = country` is `country = "USA"`.
+    return after in _EQUALITIES and rest[0].isidentifier() and rest[0] not in ("true", "false")
