@@ -1,6 +1,6 @@
 spec_version: 1
 name: sql_env
-version: 0.1.0
+version: 0.2.0
 description: Answer a question by exploring a SQLite or PostgreSQL database
 type: space
 runtime: fastapi

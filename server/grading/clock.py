@@ -61,7 +61,7 @@ def _time_entry(opened: OpenDatabase, golds: tuple[str, ...]) -> Entry:
 
 def _time_for(opened: OpenDatabase, golds: tuple[str, ...]) -> datetime | None:
     """None if no gold reads the clock, in its own text or through a view."""
-    engine, source = opened.database.engine, opened.database.source
+    engine, source = opened.database.engine, opened.address.source
     trees, views = [tree for gold in golds for tree in syntax.statements(gold, engine)], set()
     for tree in trees:  # The list grows as views are found.
         for name in syntax.tables_read(tree):

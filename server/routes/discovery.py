@@ -50,9 +50,7 @@ def discovery_routes(resources: Resources, service: Service) -> APIRouter:
         db_id: str | None = None,
         offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-        drawn: Annotated[
-            bool, Query(description="Only those that a draw may give")
-        ] = False,
+        drawn: Annotated[bool, Query(description="Only those that a draw may give")] = False,
         engine: Annotated[EngineName | None, Query(description="On which `drawn` holds")] = None,
     ) -> TaskPage:
         """List the tasks that can be played, a page at a time."""

@@ -12,7 +12,7 @@ from sql_env.errors import DataError
 from sql_env.server.engines.contract import Database, Engine, Source, Version
 from sql_env.server.engines.limits import DEFAULT_NOW, Limits
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.sqlite.connection import HEADER, in_memory
+from sql_env.server.engines.sqlite.connection import HEADER, in_memory, with_sound_indexes
 from sql_env.server.engines.sqlite.database import SQLiteDatabase
 from sql_env.server.engines.version import file_version, first_bytes
 
@@ -59,6 +59,7 @@ class SQLite(Engine):
     def open(
         self, source: Source, limits: Limits | None = None, now: datetime = DEFAULT_NOW
     ) -> Database:
+        source = with_sound_indexes(source) if isinstance(source, Path) else source
         return SQLiteDatabase(self, source, limits or Limits(), now)
 
     def name_text(self, name: str) -> str:

@@ -241,3 +241,17 @@ def test_a_connection_that_makes_way_is_closed_at_once(path):
         budget = DEFAULT_ENGINE.open(path).budget
         assert lanes.run(owner, path, "SELECT 1 FROM t", limits, budget, writes=False)
     assert psutil.Process().num_fds() <= before + 2
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_an_index_in_the_order_of_a_missing_collation_misses_no_row(tmp_path, journal):
+    path = tmp_path / "app.sqlite"
+    with closing(sqlite3.connect(path)) as connection:
+        connection.create_collation("BACKWARDS", lambda a, b: (a < b) - (a > b))
+        connection.executescript(f"""PRAGMA journal_mode = {journal};
+            CREATE TABLE words (word TEXT COLLATE BACKWARDS); CREATE INDEX i ON words (word);
+            INSERT INTO words VALUES ('a'), ('b'), ('c'), ('d'), ('e')""")
+    before, database = path.read_bytes(), DEFAULT_ENGINE.open(path)
+    for word in "abcde":
+        assert database.run(f"SELECT word FROM words WHERE word = '{word}'").rows == [(word,)]
+    assert path.read_bytes() == before
