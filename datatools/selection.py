@@ -3,18 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from random import Random
 
+from sql_env.agents.evaluation.records import EpisodeOptions
 from sql_env.agents.evaluation.run_file import read_run
 from sql_env.errors import DataError, NotFoundError, UsageError
 from sql_env.models import ResetOptions
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
+from sql_env.server.grading.leniency import Leniency
 from sql_env.server.host.validation import validated
 from sql_env.server.kinds import kind_of
+from sql_env.server.kinds.question import Grading
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import EngineName
@@ -47,7 +51,7 @@ class Selection:
         catalogue, run = resources.catalogue, criteria.run and criteria.run.expanduser()
         if run is None and (criteria.min_pass_rate, criteria.max_pass_rate) != (None, None):
             raise UsageError("A pass rate needs --run: the file of a `sql-env eval`")
-        rates = None if run is None else pass_rates(run, catalogue)
+        rates = None if run is None else pass_rates(run, resources)
         names, self._weights = _read_splits(criteria.splits, catalogue)
         names = names or list(dict.fromkeys(task.split for task in rates or ()))
         if not names:
@@ -126,25 +130,45 @@ class Selection:
         return kept
 
 
-def pass_rates(path: Path, catalogue: Catalogue) -> dict[Task, float]:
-    """The share of each task's graded episodes that were correct, by the run's own rule."""
+def pass_rates(path: Path, resources: Resources) -> dict[Task, float]:
+    """Return the share of each task's graded episodes that are correct, by the run's own rule.
+
+    The answers are graded again, since a gold, a database or the grader may have changed.
+    """
     run = read_run(path)
+    are_correct = cache(partial(_are_correct, resources, run.config.options))
     graded: Counter[Task] = Counter()
     correct: Counter[Task] = Counter()
     for episode in run.episodes.values():
         if episode.failure:  # An endpoint's failure says nothing of the task.
             continue
         try:
-            task = catalogue.get(episode.task_id)
+            task = resources.catalogue.get(episode.task_id)
         except NotFoundError as error:
             raise DataError(f"{path} is a run on other tasks. Give its --data. {error}") from None
         if not episode.is_on(task):
             raise DataError(f"{path} is a run on other tasks: {task.id} had another question")
         graded[task] += 1
-        correct[task] += episode.is_correct(run.config.options.verifier)
+        correct[task] += are_correct(task, tuple(turn.answer for turn in episode.each_turn()))
     if not graded:
         raise DataError(f"{path} holds no graded episode")
     return {task: correct[task] / count for task, count in graded.items()}
+
+
+def _are_correct(
+    resources: Resources, options: EpisodeOptions, task: Task, answers: Sequence[str | None]
+) -> bool:
+    kind = kind_of(resources.prepared, resources.on_engine(task, options.engine, options.now))
+    leniency = Leniency(options.decimals, options.allow_extra_columns)
+    grading = Grading(options.verifier, "binary", leniency)
+    try:
+        kind.check()
+    except QueryError:
+        return False
+    return all(
+        sql is not None and turn.verify(sql, turn.run(sql), grading).correct
+        for turn, sql in zip(kind.turns(), answers, strict=True)
+    )
 
 
 def _read_splits(given: Sequence[str], catalogue: Catalogue) -> tuple[list[str], list[float]]:

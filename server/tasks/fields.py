@@ -81,7 +81,7 @@ class Source:
         self.locate = lru_cache(1024)(self._locate)
         self._warned: set[str] = set()
 
-    def warn(self, message: str, topic: str | None = None) -> None:
+    def warn(self, message: str, topic: str = "") -> None:
         """Log a message, unless it or another on its topic has been logged."""
         if not self._quiet and (topic := topic or message) not in self._warned:
             self._warned.add(topic)

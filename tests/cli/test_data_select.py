@@ -21,7 +21,7 @@ def own(make_tasks):
 
 @pytest.fixture(scope="module")
 def run(own, tmp_path_factory):
-    """A real run's file, with the verdicts above in place of its own."""
+    """A real run's file, with answers as above in place of its own."""
     path = tmp_path_factory.mktemp("run") / "run.jsonl"
     flags = ["--data", own, "--split", "own", "--samples", 4, "--limit", len(SAMPLES)]
     assert CliRunner().invoke(app, ["eval", *map(str, flags), "--out", str(path)]).exit_code == 0
@@ -31,7 +31,7 @@ def run(own, tmp_path_factory):
         if right is None:
             episode |= {"verdicts": None, "failure": {"kind": "timeout", "message": "No reply"}}
         else:
-            episode["verdicts"] = {"robust": bool(right), "spider": True, "bird": True}
+            episode["answer"] = GOLD if right else "SELECT 1 UNION SELECT 2"
     path.write_text("".join(json.dumps(line) + "\n" for line in [header, *episodes]))
     return path
 
@@ -81,6 +81,30 @@ def test_a_run_on_other_tasks_is_refused(select, own, run):
     other.parent.mkdir()
     other.write_text(own.read_text().replace("What", "Who").replace("db.sql", "../db.sql"))
     assert "had another question" in select("--data", other, "--run", run).stderr
+
+
+def test_a_runs_answers_are_graded_against_todays_golds(select, own, run, tmp_path):
+    shutil.copy(own.with_name("db.sqlite"), tmp_path)
+    lines = own.read_text().splitlines(keepends=True)
+    lines[2], lines[3] = lines[2].replace(GOLD, "SELECT -n FROM t"), lines[3].replace(GOLD, "SELEC")
+    (tmp_path / own.name).write_text("".join(lines))
+    result = select("--data", tmp_path / own.name, "--run", run)
+    assert (result.ids, "3 never solved" in result.stderr) == (["own/4"], True)
+
+
+def test_a_run_of_every_kind_keeps_its_rates(select, every_kind, tmp_path):
+    flags, path = (f"--data={every_kind}", "--split=vets"), tmp_path / "run.jsonl"
+    CliRunner().invoke(app, ["eval", *flags, f"--out={path}"])
+    header, *episodes = map(json.loads, path.read_text().splitlines())
+    catalogue = load_catalogue([every_kind])
+    for episode in episodes:
+        turns = catalogue.get(episode["task_id"]).turns()
+        for stored, turn in zip(episode.get("turns", [episode]), turns, strict=True):
+            stored["answer"] = turn.gold
+    next(each for each in episodes if each["task_id"] == "vets/chat")["turns"][-1]["answer"] = None
+    path.write_text("".join(json.dumps(line) + "\n" for line in [header, *episodes]))
+    ids = select(*flags, "--run", path, "--min-pass-rate=1", "--max-pass-rate=1").ids
+    assert ids == ["vets/talk", "vets/fix", "vets/drop"]
 
 
 def test_a_selected_task_is_the_same_task(select, own):
