@@ -127,11 +127,11 @@ def _generated(database: "DatabaseRef", kind: TaskKind, job: _Job) -> list["Gene
 
 def _from_templates(database: Path, kind: TaskKind, job: _Job) -> None:
     from sql_env.datatools.output import new_file, write_json_lines
-    from sql_env.server.tasks.fields import FORMAT_VERSION
+    from sql_env.server.tasks.fields import FIELD_VERSIONS
 
     reference = _reference(database)
     db = Path(os.path.relpath(database.resolve(), job.out.parent.resolve())).as_posix()
-    version, own = (FORMAT_VERSION, {"kind": kind}) if kind == "write" else (1, {})
+    version, own = (FIELD_VERSIONS["kind"], {"kind": kind}) if kind == "write" else (1, {})
     with new_file(job.out, force=job.force, suffix=".jsonl", sources=[database]) as draft:
         tasks = _generated(reference, kind, job)
         records = (

@@ -21,7 +21,7 @@ from sql_env.server.grading.entries import Entry
 from sql_env.server.grading.opened import OpenDatabase
 from sql_env.server.grading.variants.names import Names
 from sql_env.server.grading.variants.scale import day_of
-from sql_env.server.tasks.task import Task
+from sql_env.server.tasks.task import FollowUp, Task
 from sql_env.vocabulary import parse_time
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def with_clock(prepared: "PreparedTasks", task: Task, now: datetime | None = Non
     """Give a task this time, or else keep its own. One that needs a time and has none gets one."""
     if now or task.now:
         return replace(task, now=now) if now else task
-    turns = (task, *task.follow_ups)
+    turns: list[Task | FollowUp] = [task, *task.follow_ups]
     golds = tuple([gold for turn in turns for gold in (turn.gold, *turn.alternatives)])
     opened = prepared.open(task.database)
     if not any(map(_MAY_READ_CLOCK.search, (*golds, *opened.views.values()))):

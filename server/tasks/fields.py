@@ -20,8 +20,6 @@ from sql_env.vocabulary import DIFFICULTIES, MAX_DECIMALS, Difficulty, parse_tim
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
-"""The version of a task with a kind, an engine or an allowance."""
 FIELD_VERSIONS = {
     "alternatives": 2,
     "decimals": 2,

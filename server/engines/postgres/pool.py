@@ -238,8 +238,8 @@ def pool_for(limits: Limits, now: datetime) -> Pool:
     """Return this process's pool for the cluster whose clock stands at `now`."""
     key = limits, now, os.getpid()
     with _pools_lock:
-        pool = _pools[key] = _pools.pop(key, None) or Pool(limits, now)
-    return pool
+        _pools[key] = _pools.pop(key) if key in _pools else Pool(limits, now)
+        return _pools[key]
 
 
 def _leave_surplus() -> None:

@@ -4,13 +4,12 @@ import os
 import re
 import zlib
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import apsw
 
 from sql_env.errors import DataError
-from sql_env.server.blocking import may_block
 from sql_env.server.engines.contract import Source
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.clock import StoppedClock, ignore_time_zone
@@ -20,7 +19,6 @@ from sql_env.server.engines.version import log_version
 
 HEADER = b"SQLite format 3\0"
 
-_MOST_REINDEXED_BYTES = 100_000_000
 _COLLATION = re.compile(r"""\bCOLLATE\s+["'`\[]?(\w+)""", re.IGNORECASE)
 
 _WITH_LOCKS, _WITHOUT_LOCKS = StoppedClock("unix"), StoppedClock("unix-none")
@@ -62,7 +60,7 @@ def connect(
         else:
             connection.execute("PRAGMA query_only = ON")
         _connect_virtual_tables(connection)
-        add_missing_collations(connection, _collated(connection))
+        add_missing_collations(connection, collated_definitions(connection))
     except apsw.Error as error:
         name = source.name if isinstance(source, Path) else "a built-in database"
         raise DataError(f"{name} cannot be opened as a SQLite database: {error}") from error
@@ -75,44 +73,16 @@ def image_of(source: bytes) -> bytes:
 
 def add_missing_collations(connection: apsw.Connection, definitions: Iterable[str]) -> None:
     """Stand in for collations that only the database's own program has, as Android's LOCALIZED."""
-    for name in _missing_collations(definitions):
+    for name in missing_collations(definitions):
         connection.create_collation(name, _alphabetical)
 
 
-def with_sound_indexes(path: Path) -> Source:
-    """Return the file, or a copy in memory if its indexes must be sorted again.
-
-    An index that a missing collation sorted otherwise than its stand-in does would miss rows.
-    """
-    with closing(connect(path)) as file, suppress(apsw.SQLError):
-        definitions = _collated(file)
-        if not _missing_collations(definitions):
-            return path
-        may_block()
-        if file.execute("PRAGMA integrity_check(1)").get == "ok":
-            return path
-        if path.stat().st_size > _MOST_REINDEXED_BYTES:
-            raise DataError(
-                f"{path.name} has an index in the order of a collation that only its own program "
-                "has, so queries would miss rows. Drop that index in a copy of the file"
-            )
-        with closing(in_memory()) as copy:
-            copy.pragma("page_size", file.pragma("page_size"))
-            with copy.backup("main", file, "main") as backup:
-                backup.step()
-            add_missing_collations(copy, definitions)
-            copy.execute("REINDEX")
-            image = copy.serialize("main")
-            return image[:18] + b"\x01\x01" + image[20:]  # These bytes say that it has no log.
-    return path
-
-
-def _collated(connection: apsw.Connection) -> list[str]:
+def collated_definitions(connection: apsw.Connection) -> list[str]:
     found = connection.execute("SELECT sql FROM sqlite_master WHERE sql LIKE '%collate%'")
     return [str(sql) for (sql,) in found]
 
 
-def _missing_collations(definitions: Iterable[str]) -> set[str]:
+def missing_collations(definitions: Iterable[str]) -> set[str]:
     named = {name.upper() for sql in definitions for name in _COLLATION.findall(sql)}
     return named - {"BINARY", "NOCASE", "RTRIM"}
 

@@ -46,7 +46,8 @@ def with_strict_names(sql: str) -> str:
     """Put backticks in place of the double quotes that cannot be meant as a string."""
     found = [token for token in _TOKEN.finditer(sql) if not token[0].startswith(("--", "/*"))]
     words = ["", "", *(token[0].lower() for token in found), "", "", ""]
-    levels, pieces, end = [_Level()], [], 0
+    levels, end = [_Level()], 0
+    pieces: list[str] = []
     for at, token in enumerate(found, 2):
         word, level = words[at], levels[-1]
         if word[0] != '"':
