@@ -16,7 +16,7 @@ LAYERS = [
     "__init__ inference cli integrations",
     "agents datatools",
     "client server.app server.__init__",
-    "server.routes server.api server.validation",
+    "server.routes",
     "server.host server.sql_environment server.scorer server.scoring",
     "server.episode server.actions server.settings",
     "server.kinds",

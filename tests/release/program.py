@@ -11,7 +11,6 @@ import sys
 from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import yaml
@@ -32,16 +31,10 @@ IMPORTS = {
     "sql_env.integrations.ray_serve": "application",
     "sql_env.agents.heuristic": "heuristic_reply",
     "sql_env.agents.baseline": "main",
-    "sql_env.agents.endpoint": "ChatClient Endpoint",
     "sql_env.agents.local_server": "local_server",
     "sql_env.agents.log_lines": "start_line step_line end_line",
     "sql_env.cli.main": "main",
     "sql_env.data": "BUILT_IN",
-    "sql_env.server.api.base": "base_app",
-    "sql_env.server.api.launch": "launch",
-    "sql_env.server.api.service": "Service",
-    "sql_env.server.settings": "ServerSettings",
-    "sql_env.server.validation": "validated",
     "sql_env.server.verifier": "verify",
     "sql_env.startup": "skip_stock_web_ui",
 }
@@ -234,44 +227,7 @@ def commands(url):
     assert "How many orders" in Path("report.html").read_text()
 
 
-def another_environment(url):
-    """A counter, served as envs/cache_env was."""
-    from fastapi.testclient import TestClient
-    from openenv.core.env_server import Action, Environment, Observation, State
-    from pydantic import BaseModel
-
-    from sql_env.server.api.base import base_app
-    from sql_env.server.api.service import Service
-    from sql_env.server.settings import ServerSettings
-
-    class Options(BaseModel):
-        pass
-
-    class Counter(Environment):
-        SUPPORTS_CONCURRENT_SESSIONS = True
-        _episode = None
-
-        def reset(self, seed=None, episode_id=None):
-            self._episode = SimpleNamespace(id="only", count=0)
-            return Observation()
-
-        def step(self, action):
-            self._episode.count += 1
-            return Observation(reward=self._episode.count)
-
-        @property
-        def state(self):
-            return State(episode_id=self._episode.id)
-
-    models = {"options": Options, "action": Action, "observation": Observation, "state": State}
-    service = Service(name="counter", settings=ServerSettings(), environment=Counter, **models)
-    with TestClient(base_app(service, [])) as http:
-        http.post("/reset", json={}).raise_for_status()
-        steps = [http.post("/step", json={"action": {}, "episode_id": "only"}) for _ in range(2)]
-        assert [step.json()["reward"] for step in steps] == [1, 2]
-
-
-PARTS = (names_and_arguments, episodes, training, routes, commands, another_environment)
+PARTS = (names_and_arguments, episodes, training, routes, commands)
 
 if __name__ == "__main__":
     for part in PARTS:

@@ -1,5 +1,0 @@
-"""An earlier home of `sql_env.server.host.serve`."""
-
-from sql_env.server.host.launch import serve as launch
-
-__all__ = ["launch"]

@@ -1,5 +1,0 @@
-"""An earlier home of `sql_env.server.host.validated`."""
-
-from sql_env.server.host.validation import validated
-
-__all__ = ["validated"]
