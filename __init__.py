@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sql_env.client import SqlEnv, SQLEnvClient
     from sql_env.models import SQLAction, SQLObservation, SQLState
     from sql_env.server.scorer import Scorer
-    from sql_env.server.scoring.items import Grade
+    from sql_env.server.scoring import Grade
     from sql_env.server.sql_environment import SQLEnvironment
 
 __all__ = [
@@ -35,7 +35,7 @@ __all__ = [
 
 _HOMES = {
     "Scorer": "sql_env.server.scorer",
-    "Grade": "sql_env.server.scoring.items",
+    "Grade": "sql_env.server.scoring",
     "rollout": "sql_env.agents.rollouts",
     "rollout_async": "sql_env.agents.rollouts",
     "Rollouts": "sql_env.agents.rollouts",

@@ -27,8 +27,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.frames import CloseCode
 
 from sql_env.errors import RefusedError, ReplayError, ServerError, UsageError
-from sql_env.models import Message, SQLAction, SQLObservation, SQLState
-from sql_env.return_tensors import ReturnTensors, converter
+from sql_env.models import Message, ReturnTensors, SQLAction, SQLObservation, SQLState, converter
 
 logger = logging.getLogger(__name__)
 

@@ -24,8 +24,8 @@ from sql_env.data import BUILT_IN
 from sql_env.errors import DataError, ServerError, UsageError
 from sql_env.models import ResetOptions, SQLObservation
 from sql_env.server.chat.endpoint import Endpoint
-from sql_env.server.host.validation import summary as problem_of
-from sql_env.server.host.validation import validated
+from sql_env.server.host.failures import summary as problem_of
+from sql_env.server.host.failures import validated
 from sql_env.server.tasks.catalogue import load_catalogue
 
 RESULTS = Path("results.json")

@@ -1,10 +1,15 @@
 """One way to play episodes, whether the environment is in this process or behind a URL."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from sql_env.client import SQLEnvClient
 from sql_env.errors import UsageError
@@ -64,3 +69,41 @@ class _Remote:
 
     async def step(self, action: SQLAction | str) -> SQLObservation:
         return (await self.client.step(action)).observation
+
+
+T = TypeVar("T")
+
+
+class BlockingConnection:
+    """A connection that any thread may use, even inside an event loop. It closes when dropped."""
+
+    def __init__(self, target: Target) -> None:
+        self._loop = _shared_loop(os.getpid())
+        self._stack = AsyncExitStack()
+        self._connection = self._run(self._stack.enter_async_context(target.connect()))
+        weakref.finalize(self, _close_soon, self._stack, self._loop).atexit = False
+
+    def reset(self, **options: Any) -> SQLObservation:
+        return self._run(self._connection.reset(**options))
+
+    def step(self, action: SQLAction | str) -> SQLObservation:
+        return self._run(self._connection.step(action))
+
+    def close(self) -> None:
+        self._run(self._stack.aclose())
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def _close_soon(stack: AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None:
+    """It must not wait, since the garbage collector may call it on the loop's own thread."""
+    asyncio.run_coroutine_threadsafe(stack.aclose(), loop)
+
+
+@cache
+def _shared_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One loop keeps every connection alive while the trainer computes. A fork needs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="sql-env-connections", daemon=True).start()
+    return loop

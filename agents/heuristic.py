@@ -8,12 +8,16 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from sql_env.agents.guessing.mentions import ranked_tables
-from sql_env.agents.guessing.query import guess_query, guess_write
-from sql_env.agents.guessing.schema import read_tables, read_values
+from sql_env.agents.guessing import (
+    guess_query,
+    guess_write,
+    ranked_tables,
+    read_tables,
+    read_values,
+)
 from sql_env.models import Message, SQLObservation
+from sql_env.server.actions.reading import as_reply
 from sql_env.server.actions.table import Command
-from sql_env.server.actions.writing import as_reply
 
 _TABLES_TRIED = 2
 _QUESTION_CHARS = 1000

@@ -13,7 +13,7 @@ from pydantic import BaseModel, field_validator
 from sql_env.agents.heuristic import heuristic_reply
 from sql_env.agents.local_model import LocalChat
 from sql_env.models import SQLObservation
-from sql_env.server.actions.writing import with_tool_calls
+from sql_env.server.actions.reading import with_tool_calls
 from sql_env.server.chat.endpoint import ChatClient, Endpoint, ModelReply
 from sql_env.vocabulary import PolicyKind
 

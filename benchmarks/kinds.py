@@ -21,9 +21,8 @@ from sqlglot import exp
 
 from sql_env.server.engines.quoting import sql_literal
 from sql_env.server.engines.result import QueryError
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.kinds import kind_of
-from sql_env.server.kinds.question import Grading
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import Grading, kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 

@@ -31,10 +31,9 @@ from sql_env.server.engines.postgres.cluster import join
 from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.audit import NEVER_DRAWN
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.translated import on_engine
-from sql_env.server.kinds import kind_of
-from sql_env.server.kinds.question import Grading
+from sql_env.server.grading.prepared.played import on_engine
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import Grading, kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.server.verifier import Verdict

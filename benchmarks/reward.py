@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from sql_env.server import verifier
 from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import RULES, Rule

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import Script
 
 from sql_env.server.engines.result import QueryError
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 
 import typer
 
-from sql_env.cli.data_select import db_field
 from sql_env.cli.options import DataOption, ForceOption
 from sql_env.cli.terminal import progress_bar
+from sql_env.cli.training_data import db_field
 from sql_env.errors import DataError, UsageError
 from sql_env.vocabulary import DIFFICULTIES, TaskKind
 
@@ -126,7 +126,7 @@ def _generated(database: "DatabaseRef", kind: TaskKind, job: _Job) -> list["Gene
 
 
 def _from_templates(database: Path, kind: TaskKind, job: _Job) -> None:
-    from sql_env.datatools.output import new_file, write_json_lines
+    from sql_env.server.files import new_file, write_json_lines
     from sql_env.server.tasks.fields import FIELD_VERSIONS
 
     reference = _reference(database)
@@ -182,9 +182,9 @@ def _repairs_from_tasks(paths: list[Path], names: list[str], job: _Job) -> None:
 def _write_repairs(
     sources: Callable[[], Sequence["Task"]], files: list[Path], job: _Job, *, names_sources: bool
 ) -> None:
-    from sql_env.datatools.generate.repairs import RepairWriter
-    from sql_env.datatools.output import new_file, write_json_lines
+    from sql_env.datatools.generate.generator import RepairWriter
     from sql_env.server.engines.render import counted
+    from sql_env.server.files import new_file, write_json_lines
     from sql_env.server.tasks.task_file import as_record
 
     folder = job.out.parent.resolve()
@@ -222,8 +222,8 @@ def _write_repairs(
 
 def _warn_of_namesakes(databases: Iterable["DatabaseRef"], out: Path) -> None:
     """A task file names a built-in database by a name, which a file near it may also have."""
-    from sql_env.server.tasks.databases import find_databases
     from sql_env.server.tasks.layouts import find_task_files
+    from sql_env.server.tasks.split import find_databases
     from sql_env.server.tasks.table import DatabaseName
     from sql_env.server.tasks.task import DatabaseRef
 

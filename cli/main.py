@@ -12,21 +12,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from sql_env.cli.data_check import data_check
-from sql_env.cli.data_export import data_export
-from sql_env.cli.data_fetch import data_fetch
+from sql_env.cli.data import data_check, data_fetch, data_list, data_prepare
 from sql_env.cli.data_generate import data_generate
 from sql_env.cli.data_import import data_import
-from sql_env.cli.data_list import data_list
-from sql_env.cli.data_prepare import data_prepare
-from sql_env.cli.data_select import data_select
-from sql_env.cli.demos import demos
 from sql_env.cli.eval import evaluate
-from sql_env.cli.explain import explain
-from sql_env.cli.grade import grade
-from sql_env.cli.mcp import mcp
-from sql_env.cli.play import play
-from sql_env.cli.report import report
+from sql_env.cli.grade import explain, grade, report
+from sql_env.cli.play import mcp, play
+from sql_env.cli.training_data import data_export, data_select, demos
 from sql_env.errors import DataError, ReplayError, ServerError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
 

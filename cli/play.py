@@ -1,7 +1,7 @@
-"""`sql-env play`."""
+"""`sql-env play` and `sql-env mcp`: episodes for a person in a terminal, or for an MCP client."""
 
 from sql_env.cli import options
-from sql_env.cli.episode_flags import EpisodeFlags, plays_episodes
+from sql_env.cli.options import EpisodeFlags, plays_episodes
 
 
 @plays_episodes(mode="practice")
@@ -17,7 +17,7 @@ def play(
     """Play episodes yourself, in the terminal."""
     import asyncio
 
-    from sql_env.cli.play_game import Game
+    from sql_env.cli.game import Game
 
     draw = {"split": split, "difficulty": difficulty, "seed": seed}
 
@@ -26,3 +26,27 @@ def play(
             await Game(connection, draw | flags.options().for_reset()).run(task)
 
     asyncio.run(run())
+
+
+@plays_episodes()
+def mcp(
+    flags: EpisodeFlags,
+    task: options.TaskOption = None,
+    split: options.DrawSplitOption = None,
+    difficulty: options.DifficultyOption = None,
+    seed: options.SeedOption = None,
+    data: options.DataOption = None,
+    url: options.UrlOption = None,
+) -> None:
+    """Serve the actions as MCP tools, over stdio."""
+    import asyncio
+
+    from sql_env.server.routes.mcp.stdio import serve_stdio
+
+    draw = {"task_id": task, "split": split, "difficulty": difficulty, "seed": seed}
+
+    async def serve() -> None:
+        async with options.target_of(url, data, flags.styles).connect() as connection:
+            await serve_stdio(connection, draw | flags.options().for_reset())
+
+    asyncio.run(serve())

@@ -8,7 +8,7 @@ from importlib import import_module
 @cache
 def _build(name: str) -> bytes:
     # These load SQLAlchemy, which a command that only lists the tasks does not need.
-    from sql_env.server.engines.sqlite.alchemy import build_image
+    from sql_env.server.engines.sqlite.survey import build_image
 
     return build_image(import_module(f"sql_env.data.{name}").fill)
 

@@ -1,15 +1,23 @@
-"""Tasks as the Parquet file that verl and SkyRL read. It holds no gold query."""
+"""Tasks for a trainer: rows of Parquet with no gold, and demonstrations built from golds."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from sql_env.errors import UsageError
-from sql_env.server.episode.resources import Resources
+from sql_env.models import ResetOptions
+from sql_env.server.actions.reading import as_reply, with_tool_calls
+from sql_env.server.actions.table import Command
+from sql_env.server.engines.syntax import parse, tables_read
+from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
+from sql_env.server.episode.schemas import show_schema
+from sql_env.server.grading.hidden.writes import Write
+from sql_env.server.kinds import kind_of
 from sql_env.server.sql_environment import SQLEnvironment
-from sql_env.server.tasks.parquet_file import NEEDS_EXTRA, has_pyarrow
+from sql_env.server.tasks.records import NEEDS_EXTRA, has_pyarrow
 from sql_env.server.tasks.task import Task
 
 NAME = "sql_env"
@@ -63,3 +71,80 @@ def write_parquet(path: Path, rows: Iterator[dict[str, object]]) -> int:
             count += len(group)
             group = Table.from_pylist(list(islice(rows, _GROUP_ROWS)), group.schema)
     return count
+
+
+FORMAT_VERSION = 1
+
+_OVERVIEW = Command("describe", "")
+
+
+@dataclass(frozen=True, slots=True)
+class Demo:
+    """One task, played to full marks."""
+
+    task_id: str
+    messages: list[dict[str, Any]]
+    """The conversation, up to the assistant's last answer."""
+    tools: list[dict[str, Any]] | None = None
+    """In the `tools` style. The calls are then in `tool_calls`, for any template to write."""
+
+
+class Demonstrator:
+    """Plays tasks in exam mode, so that each prompt and result is the environment's own."""
+
+    def __init__(
+        self,
+        data: Paths | None,
+        system_prompt: str | None,
+        options: ResetOptions,
+        styles: Paths | None = None,
+    ) -> None:
+        resources = load_resources(settings_for(data, styles))
+        self._resources = resources
+        self.catalogue, self._prepared = resources.catalogue, resources.prepared
+        self._environment = SQLEnvironment(
+            system_prompt, data=data, styles=styles, return_tensors=None
+        )
+        self._options = options
+
+    def play(self, task: Task) -> Demo | None:
+        """The task's demonstration, unless a draw would leave it out or it misses full marks."""
+        task = self._resources.on_engine(task, self._options.engine, self._options.now)
+        if not kind_of(self._prepared, task).is_fair():
+            return None
+        options = self._options.model_dump(exclude_unset=True, exclude={"mode"})
+        observation = self._environment.reset(task_id=task.id, mode="exam", view="text", **options)
+        shown = show_schema(self._prepared.open(task.database), task, self._options)
+        hides_columns = self._options.schema == "tables" or shown.is_wide
+        played: list[Command] = []
+        for turn in task.turns():
+            spare, gold = observation.steps_left - 1, turn.gold.strip()
+            looks = self._looks(turn, spare, played) if hides_columns else []
+            # As text, each reply is parsed just as it will be when the model writes it.
+            for command in [*[*looks, Command("query", gold)][:spare], Command("answer", gold)]:
+                observation = self._environment.step(as_reply(command, observation.reply_style))
+                played.append(command)
+                if observation.error:
+                    return None
+            if not observation.correct:
+                return None
+        messages = with_tool_calls(observation.messages, json_text=False)
+        return Demo(task.id, messages[:-1], observation.tools)
+
+    def _looks(self, turn: Task, spare: int, played: list[Command]) -> list[Command]:
+        """Look up what the prompt hides and no earlier turn showed, as far as the steps allow."""
+        if _OVERVIEW in played:
+            return []
+        looks = [Command("describe", table) for table in self._tables_named(turn)]
+        looks = [look for look in looks if look not in played]
+        return [_OVERVIEW] if len(looks) > spare else looks
+
+    def _tables_named(self, turn: Task) -> list[str]:
+        """Every table, if the gold cannot be parsed."""
+        tables, engine = self._prepared.open(turn.database).tables, turn.database.engine
+        if turn.kind == "write":
+            named = Write(turn.gold, engine, tables).tables_named() or None
+        else:
+            tree = parse(turn.gold, engine)
+            named = None if tree is None else tables_read(tree)
+        return [table for table in tables if named is None or table.lower() in named]

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sql_env.server.engines.result import QueryError
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.kinds import kind_of
-from sql_env.server.kinds.question import Grading
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import Grading, kind_of
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import RULES, Rule
 

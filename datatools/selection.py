@@ -15,10 +15,9 @@ from sql_env.models import ResetOptions
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
-from sql_env.server.grading.leniency import Leniency
-from sql_env.server.host.validation import validated
-from sql_env.server.kinds import kind_of
-from sql_env.server.kinds.question import Grading
+from sql_env.server.grading.compare.expected import Leniency
+from sql_env.server.host.failures import validated
+from sql_env.server.kinds import Grading, kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import EngineName

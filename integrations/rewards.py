@@ -11,7 +11,7 @@ from sql_env.integrations.settings import exported_options
 from sql_env.server.actions.reading import final_query
 from sql_env.server.actions.sql_text import starts_sql
 from sql_env.server.scorer import Scorer
-from sql_env.server.scoring.items import ScoreOptions, blaming, renumbering
+from sql_env.server.scoring import ScoreOptions, blaming, renumbering
 
 __all__ = ["SQLReward", "compute_score"]
 

@@ -1,14 +1,20 @@
-"""Which episode to play, and where, by a trainer's config and a row of `sql-env data export`."""
+"""What the trainers' adapters share: which tasks to play, where, and with which options."""
 
 import json
+import logging
 from collections.abc import Mapping, MutableSequence
+from copy import copy
 from dataclasses import asdict, fields, is_dataclass
+from functools import lru_cache
+from inspect import signature
 from typing import Any
 
 from sql_env.agents.connect import Target
-from sql_env.agents.token_episode import training_options
-from sql_env.errors import UsageError
+from sql_env.agents.evaluation.plan import ListedTask, drawn_tasks, list_tasks
+from sql_env.agents.rollouts import training_options
+from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import SQLObservation
+from sql_env.vocabulary import EngineName
 
 _MAKE_ROWS = "make the data set with `sql-env data export`"
 _OF_THE_TARGET = {field.name for field in fields(Target)} - {"tokenizer"}
@@ -76,3 +82,68 @@ def steps_within(most_turns: int | None, first: SQLObservation) -> int:
             f"is {most_turns}. Raise it to at least {first.turn_count}"
         )
     return min(first.steps_left, most_turns // first.turn_count)
+
+
+def with_template_variables(
+    tokenizer: Any, variables: Mapping[str, Any] | None, url: str | None
+) -> Any:
+    """A tokenizer whose template sets `variables`, such as `enable_thinking`, before it runs.
+
+    The given one is not changed. A processor, which a model that also takes images has, gives
+    its tokenizer with the processor's template.
+    """
+    if hasattr(tokenizer, "tokenizer"):
+        processor, tokenizer = tokenizer, tokenizer.tokenizer
+        if isinstance(template := processor.chat_template, dict):
+            template = template.get("default")
+        if template and template != tokenizer.chat_template:
+            tokenizer = _with_template(tokenizer, template)
+    if not variables:
+        return tokenizer
+    settings = "".join(_setting(tokenizer, name, value) for name, value in variables.items())
+    if url is not None:
+        raise UsageError(
+            f"A server writes the transcript with its own template, so {', '.join(variables)} "
+            "would be ignored. Play in process, or begin the chat template of both the server "
+            f"and the model with {settings.strip()}"
+        )
+    return _with_template(tokenizer, settings + tokenizer.get_chat_template())
+
+
+def _setting(tokenizer: Any, name: str, value: Any) -> str:
+    if not name.isidentifier() or name in signature(tokenizer.apply_chat_template).parameters:
+        raise UsageError(f"{name!r} is not a variable that a chat template can be given here")
+    try:
+        plain = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        raise UsageError(f"The template variable {name} must be plain data: {value!r}") from None
+    return f"{{% set {name} = {plain!r} %}}\n"  # Jinja reads Python's spelling of plain data.
+
+
+@lru_cache(maxsize=8)
+def _with_template(tokenizer: Any, template: str) -> Any:
+    """Cached, since each new tokenizer object has its template compiled and vocabulary hashed."""
+    tokenizer = copy(tokenizer)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+logger = logging.getLogger(__name__)
+
+
+def trainable_tasks(
+    target: Target,
+    split: str,
+    difficulty: str | None,
+    db_id: str | None,
+    engine: EngineName | None = None,
+) -> list[ListedTask]:
+    listed = [task for task in list_tasks(target, split, difficulty) if db_id in (None, task.db_id)]
+    if not listed:
+        raise NotFoundError(f"No {difficulty or 'usable'} task in {split} is on {db_id!r}")
+    kept = drawn_tasks(target, split, difficulty, db_id, engine)
+    if not kept:
+        raise NotFoundError(f"No matching task in {split} has a sound gold query")
+    if left_out := len(listed) - len(kept):
+        logger.warning("Left out %d of %d tasks for an unsound gold query", left_out, len(listed))
+    return kept

@@ -24,11 +24,13 @@ from tinker_cookbook.rl.types import (
 from tinker_cookbook.tokenizer_utils import get_tokenizer
 
 from sql_env.agents.connect import Target
-from sql_env.agents.token_episode import TokenEpisode, training_options
+from sql_env.agents.rollouts import TokenEpisode, training_options
 from sql_env.errors import UsageError
-from sql_env.integrations.settings import target_and_options
-from sql_env.integrations.template_variables import with_template_variables
-from sql_env.integrations.trainable import trainable_tasks
+from sql_env.integrations.settings import (
+    target_and_options,
+    trainable_tasks,
+    with_template_variables,
+)
 from sql_env.server.chat.tokenizers import load_chat
 
 __all__ = ["SQLDatasetBuilder"]

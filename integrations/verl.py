@@ -15,10 +15,15 @@ from verl.utils.profiler import simple_timer
 from verl.utils.rollout_trace import rollout_trace_op
 from verl.workers.rollout.replica import TokenOutput
 
-from sql_env.agents.token_episode import TokenEpisode, sampled_span
+from sql_env.agents.rollouts import TokenEpisode, sampled_span
 from sql_env.errors import UsageError
-from sql_env.integrations.settings import options_of_row, plain, steps_within, target_and_options
-from sql_env.integrations.template_variables import with_template_variables
+from sql_env.integrations.settings import (
+    options_of_row,
+    plain,
+    steps_within,
+    target_and_options,
+    with_template_variables,
+)
 from sql_env.server.chat.endpoint import check_finished
 from sql_env.server.chat.tokenizers import load_chat
 

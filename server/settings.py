@@ -18,8 +18,8 @@ from pydantic import (
 from pydantic_settings import NoDecode
 
 from sql_env.server.engines.limits import Limits
+from sql_env.server.files import spider_folder
 from sql_env.server.host.settings import ServerSettings
-from sql_env.server.tasks.cache import spider_folder
 from sql_env.vocabulary import EngineName, Mode
 
 _LIMITS = Limits()

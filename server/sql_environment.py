@@ -11,26 +11,29 @@ from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.types import EnvironmentMetadata
 
 from sql_env.errors import UsageError
-from sql_env.models import ResetOptions, SQLAction, SQLObservation, SQLState
-from sql_env.return_tensors import ReturnTensors, converter
+from sql_env.models import (
+    ResetOptions,
+    ReturnTensors,
+    SQLAction,
+    SQLObservation,
+    SQLState,
+    converter,
+)
 from sql_env.server import blocking
-from sql_env.server.actions.perform import Performer, mistake
 from sql_env.server.chat.messages import ChatMessage
 from sql_env.server.chat.transcript import UnknownTokenError
 from sql_env.server.engines.registry import installed_versions
 from sql_env.server.episode import prompts
-from sql_env.server.episode.advance import advance
 from sql_env.server.episode.draw import choose_task
-from sql_env.server.episode.observe import observation_of, state_of
+from sql_env.server.episode.perform import Performer, mistake
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
 from sql_env.server.episode.schemas import show_schema
-from sql_env.server.episode.seen_data import SeenData
-from sql_env.server.episode.state import Episode
+from sql_env.server.episode.state import Episode, SeenData
+from sql_env.server.episode.steps import Turn, Turns, advance, observation_of, state_of
 from sql_env.server.episode.task_api import MOST_LISTED_BY_A_SERVER, TaskApi
-from sql_env.server.episode.turns import Turn, Turns
-from sql_env.server.host.validation import validated
+from sql_env.server.files import without_surrogates
+from sql_env.server.host.failures import validated
 from sql_env.server.kinds import kind_of
-from sql_env.server.surrogates import without_surrogates
 
 
 class SQLMetadata(EnvironmentMetadata):

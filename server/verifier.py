@@ -6,25 +6,29 @@ from dataclasses import dataclass
 from sql_env.server.blocking import may_block
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database
-from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget
-from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.grading.credit import Credit
-from sql_env.server.grading.expected import Expected
-from sql_env.server.grading.leniency import (
+from sql_env.server.engines.result import Excerpt, QueryError, Result
+from sql_env.server.grading.compare.changes import ExpectedChanges
+from sql_env.server.grading.compare.columns import bird_accepts, spider_accepts
+from sql_env.server.grading.compare.credit import (
+    FULL_MARKS,
+    NO_MARKS,
+    Credit,
+    Score,
+    partial_credit,
+)
+from sql_env.server.grading.compare.expected import (
     STRICT,
+    Expected,
     Leniency,
     keep_columns,
     meant_columns,
     round_expected,
     round_result,
 )
-from sql_env.server.grading.miss import find_miss
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.result_key import result_key
-from sql_env.server.grading.rules import bird_accepts, spider_accepts
-from sql_env.server.grading.writes.expected import ExpectedChanges
-from sql_env.server.reward import FULL_MARKS, NO_MARKS, Score, partial_credit
+from sql_env.server.grading.compare.miss import find_miss
+from sql_env.server.grading.compare.values import result_key
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import Miss, RewardKind, Rule
 

@@ -5,9 +5,9 @@ from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import QueryError
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.writes.credit import find_miss, overlaps
-from sql_env.server.reward import FULL_MARKS, NO_MARKS, partial_credit
+from sql_env.server.grading.compare.changes import find_miss, overlaps
+from sql_env.server.grading.compare.credit import FULL_MARKS, NO_MARKS, partial_credit
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
 from sql_env.server.verifier import Verdict, WriteTrial, nearest
 from sql_env.vocabulary import RewardKind, Rule

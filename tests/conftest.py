@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from sql_env.server.tasks.cache import spider_folder
+from sql_env.server.files import spider_folder
 from sql_env.startup import skip_stock_web_ui
 
 skip_stock_web_ui()

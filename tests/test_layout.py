@@ -19,14 +19,15 @@ LAYERS = [
     "server.routes",
     "server.host server.sql_environment server.scorer server.scoring",
     "server.episode server.actions server.settings",
+    "server.explanation",
     "server.kinds",
-    "server.verifier server.write_verifier server.reward",
+    "server.verifier server.write_verifier",
     "server.grading",
     "server.tasks server.chat",
     "data",
     "server.engines",
-    "server.atomic server.blocking server.children server.encoding server.surrogates",
-    "models return_tensors startup",
+    "server.files server.processes server.blocking",
+    "models startup",
     "errors vocabulary",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
@@ -40,7 +41,7 @@ UPWARD = {
 }
 
 WEB = ("fastapi", "starlette", "openenv", "sql_env.models")
-OF_SQL = ("episode", "actions", "settings", "sql_environment", "verifier", "reward", "grading")
+OF_SQL = ("episode", "actions", "settings", "sql_environment", "verifier", "grading")
 FORBIDDEN = {
     "": ("envs", "sql_env.envs", "cache_env", "long_context_retrieval", "tests", "benchmarks"),
     "integrations/": ("sql_env.cli",),
@@ -66,7 +67,7 @@ ENGINE_PACKAGES = [
 ]
 PAST_THE_CONTRACT = {
     # The built-in databases are built as SQLite files in memory.
-    ("data/__init__.py", "sql_env.server.engines.sqlite.alchemy"),
+    ("data/__init__.py", "sql_env.server.engines.sqlite.survey"),
     # An import reads any server, and writes a SQLite file.
     ("datatools/importing/", "sql_env.server.engines.external"),
     ("datatools/importing/", "sql_env.server.engines.sqlite.writer"),

@@ -2,24 +2,229 @@
 
 import base64
 import hashlib
+import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from importlib.resources import files
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 import jinja2
 
 from sql_env.agents.evaluation.comparison import Comparison, p_text
-from sql_env.agents.evaluation.gold_notes import NotedRun
-from sql_env.agents.evaluation.page_data import page_json, tallies
-from sql_env.agents.evaluation.reasons import REASONS
+from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord, TurnRecord
+from sql_env.agents.evaluation.run_file import RunRecord, natural_order
 from sql_env.agents.evaluation.text_report import (
+    REASONS,
     cautions,
     coverage_cautions,
     points,
+    reason_text,
     sampled,
     setting_text,
 )
-from sql_env.vocabulary import DIFFICULTIES
+from sql_env.errors import DataError, NotFoundError, UsageError
+from sql_env.server.episode.resources import Resources
+from sql_env.server.explanation import Findings, explain
+from sql_env.server.grading.compare.expected import Leniency
+from sql_env.server.tasks.task import Task
+from sql_env.vocabulary import DIFFICULTIES, Rule, TaskKind
+
+Record = TypeVar("Record", EpisodeRecord, TurnRecord)
+
+
+@dataclass(frozen=True, slots=True)
+class GoldNote:
+    """For one episode. `caution` says where today's data or grader disagrees with the run."""
+
+    turns: tuple[Task, ...] = ()
+    """The task's, with their golds."""
+    findings: tuple[Findings | None, ...] = ()
+    """On each turn's answer, if that is wrong."""
+    caution: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NotedRun:
+    """A run, with a note on each episode if the tasks were at hand."""
+
+    run: RunRecord
+    name: str = ""
+    notes: dict[tuple[str, int], GoldNote] = field(default_factory=dict)
+
+
+def with_gold(
+    runs: Sequence[NotedRun], resources: Resources, on_episode: Callable[[], None]
+) -> list[NotedRun]:
+    """No verdict changes. An episode that lacks its `miss`, as in an older file, gets it."""
+    rule = runs[0].run.config.options.verifier
+    unknown: list[Exception] = []
+    explained = cache(partial(explain, resources.prepared))
+
+    def note_on(episode: EpisodeRecord, options: EpisodeOptions) -> GoldNote:
+        try:
+            listed = resources.catalogue.get(episode.task_id)
+            task = resources.on_engine(listed, options.engine, options.now)
+        except (NotFoundError, DataError) as error:
+            unknown.append(error)
+            return GoldNote(caution=f"No gold is shown. {error}")
+        if not episode.question:  # It failed before it began.
+            return GoldNote(task.turns())
+        if not episode.is_on(task):
+            asks = " ".join(turn.question for turn in task.turns())
+            return GoldNote(
+                caution=f"No gold is shown, as the task has changed. It now asks: {asks}"
+            )
+        leniency = Leniency(options.decimals, options.allow_extra_columns)
+        findings = [
+            explained(asked, turn.answer, rule, leniency)
+            if turn.answer is not None and turn.verdicts
+            else None
+            for asked, turn in zip(task.turns(), episode.each_turn(), strict=True)
+        ]
+        return _note(task, findings, [turn.is_correct(rule) for turn in episode.each_turn()])
+
+    noted = []
+    for given in runs:
+        options, run, notes = given.run.config.options, RunRecord(given.run.config, {}), {}
+        for episode in given.run.in_order():
+            note = note_on(episode, options)
+            run.add(_with_misses(episode, note.findings) if any(note.findings) else episode)
+            notes[episode.task_id, episode.sample] = note
+            on_episode()
+        noted.append(NotedRun(run, given.name, notes))
+    if unknown and len(unknown) == sum(len(given.notes) for given in noted):
+        raise UsageError(f"The data holds none of the run's tasks. {unknown[0]}")
+    return noted
+
+
+def _note(task: Task, findings: Sequence[Findings | None], verdicts: Sequence[bool]) -> GoldNote:
+    """Keep the findings that bear a wrong verdict out, and warn of any that contradict one."""
+    kept, caution = [], None
+    for found, was_correct in zip(findings, verdicts, strict=True):
+        # A broken gold gives findings that are not correct and show no rows.
+        if found and not (found.correct if was_correct else found.sections):
+            caution = f"The task or its grading has changed since the run. Now: {found.verdict}"
+        kept.append(found if found and found.sections and not was_correct else None)
+    return GoldNote(task.turns(), tuple(kept), caution)
+
+
+def _with_misses(episode: EpisodeRecord, findings: Sequence[Findings | None]) -> EpisodeRecord:
+    def filled(record: Record, found: Findings | None) -> Record:
+        return record.model_copy(update={"miss": record.miss or found.miss}) if found else record
+
+    if not episode.turns:
+        return filled(episode, findings[0])
+    return episode.model_copy(update={"turns": tuple(map(filled, episode.turns, findings))})
+
+
+def tags_of(episode: EpisodeRecord, rule: Rule) -> list[str]:
+    """The page counts these and filters by them, so a count always agrees with its list."""
+    if episode.failure:
+        return ["outcome:failed", f"failure:{episode.failure.kind}"]
+    reason = episode.reason(rule)
+    mistakes = sorted({step.error.kind for step in episode.steps if step.error})
+    return [
+        *(["outcome:wrong", f"why:{reason}"] if reason else ["outcome:correct"]),
+        *(["outcome:disputed"] if len(set((episode.verdicts or {}).values())) > 1 else []),
+        *(["outcome:mistake"] if mistakes else []),
+        *(f"mistake:{kind}" for kind in mistakes),
+        f"ending:{episode.ending}",
+    ]
+
+
+def tallies(episodes: Iterable[EpisodeRecord], rule: Rule) -> dict[str, dict[str, int]]:
+    """How many episodes have each tag, by the tag's group, the commonest first."""
+    groups: dict[str, dict[str, int]] = {g: {} for g in ("why", "ending", "mistake", "failure")}
+    for tag, count in Counter(t for e in episodes for t in tags_of(e, rule)).most_common():
+        group, _, name = tag.partition(":")
+        groups.setdefault(group, {})[name] = count
+    return groups
+
+
+class _Texts(dict[str, int]):
+    """Prompts and responses repeat from episode to episode, so each is stored once, by number."""
+
+    def __missing__(self, text: str) -> int:
+        return self.setdefault(text, len(self))
+
+
+def page_json(runs: Sequence[NotedRun], rule: Rule, comparison: Comparison | None) -> str:
+    texts, tasks = _Texts(), dict[str, dict[str, Any]]()
+    for side, noted in enumerate(runs):
+        for episode in noted.run.in_order():
+            blank = {"id": episode.task_id, "difficulty": "", "question": "", "episodes": []}
+            task = tasks.setdefault(episode.task_id, blank)
+            task["difficulty"] = task["difficulty"] or episode.difficulty
+            task["question"] = task["question"] or episode.question
+            note = noted.notes.get((episode.task_id, episode.sample), GoldNote())
+            if episode.kind != "question":
+                task["kind"] = episode.kind
+            if note.turns:
+                task["golds"] = [[turn.gold, *turn.alternatives] for turn in note.turns]
+            shown = _episode(episode, note, rule, texts) | {"run": side}
+            if episode.question not in ("", task["question"]):
+                shown["question"] = episode.question
+            task["episodes"].append(shown)
+    if comparison:
+        for task_id, task in tasks.items():
+            task["change"] = _change(comparison.shares.get(task_id))
+    data = {
+        "runs": [{"name": noted.name, "samples": noted.run.config.samples} for noted in runs],
+        "titles": {key: reason.title for key, reason in REASONS.items()},
+        "tasks": [tasks[task_id] for task_id in sorted(tasks, key=natural_order)],
+        "texts": list(texts),
+    }
+    # With no "<" in it, no text can close the script element that holds it.
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _episode(episode: EpisodeRecord, note: GoldNote, rule: Rule, texts: _Texts) -> dict[str, Any]:
+    as_stored = {"sample", "verdicts", "failure", "score", "answer", "usage"}
+    shown = episode.model_dump(include=as_stored, exclude_none=True)
+    shown |= {
+        "tags": tags_of(episode, rule),
+        "reason": episode.reason(rule),
+        "ending": episode.ending,
+        "turns": [
+            _turn(turn, findings, episode.kind, rule, texts)
+            for turn, findings in zip_longest(episode.each_turn(), note.findings)
+        ],
+        "prompt": [[message["role"], texts[message["content"]]] for message in episode.prompt],
+        "steps": [
+            [texts[step.reply], texts[step.response], step.reward, bool(step.error), step.turn]
+            for step in episode.steps
+        ],
+        "cautions": [note.caution] if note.caution else [],
+    }
+    if episode.prompt_cut:
+        shown["cautions"].append("The endpoint may have cut the prompt: it counted too few tokens.")
+    if episode.faulty_query:
+        shown["faulty"] = [texts[episode.faulty_query], texts[episode.faulty_result or ""]]
+    return shown
+
+
+def _turn(
+    turn: TurnRecord, findings: Findings | None, kind: TaskKind, rule: Rule, texts: _Texts
+) -> dict[str, Any]:
+    shown = turn.model_dump(include={"verdicts", "answer", "answer_error"}, exclude_none=True)
+    shown["question"] = texts[turn.question]
+    if reason := turn.reason(rule):
+        shown |= {"reason": reason, "why": texts[reason_text(reason, kind)]}
+    if findings:
+        shown["finding"] = findings.verdict
+        shown["sections"] = [[title, texts[text]] for title, text in findings.sections]
+    return shown
+
+
+def _change(shares: tuple[float, float] | None) -> str:
+    if shares is None:
+        return "not compared"
+    a, b = shares
+    return "gained" if b > a else "lost" if b < a else "unchanged"
+
 
 OPENING = "<!doctype html><!-- sql-env report -->"
 """How a report starts, so that a new one can tell that it replaces nothing else."""

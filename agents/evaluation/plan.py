@@ -15,10 +15,10 @@ from sql_env.agents.connect import Target
 from sql_env.agents.evaluation.records import EpisodeOptions
 from sql_env.errors import DataError, NotFoundError, UsageError
 from sql_env.server.chat.endpoint import LOOPBACK_HOSTS
-from sql_env.server.encoding import file_encoding, read_lines
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import load_resources, settings_for
 from sql_env.server.episode.styles import load_styles
+from sql_env.server.files import file_encoding, read_lines
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import BUILT_IN_STYLES, EngineName
 

@@ -15,14 +15,13 @@ from typing import BinaryIO, Literal, TypeVar
 from pydantic import BaseModel, PositiveInt, ValidationError
 from pydantic_core import from_json
 
-from sql_env.agents.evaluation.answers import with_answer
 from sql_env.agents.evaluation.plan import ListedTask
-from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig
+from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig, with_answer
 from sql_env.agents.evaluation.summary import Summary, summarize
 from sql_env.data import BUILT_IN, KIND_SPLITS
 from sql_env.errors import DataError, UsageError
-from sql_env.server.atomic import atomic_write
-from sql_env.server.host.validation import summary
+from sql_env.server.files import atomic_write
+from sql_env.server.host.failures import summary
 from sql_env.vocabulary import Rule
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from sql_env.agents.evaluation.comparison import Comparison, listed, p_text
 from sql_env.agents.evaluation.summary import Rate, Summary
 from sql_env.server.engines.render import counted
-from sql_env.vocabulary import RULES, Rule
+from sql_env.server.grading.compare.miss import EXPLANATIONS, Explanation, explanation_of
+from sql_env.vocabulary import RULES, Rule, TaskKind
 
 _CUT_SHORT = {
     "out_of_tokens": "ran out of tokens. A reasoning model may need a higher --max-new-tokens.",
@@ -145,3 +146,33 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for name, *cells in rows:
         yield "   ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+
+
+REASONS: Mapping[str, Explanation] = {
+    **{str(miss): explanation for miss, explanation in EXPLANATIONS.items()},
+    "did_not_run": Explanation("Did not run", "The database refused the answer."),
+    "no_answer": Explanation("No answer", "The episode ended before the agent gave an answer."),
+    "out_of_tokens": Explanation(
+        "Out of tokens",
+        "The model's last reply was cut off at the run's --max-new-tokens. A reasoning model may "
+        "need more.",
+    ),
+    "out_of_context": Explanation(
+        "Out of context", "The transcript left too little of the model's context for a reply."
+    ),
+    "no_reply": Explanation("Said nothing", "The model ended its turn with no text."),
+    "malformed_call": Explanation(
+        "Malformed call", "The model wrote a tool call that its endpoint could not read."
+    ),
+    "not_recorded": Explanation(
+        "Reason not recorded",
+        "The answer ran and is wrong, but the run's file does not say why. A report made with "
+        "--data or --gold works it out.",
+    ),
+}
+
+
+def reason_text(reason: str, kind: TaskKind) -> str:
+    """A write's `miss` is told in other words than a query's."""
+    miss = next((miss for miss in EXPLANATIONS if miss == reason), None)
+    return (explanation_of(miss, kind) if miss else REASONS[reason]).text

@@ -1,7 +1,6 @@
 """Templates on one table, with at most one condition."""
 
-from sql_env.datatools.generate.conditions import equals, quotable_values
-from sql_env.datatools.generate.draw import Draft, Draw
+from sql_env.datatools.generate.draw import Draft, Draw, equals, quotable_values
 from sql_env.datatools.generate.entities import ORDERED, Role
 
 

@@ -1,9 +1,15 @@
 """Templates with a window function, or with several steps that build on each other."""
 
-from sql_env.datatools.generate.draw import Draft, Draw, average_of, total_of
-from sql_env.datatools.generate.entities import NUMBERS, ORDERED, Role
-from sql_env.datatools.generate.families import can_count, have, references
-from sql_env.datatools.generate.sql_text import unused_name
+from sql_env.datatools.generate.draw import (
+    Draft,
+    Draw,
+    average_of,
+    can_count,
+    have,
+    references,
+    total_of,
+)
+from sql_env.datatools.generate.entities import NUMBERS, ORDERED, Role, unused_name
 
 _TIES = "Ties share a rank, and leave a gap after it."
 

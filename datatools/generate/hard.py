@@ -1,9 +1,18 @@
 """Templates with a subquery, a set operation, or a join that is grouped."""
 
-from sql_env.datatools.generate.conditions import Condition, equals, quotable_values
-from sql_env.datatools.generate.draw import MAX_ROWS, Draft, Draw, average_of
+from sql_env.datatools.generate.draw import (
+    MAX_ROWS,
+    Condition,
+    Draft,
+    Draw,
+    average_of,
+    can_count,
+    equals,
+    have,
+    quotable_values,
+    references,
+)
 from sql_env.datatools.generate.entities import NUMBERS, ORDERED, Relation, Role
-from sql_env.datatools.generate.families import can_count, have, references
 
 
 def beyond_average(draw: Draw) -> Draft:

@@ -1,12 +1,195 @@
-"""Ways for a write to say which rows it acts on, from the plainest to the hardest."""
+"""The random choices that only writes need: what may be changed, and which rows."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-from sql_env.datatools.generate.conditions import Condition, equals, quotable_values
-from sql_env.datatools.generate.draw import average_of
-from sql_env.datatools.generate.entities import NUMBERS, ORDERED, Entity, Field, Role
-from sql_env.datatools.generate.families import have, references
-from sql_env.datatools.generate.write_draw import WriteDraft, WriteDraw
+from sql_env.datatools.generate.draw import (
+    Condition,
+    Draft,
+    Draw,
+    average_of,
+    equals,
+    have,
+    quotable_values,
+    references,
+    round_number,
+    spoken,
+)
+from sql_env.datatools.generate.entities import (
+    NUMBERS,
+    ORDERED,
+    Entity,
+    EntityModel,
+    Field,
+    Relation,
+    Role,
+    literal,
+)
+from sql_env.datatools.generate.survey import is_unique
+from sql_env.server.engines.contract import Database
+from sql_env.server.engines.result import Value
+from sql_env.server.engines.schema import Table
+
+_MAX_DECIMAL_CHARS = 9
+_ROW_FIELDS = 6
+_LAST_NUMBER = re.compile(r"\d{1,9}(?=\D*$)")
+
+
+@dataclass(frozen=True, slots=True)
+class WriteDraft(Draft):
+    """Its `foils` are `picks` with a condition left out."""
+
+    picks: str = ""
+    """A query with a row for each that the write acts on. It is far cheaper to try."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """A value for a field, in words and in SQL."""
+
+    field: Field
+    words: str
+    sql: str
+
+    def __str__(self) -> str:
+        return f"{self.field.noun} {self.words}"
+
+
+def cell(field: Field, value: Value) -> Cell:
+    return Cell(field, spoken(value), literal(value))
+
+
+class WriteDraw(Draw):
+    """Its links carry no aliases, since a write names its table in full."""
+
+    def __init__(
+        self, model: EntityModel, seed: int, database: Database, tables: Iterable[Table]
+    ) -> None:
+        super().__init__(replace(model, links=tuple(map(_unaliased, model.links))), seed)
+        self._tables = {table.name: table for table in tables}
+        self._run = cache(database.run_trusted)
+        self.is_unique = cache(partial(is_unique, database))
+
+    def referrers(self, entity: Entity) -> list[Relation]:
+        return [link for link in self.model.links if link.parent == entity]
+
+    def require_no_orphans(self, entity: Entity, besides: Sequence[Relation] = ()) -> None:
+        """The engine refuses to orphan a row, but only of a key that is declared."""
+        links = (link for link in self.referrers(entity) if link not in besides)
+        self.require(all(self._tables[link.child.name].foreign_keys for link in links))
+
+    def stored(self, entity: Entity) -> list[Field]:
+        names = {column.name for column in self._tables[entity.name].stored_columns}
+        return [field for field in entity.fields if field.name in names]
+
+    def width(self, entity: Entity) -> int:
+        """How many columns a row is given, with those that no task may show."""
+        return len(self._tables[entity.name].stored_columns)
+
+    def is_nullable(self, entity: Entity, field: Field) -> bool:
+        return any(c.nullable for c in self._tables[entity.name].columns if c.name == field.name)
+
+    def is_reference(self, entity: Entity, field: Field) -> bool:
+        keys = self._tables[entity.name].foreign_keys
+        return any(field.name.lower() in map(str.lower, key.columns) for key in keys) or any(
+            (link.child, link.reference) == (entity, field) for link in self.model.links
+        )
+
+    def is_identifier(self, entity: Entity, field: Field) -> bool:
+        """Whether no two rows may share its value, by declaration or by the look of it."""
+        is_distinct = field.role in (Role.ID, Role.NAME) and field.variety == len(field.values)
+        return (
+            (field.name,) in (entity.key, *self._tables[entity.name].unique)
+            or any(link.key == field for link in self.referrers(entity))
+            or (is_distinct and not self.is_reference(entity, field))
+        )
+
+    def attribute(self, entity: Entity, *roles: Role, besides: Sequence[Field] = ()) -> Field:
+        """A field that can change without breaking a key."""
+        return self.one(
+            field
+            for field in self.stored(entity)
+            if field.role in roles and field not in besides and field.name not in entity.key
+            if not (self.is_identifier(entity, field) or self.is_reference(entity, field))
+        )
+
+    def label(self, entity: Entity) -> Field:
+        """A field by which a person would look one row up."""
+        field = self.field(entity, Role.NAME, Role.OTHER, complete=True)
+        self.require(isinstance(field.values[0], str) and self.is_unique(entity, field))
+        return field
+
+    def value(self, field: Field) -> Cell:
+        """One that the column already holds, and so one of the right form."""
+        decimals = [
+            value
+            for value in dict.fromkeys(field.values)
+            if isinstance(value, float) and len(literal(value)) <= _MAX_DECIMAL_CHARS
+        ]
+        return cell(field, self.one(decimals or quotable_values(field)))
+
+    def step(self, field: Field) -> str:
+        """A round amount, about a tenth of one of the field's values."""
+        size = abs(float(str(self.one(field.values)))) / 10
+        self.require(size < 1e14)
+        return literal(max(1, round(round_number(size))))
+
+    def largest(self, entity: Entity, field: Field) -> int:
+        self.require(all(isinstance(value, int) for value in field.values))
+        [(found,)] = self._run(f"SELECT max({field.sql}) FROM {entity.sql}").rows
+        self.require(isinstance(found, int) and 0 <= found < 1e15)
+        return int(str(found))
+
+    def new_row(
+        self, entity: Entity, given: Sequence[Cell] = (), *, many: bool = False
+    ) -> list[Cell]:
+        """Cells for the fields that must be filled and a few more, less those that are `given`.
+
+        An id may be left to the engine. Only a trial shows whether it then gives one.
+        """
+        fields = [f for f in self.stored(entity) if f not in [each.field for each in given]]
+        ids = [f for f in fields if (f.name,) == entity.key and isinstance(f.values[0], int)]
+        if many or self.dice.chance(0.6):
+            fields = [field for field in fields if field not in ids]
+        optional = [
+            field
+            for field in fields
+            if self.is_nullable(entity, field) and field.name not in entity.key
+            if not (field.role is Role.NAME or self.is_reference(entity, field))
+        ]
+        spare = self.dice.shuffled(optional)[: max(0, len(fields) - _ROW_FIELDS)]
+        return [
+            self._unused(entity, field) if self.is_identifier(entity, field) else self.value(field)
+            for field in fields
+            if field not in spare
+        ]
+
+    def _unused(self, entity: Entity, field: Field) -> Cell:
+        """A value in the manner of the others, which the sample does not hold."""
+        self.require(not self.is_reference(entity, field))
+        model = self.one(quotable_values(field))
+        if not isinstance(model, str):
+            return cell(field, self.largest(entity, field) + self.dice.between(1, 20))
+        number = str(self.dice.between(2, 999))
+        value = _LAST_NUMBER.sub(lambda old: number.zfill(len(old[0])), model)
+        if value == model:
+            name, at, host = model.partition("@")
+            value = f"{model} II" if field.role is Role.NAME else f"{name}2{at}{host}"
+        self.require(value not in field.values and field.role is not Role.DATE)
+        return cell(field, value)
+
+
+def _unaliased(link: Relation) -> Relation:
+    return replace(
+        link,
+        child=link.child.aliased(""),
+        reference=replace(link.reference, alias=""),
+        parent=link.parent.aliased(""),
+        key=replace(link.key, alias=""),
+    )
+
 
 # In a longer table, few conditions but one on an id pick few enough rows.
 _LONG_TABLE_ROWS = 10_000

@@ -1,19 +1,94 @@
 """Looking over a database's tables. The engine does the scanning; only a sample reaches Python."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 
-from sql_env.datatools.generate import english
-from sql_env.datatools.generate.english import Noun
-from sql_env.datatools.generate.entities import ORDERED, Entity, Field, Role
-from sql_env.datatools.generate.roles import role_of
+from sql_env.datatools.generate.entities import (
+    ORDERED,
+    Entity,
+    Field,
+    Noun,
+    Relation,
+    Role,
+    column_noun,
+    is_id,
+    reads_as_noun,
+    record_noun,
+    table_noun,
+    value_noun,
+    words_of,
+)
 from sql_env.datatools.importing.secrets import is_secret
 from sql_env.server.engines.contract import Database
-from sql_env.server.engines.profile import ColumnProfile, profile_table
+from sql_env.server.engines.profile import ColumnProfile, guess_foreign_keys, profile_table
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import QueryError
-from sql_env.server.engines.schema import Table
+from sql_env.server.engines.result import QueryError, Value
+from sql_env.server.engines.schema import ForeignKey, Table
+
+_AMOUNTS = frozenset({
+    "amount", "area", "attendance", "balance", "bonus", "budget", "bytes", "capacity", "clicks",
+    "cost", "count", "credits", "earnings", "enrollment", "fee", "freight", "goals", "hours",
+    "income", "injured", "killed", "losses", "minutes", "passengers", "points", "population",
+    "profit", "quantity", "revenue", "salary", "sales", "seats", "spent", "stock", "tax", "total",
+    "units", "views", "votes", "wins", "worth",
+})  # fmt: skip
+_MEASURES = frozenset({
+    "age", "average", "cylinders", "days", "depth", "discount", "distance", "duration",
+    "elevation", "grade", "height", "highest", "horsepower", "length", "level", "lowest", "max",
+    "milliseconds", "min", "mpg", "pages", "percent", "percentage", "position", "price", "rank",
+    "rate", "rating", "ratio", "score", "seconds", "share", "size", "speed", "temperature",
+    "weight", "width", "years",
+})  # fmt: skip
+_LABELS = frozenset({
+    "address", "email", "fax", "isbn", "lat", "latitude", "lng", "lon", "longitude", "mobile",
+    "phone", "postal", "postcode", "street", "url", "zip",
+})  # fmt: skip
+_PROSE = frozenset({"comment", "comments", "description", "details", "note", "notes", "text"})
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:[\d.]+)?(Z|\+00:00)?)?")
+_MAX_CATEGORIES = 100
+
+
+def role_of(name: str, values: Sequence[Value], *, is_key: bool, is_numeric: bool) -> Role:
+    words = words_of(name)
+    lowered = {word.lower() for word in words}
+    if all(map(_is_date, values)):
+        return Role.DATE
+    if is_numeric and "year" in lowered and all(1000 <= float(str(v)) <= 2200 for v in values):
+        return Role.YEAR
+    variety = len(set(values))
+    repeats = 1 < variety <= min(_MAX_CATEGORIES, 0.8 * len(values))
+    if words[-1:] in (["ID"], ["UUID"]):
+        return Role.ID
+    if is_key:  # A textual key, such as `state` or `breed_code`, can still be grouped by.
+        return Role.CATEGORY if repeats and not is_numeric else Role.ID
+    if lowered & (_LABELS | _PROSE):
+        return Role.OTHER
+    if is_numeric and not is_id(words) and len(set(values)) > 1:
+        # A whole number whose name says nothing may well be a code, and codes have no average.
+        if lowered & _MEASURES:
+            return Role.MEASURE
+        if lowered & _AMOUNTS or words[:1] == ["number"]:
+            return Role.AMOUNT
+        if any(isinstance(value, float) for value in values):
+            return Role.MEASURE
+    if not is_numeric and words[-1:] in (["name"], ["title"]):
+        return Role.NAME
+    return Role.CATEGORY if repeats else Role.OTHER
+
+
+def _is_date(value: Value) -> bool:
+    if not (isinstance(value, str) and _ISO_DATE.fullmatch(value)):
+        return False
+    try:
+        date.fromisoformat(value[:10])
+    except ValueError:
+        return False
+    return True
+
 
 MAX_VALUE_CHARS = 200
 
@@ -24,7 +99,7 @@ def survey(database: Database, tables: Sequence[Table]) -> tuple[Entity, ...]:
     nouns = [_row_noun(table) for table in filled]
     taken = Counter(nouns)
     entities = (
-        _entity(database, table, noun if taken[noun] == 1 else english.record_noun(table.name))
+        _entity(database, table, noun if taken[noun] == 1 else record_noun(table.name))
         for table, noun in zip(filled, nouns, strict=True)
     )
     return tuple(entity for entity in entities if entity.fields)
@@ -50,11 +125,11 @@ def _row_noun(table: Table) -> Noun:
         or references <= set(table.primary_key)
         or parents == set(table.name.lower().split("_"))
     )
-    noun = english.table_noun(table.name)
+    noun = table_noun(table.name)
     # A name that ends in one of its columns, as `area_code_state` does, does not name a row.
     *others, last = noun.one.split()
     ends_in_column = others and last in {"name", *(c.name.lower() for c in table.columns)}
-    return english.record_noun(table.name) if only_joins or ends_in_column else noun
+    return record_noun(table.name) if only_joins or ends_in_column else noun
 
 
 def _entity(database: Database, table: Table, noun: Noun) -> Entity:
@@ -62,7 +137,7 @@ def _entity(database: Database, table: Table, noun: Noun) -> Entity:
     taken = Counter(field.noun.one for field in fields)
     for position, field in enumerate(fields):
         if taken[field.noun.one] > 1:
-            fields[position] = replace(field, noun=english.value_noun(field.name))
+            fields[position] = replace(field, noun=value_noun(field.name))
     entity = Entity(table.name, noun, table.row_count or 0, tuple(fields), table.primary_key)
     if entity.key or not fields or fields[0].role is not Role.ID:
         return entity
@@ -73,15 +148,15 @@ def _entity(database: Database, table: Table, noun: Noun) -> Entity:
 
 def _column_noun(table: Table, name: str, owner: Noun) -> Noun:
     """Keys are named for what they identify, however the schema shortens it: `StuID`."""
-    if english.words_of(name)[-1:] != ["ID"]:
-        return english.column_noun(name, owner)
+    if words_of(name)[-1:] != ["ID"]:
+        return column_noun(name, owner)
     keys = [key for key in table.foreign_keys if key.columns == (name,)]
     if not keys and table.primary_key == (name,):
         return Noun("ID", "IDs")
     if keys and keys[0].referred == (name,) and len(name) > len("ID"):
-        parent = english.table_noun(keys[0].table)
+        parent = table_noun(keys[0].table)
         return Noun(f"{parent} ID", f"{parent} IDs")
-    return english.column_noun(name, owner)
+    return column_noun(name, owner)
 
 
 def _fields(database: Database, table: Table, owner: Noun) -> Iterator[Field]:
@@ -119,10 +194,10 @@ def _field(
     noun = _column_noun(table, name, owner)
     if noun.one == owner.one and role is Role.OTHER and numbers != present:
         role = Role.NAME  # A column named for its table, as `Airline`, holds the row's name.
-        if not any({"name", "title"} & set(english.words_of(c.name)) for c in table.columns):
+        if not any({"name", "title"} & set(words_of(c.name)) for c in table.columns):
             noun = Noun("name", "names")
     if noun.one == owner.one:
-        noun = english.value_noun(name)
+        noun = value_noun(name)
     return Field(
         name,
         noun,
@@ -137,3 +212,88 @@ def _field(
 def _all_dates(database: Database, table: Table, column: str) -> bool:
     sql = f"SELECT count({column}) = sum(date({column}) = substr({column}, 1, 10))"
     return database.run_trusted(f"{sql} FROM {quote(table.name)}").rows == [(1,)]
+
+
+def find_links(
+    database: Database, tables: Sequence[Table], entities: Sequence[Entity]
+) -> tuple[Relation, ...]:
+    """The one-column keys that really join. A database that declares none has them guessed."""
+    named = {entity.name.lower(): entity for entity in entities}
+    keys = [(table, key) for table in tables for key in table.foreign_keys]
+    candidates = [
+        link
+        for table, key in keys or _guessed(database, tables, named)
+        if (link := _relation(named, table, key))
+    ]
+    between = Counter(map(_tables_joined, candidates))
+    links = []
+    for link in candidates:
+        is_only = link.child != link.parent and between[_tables_joined(link)] == 1
+        role = _role(link, is_only=is_only)
+        is_usable = role and is_unique(database, link.parent, link.key)
+        if is_usable and (matched := _matched(database, link)):
+            complete = matched == link.child.row_count
+            links.append(replace(_aliased(link), role=role, complete=complete))
+    return tuple(links)
+
+
+def _tables_joined(link: Relation) -> frozenset[str]:
+    return frozenset((link.child.name, link.parent.name))
+
+
+def _guessed(
+    database: Database, tables: Sequence[Table], named: dict[str, Entity]
+) -> Iterator[tuple[Table, ForeignKey]]:
+    keyed = [replace(t, primary_key=e.key) for t in tables if (e := named.get(t.name.lower()))]
+    guesses = guess_foreign_keys(keyed, lambda sql: database.run_trusted(sql).rows, least_share=0.5)
+    with suppress(QueryError):
+        yield from ((t, key) for t, key in guesses if key.referred == named[key.table.lower()].key)
+
+
+def _relation(named: dict[str, Entity], table: Table, key: ForeignKey) -> Relation | None:
+    child, parent = named.get(table.name.lower()), named.get(key.table.lower())
+    referred = key.referred or (parent.key if parent else ())
+    if child and parent and len(key.columns) == len(referred) == 1:
+        column, target = child.field(key.columns[0]), parent.field(referred[0])
+        if column and target:
+            return Relation(child, column, parent, target)
+    return None
+
+
+def _role(link: Relation, *, is_only: bool) -> str:
+    """What the child calls its parent. It is empty if there is no clear way to say it."""
+    words = words_of(link.reference.name)
+    words = words[:-1] if is_id(words) else words
+    role, parent = " ".join(words), link.parent.noun.one
+    names_parent = role in parent or link.reference.name.lower() == link.key.name.lower()
+    if is_only and (names_parent or not reads_as_noun(words)):
+        return parent
+    return role if reads_as_noun(words) and role != parent else ""
+
+
+def _matched(database: Database, link: Relation) -> int:
+    try:
+        [(count,)] = database.run_trusted(
+            f"SELECT count(*) FROM {link.child.sql}"
+            f" WHERE {link.reference.sql} IN (SELECT {link.key.sql} FROM {link.parent.sql})"
+        ).rows
+    except QueryError:
+        return 0
+    return int(str(count))
+
+
+def _aliased(link: Relation) -> Relation:
+    child_alias, parent_alias = _initial(link.child), _initial(link.parent)
+    if parent_alias == child_alias:
+        parent_alias += "2"
+    return Relation(
+        link.child.aliased(child_alias),
+        replace(link.reference, alias=child_alias),
+        link.parent.aliased(parent_alias),
+        replace(link.key, alias=parent_alias),
+    )
+
+
+def _initial(entity: Entity) -> str:
+    letter = entity.noun.one[0].lower()
+    return letter if "a" <= letter <= "z" else "t"

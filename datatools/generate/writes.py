@@ -3,12 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from sql_env.datatools.generate import picks
-from sql_env.datatools.generate.conditions import equals, quotable_values, spoken
-from sql_env.datatools.generate.english import listed
-from sql_env.datatools.generate.entities import NUMBERS, ORDERED, Entity, Field, Relation, Role
-from sql_env.datatools.generate.families import can_count
-from sql_env.datatools.generate.picks import Pick
-from sql_env.datatools.generate.write_draw import Cell, WriteDraft, WriteDraw
+from sql_env.datatools.generate.draw import can_count, equals, quotable_values, spoken
+from sql_env.datatools.generate.entities import (
+    NUMBERS,
+    ORDERED,
+    Entity,
+    Field,
+    Relation,
+    Role,
+    listed,
+)
+from sql_env.datatools.generate.picks import Cell, Pick, WriteDraft, WriteDraw
 from sql_env.vocabulary import Difficulty
 
 Template = Callable[[WriteDraw], WriteDraft]

@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Protocol
 
-from sql_env.datatools.importing.batches import OnRows, batch_rows
 from sql_env.datatools.importing.csv_types import (
     TEXT,
     WHOLE_ID,
@@ -18,13 +17,12 @@ from sql_env.datatools.importing.csv_types import (
     DecimalMark,
     cell_formats,
 )
-from sql_env.datatools.importing.names import column_names, is_named
+from sql_env.datatools.importing.inputs import OnRows, batch_rows, column_names, is_named
 from sql_env.datatools.importing.secrets import Secrets
 from sql_env.errors import UsageError
 from sql_env.server.engines.schema import Column, Table
 from sql_env.server.engines.sqlite.writer import SnapshotWriter
-from sql_env.server.tasks.csv_file import CsvForm, Quotes
-from sql_env.server.tasks.csv_header import CsvRow, values_in
+from sql_env.server.tasks.csv_file import CsvForm, CsvRow, Quotes, values_in
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import inflection
 
-from sql_env.datatools.importing.names import is_named
+from sql_env.datatools.importing.inputs import is_named
 from sql_env.errors import UsageError
-from sql_env.server.engines.external.flows import Flow
+from sql_env.server.engines.external.stand_ins import Flow
 from sql_env.server.engines.schema import Column, ColumnRef, Table
 
 # A name ends with what the column holds: a `reset_token` is a token, and a `token_count` is not.

@@ -10,24 +10,32 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from sql_env.datatools.importing.batches import OnRows
 from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.datatools.importing.from_files import import_files
 from sql_env.datatools.importing.from_sql import Selection, import_tables
-from sql_env.datatools.importing.kinds import Kind, is_parquet_folder, kind_of, require_extra
+from sql_env.datatools.importing.inputs import (
+    Kind,
+    OnRows,
+    is_parquet_folder,
+    kind_of,
+    require_extra,
+)
 from sql_env.datatools.importing.secrets import Secrets
-from sql_env.datatools.output import new_file
 from sql_env.errors import DataError, UsageError
-from sql_env.server.encoding import read_dump
 from sql_env.server.engines.external.duckdb_file import DUCKDB, open_duckdb
-from sql_env.server.engines.external.server import open_server
+from sql_env.server.engines.external.server import (
+    create_engine,
+    may_hold_password,
+    open_server,
+    parse_url,
+)
 from sql_env.server.engines.external.source import SourceDatabase
 from sql_env.server.engines.external.sqlite_file import hide_in_file
-from sql_env.server.engines.external.url import create_engine, may_hold_password, parse_url
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.snapshot_time import record_time, snapshot_time
 from sql_env.server.engines.sqlite.writer import SnapshotWriter, source_engine, write_snapshot
+from sql_env.server.files import new_file, read_dump
 from sql_env.server.tasks.layouts import visible_entries
 
 logger = logging.getLogger(__name__)

@@ -1,13 +1,23 @@
-"""Text to action: what a model's reply, or a typed action, asks the environment to do."""
+"""From a model's reply to the action that it asks for, and from an action back to text."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
-from sql_env.server.actions.openers import END_OF_REASONING, FENCE
-from sql_env.server.actions.replies import Rank, Reply, command_for, without_markup
+from sql_env.server.actions.replies import (
+    END_OF_REASONING,
+    FENCE,
+    Rank,
+    Reply,
+    command_for,
+    without_markup,
+)
 from sql_env.server.actions.sql_text import OPEN_ENDED, find_end, is_plain, is_sql, starts_sql
 from sql_env.server.actions.table import ACTIONS, SQL_VERBS, Command
-from sql_env.vocabulary import ActionType
+from sql_env.server.chat.messages import Call, call_message, result_message, tagged_call
+from sql_env.vocabulary import ActionType, BuiltInStyle
 
 _WORDS = re.compile(r"[^\W\d_]")
 _OPENING_MARKUP = re.compile(r"(?:<(?!/)[^<>]{0,40}+>?|\[[A-Z_]{0,20}+\]?|```\w{0,9}+|\s){1,9}+\Z")
@@ -103,3 +113,34 @@ def words_before_command(text: str) -> str:
     """What a reply says before its command, less the markup that opens the command."""
     found = Reply(text).best()
     return _OPENING_MARKUP.sub("", text[: found.start]).strip() if found else ""
+
+
+def as_reply(command: Command, style: BuiltInStyle) -> str:
+    action, text = command.action, command.argument
+    if style == "tags":
+        return f"<{action.tag}>{text}</{action.tag}>"
+    if style == "tools":
+        return tagged_call(action.name, {action.parameter: text})
+    if style == "single_turn" and action.parameter == "sql":
+        return f"```sql\n{text}\n```"
+    return f"{action.name.upper()} {text}" if text else action.name.upper()
+
+
+def as_call(command: Command) -> Call:
+    return Call(command.type, command.action.parameter, command.argument)
+
+
+def with_tool_calls(
+    messages: Sequence[Mapping[str, Any]], *, json_text: bool
+) -> list[dict[str, Any]]:
+    """The messages as an endpoint or a chat template takes them: with each call in `tool_calls`.
+
+    A reply is a call if a tool's result follows it. `json_text` is that of `call_message`.
+    """
+    shaped: list[dict[str, Any]] = [dict(message) for message in messages]
+    for position, (reply, result) in enumerate(pairwise(messages)):
+        if result["role"] == "tool" and (command := parse_reply(reply["content"])):
+            said, call = words_before_command(reply["content"]), as_call(command)
+            shaped[position] = call_message(said, call, position, json_text=json_text)
+            shaped[position + 1] = result_message(result["content"], call, position)
+    return shaped

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from sql_env.server.actions.sql_text import starts_sql
 from sql_env.server.actions.table import ACTIONS, Action
-from sql_env.server.surrogates import without_surrogates
+from sql_env.server.files import without_surrogates
 
 Call = tuple[Action, str]
 _Pairs = Sequence[tuple[str, str | None]]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from sql_env.errors import UsageError
+from sql_env.server.actions.names import find_table
 from sql_env.server.actions.reading import parse_reply
-from sql_env.server.actions.table_names import find_table
 from sql_env.server.chat.endpoint import Endpoint, EndpointError, ask
 
 _TO_SQL = (

@@ -10,7 +10,6 @@ from typing import Any
 
 from sql_env.errors import TokenizerError
 from sql_env.server.chat.codec import Codec, join, unpack
-from sql_env.server.chat.frames import Tokenize, compile_frame
 from sql_env.server.chat.messages import Call, call_message, result_message
 from sql_env.server.chat.template import (
     AWKWARD_TEXT,
@@ -24,6 +23,8 @@ from sql_env.server.chat.template import (
     VALUE,
     Prober,
     Template,
+    Tokenize,
+    compile_frame,
 )
 from sql_env.server.chat.transcript import Chat, Segment, unmasked
 

@@ -19,12 +19,10 @@ from weakref import WeakKeyDictionary
 from sql_env.errors import TokenizerError
 from sql_env.server.actions.table import REWORDED, declarations
 from sql_env.server.blocking import fork_safe_lock
-from sql_env.server.chat.backend import BackendCodec
 from sql_env.server.chat.calls import ToolChat, probe_calls
-from sql_env.server.chat.codec import ByteCodec, Codec, unpack
-from sql_env.server.chat.frames import Tokenize
+from sql_env.server.chat.codec import BackendCodec, ByteCodec, Codec, unpack
 from sql_env.server.chat.messages import ChatMessage, tagged_call
-from sql_env.server.chat.template import Render, Tools, probe
+from sql_env.server.chat.template import Render, Tokenize, Tools, probe
 from sql_env.server.chat.transcript import Chat
 from sql_env.server.engines.registry import ENGINES
 from sql_env.vocabulary import TASK_KINDS

@@ -5,8 +5,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from sql_env.server.chat.codec import Codec, Packed, join, unpack
-from sql_env.server.chat.frames import Frame, Tokenize, compile_frame
-from sql_env.server.chat.template import OBSERVATION, REPLY, SYSTEM, USER, Template
+from sql_env.server.chat.template import (
+    OBSERVATION,
+    REPLY,
+    SYSTEM,
+    USER,
+    Frame,
+    Template,
+    Tokenize,
+    compile_frame,
+)
 
 
 class UnknownTokenError(ValueError):

@@ -1,5 +1,6 @@
 """What the environment and the grader need of a database engine. Each engine implements this."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -8,11 +9,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sql_env.errors import DataError
 from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import Excerpt, QueryError, Result, Row
 from sql_env.vocabulary import EngineName
 
 if TYPE_CHECKING:
@@ -204,3 +205,40 @@ class ScratchDatabase(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free it. Its snapshots live on."""
+
+
+def first_bytes(path: Path) -> bytes:
+    """Enough to tell what kind of file it is."""
+    try:
+        with path.open("rb") as file:
+            return file.read(32)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def file_version(path: Path) -> Version:
+    """Raises DataError if the file has gone or is empty, which SQLite would take for no tables."""
+    name = str(path)
+    try:
+        file = os.stat(name)
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        raise DataError(f"the database {path.name} cannot be read: {error.strerror}") from error
+    if not file.st_size:
+        raise DataError(f"the database {path.name} cannot be read: the file is empty")
+    # Unlike the time of modification, the time of change cannot be set back, as `cp -p` does.
+    return file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, *log_version(name)
+
+
+def check_version(source: Source, version: Version) -> None:
+    if isinstance(source, Path) and file_version(source) != version:
+        raise DataError(f"the database {source.name} has changed while it was in use")
+
+
+def log_version(database: str) -> Version:
+    """That of its write-ahead log. It is empty if there is none, or the log holds nothing."""
+    try:
+        log = os.stat(f"{database}-wal")
+    except FileNotFoundError:
+        return ()
+    # A reader that runs as root sets the log's owner, so its time of change says nothing.
+    return (log.st_ino, log.st_size, log.st_mtime_ns) if log.st_size else ()

@@ -1,10 +1,15 @@
-"""Results as the agent reads them, and as JSON."""
+"""Results, changes and schemas as the agent reads them."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
+from sql_env.server.engines.changes import Change, Changes
+from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.result import Result, Value
+from sql_env.server.engines.result import Result, Row, Value
+from sql_env.server.engines.schema import Column, ForeignKey, Table
 
 JsonValue = int | float | str | None
 
@@ -82,3 +87,169 @@ def _json_value(value: Value, most: int) -> JsonValue:
     if isinstance(value, float) and math.isinf(value):
         return "Infinity" if value > 0 else "-Infinity"
     return value
+
+
+_NAMING_CELLS = 3
+
+
+def changes_shown(
+    changes: Changes, tables: Mapping[str, Table], limits: Limits
+) -> tuple[Result, str]:
+    """The first changes as a table for a person, and as text under a count of them all."""
+    rows = list(islice(_described(changes, tables, limits.max_shown_rows), limits.max_shown_rows))
+    total = changes.row_count
+    result = Result(("table", "change", "row"), rows, left_out=total - len(rows))
+    if not total:
+        return result, "No row would change."
+
+    counts = Counter((name, _verb(one)) for name, own in changes.tables.items() for one in own)
+    parts = (f"{verb} {counted(n, 'row')} in {name}" for (name, verb), n in counts.items())
+    lines = [clip(f"This would {', '.join(parts)}:", limits.max_shown_chars)]
+    room = limits.max_shown_chars - len(lines[0])
+    for name, verb, cells in rows:
+        line = f"{verb!s} {name!s}: {cells!s}"
+        room -= len(line)
+        if room < 0 and len(lines) > 1:
+            break
+        lines.append(clip(line, limits.max_shown_chars))
+    if (shown := len(lines) - 1) < total:
+        lines.append(f"({shown} of {total} rows)")
+    return result, "\n".join(lines)
+
+
+def _described(changes: Changes, tables: Mapping[str, Table], most: int) -> Iterator[Row]:
+    """Every table gets a share of the rows, so that a trigger's or a cascade's work shows too."""
+    others = sum(min(len(own), 2) for own in changes.tables.values())
+    for name, own in changes.tables.items():
+        others -= min(len(own), 2)
+        shown = own[: max(most - others, 1)]
+        most -= len(shown)
+        yield from ((name, _verb(change), _cells(change, tables.get(name))) for change in shown)
+
+
+def _verb(change: Change) -> str:
+    return "insert" if change[0] is None else "delete" if change[1] is None else "update"
+
+
+def _cells(change: Change, table: Table | None) -> str:
+    """All of a new or deleted row. Of an updated one, what names it and what differs."""
+    before, after = change
+    row = before or after or ()
+    names = [column.name for column in table.columns] if table else []
+    names += [f"column {n + 1}" for n in range(len(names), len(row))]
+    if before is None or after is None:
+        return ", ".join(f"{name} = {literal(v)}" for name, v in zip(names, row, strict=True))
+    naming = (table and table.primary_key) or names[:_NAMING_CELLS]
+    return ", ".join(
+        f"{name} = {literal(old)}" + ("" if old == new else f" -> {literal(new)}")
+        for name, old, new in zip(names, before, after, strict=True)
+        if old != new or name in naming
+    )
+
+
+Examples = Mapping[tuple[str, str], Sequence[Value]]
+"""Values to show, by the names of their table and column."""
+
+_EXAMPLE_CHARS = 50
+
+
+class SchemaWriter:
+    """Writes tables, with their names spelt as a query for this engine must spell them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._name = engine.name_text
+
+    def names(self, names: Iterable[str]) -> str:
+        return ", ".join(map(self._name, names))
+
+    def overview(self, tables: Sequence[Table], examples: Examples | None = None) -> str:
+        """A line a table, for the prompt."""
+        return "\n".join(
+            f"{self._heading(table)}: "
+            + ", ".join(
+                [self._entry(table, c, examples) for c in table.columns] + self._wide_keys(table)
+            )
+            for table in tables
+        )
+
+    def ddl(self, tables: Sequence[Table], examples: Examples | None = None) -> str:
+        """CREATE TABLE statements, with descriptions and examples as comments."""
+        return "\n".join(self._create_table(table, examples) for table in tables)
+
+    def details(self, table: Table) -> str:
+        """A line a column, with what the overview leaves out."""
+        lines = [
+            self._definition(table, column)
+            + (" GENERATED" if column.generated else "")
+            + (f" -- {column.description}" if column.description else "")
+            for column in table.columns
+        ]
+        heading = self._heading(table) + _comment([table.description])
+        return "\n  ".join([heading, *lines, *self._wide_keys(table)])
+
+    def located(self, table: Table, column: Column) -> str:
+        """A column with its table's name."""
+        return f"{self._name(table.name)}.{self._column(table, column)}"
+
+    def _create_table(self, table: Table, examples: Examples | None) -> str:
+        parts = [
+            (self._definition(table, c), [c.description, _examples_text(table, c, examples)])
+            for c in table.columns
+        ] + [(key, []) for key in self._wide_keys(table)]
+        size = "a view" if table.is_view else ""
+        size = size if table.row_count is None else counted(table.row_count, "row")
+        lines = [f"CREATE TABLE {self._name(table.name)} ({_comment([size, table.description])}"]
+        for number, (text, notes) in enumerate(parts, 1):
+            lines.append(f"  {text}{',' * (number < len(parts))}{_comment(notes)}")
+        return "\n".join([*lines, ");"])
+
+    def _entry(self, table: Table, column: Column, examples: Examples | None) -> str:
+        values = _examples_text(table, column, examples)
+        return self._column(table, column) + (f" ({values})" if values else "")
+
+    def _definition(self, table: Table, column: Column) -> str:
+        may_be_null = column.nullable or table.primary_key == (column.name,)
+        return self._column(table, column) + ("" if may_be_null else " NOT NULL")
+
+    def _heading(self, table: Table) -> str:
+        name = self._name(table.name)
+        if table.row_count is None:
+            return f"{name} (view)" if table.is_view else name
+        return f"{name} ({counted(table.row_count, 'row')})"
+
+    def _column(self, table: Table, column: Column) -> str:
+        parts = [self._name(column.name), column.type]
+        if table.primary_key == (column.name,):
+            parts.append("PRIMARY KEY")
+        parts += [self._reference(k) for k in table.foreign_keys if k.columns == (column.name,)]
+        return " ".join(filter(None, parts))
+
+    def _reference(self, key: ForeignKey) -> str:
+        columns = f"({self.names(key.referred)})" if key.referred else ""
+        return f"REFERENCES {self._name(key.table)}{columns}"
+
+    def _wide_keys(self, table: Table) -> list[str]:
+        """The keys of several columns, which cannot be written beside one."""
+        primary = table.primary_key
+        return ([f"PRIMARY KEY ({self.names(primary)})"] if len(primary) > 1 else []) + [
+            f"FOREIGN KEY ({self.names(key.columns)}) {self._reference(key)}"
+            for key in table.foreign_keys
+            if len(key.columns) > 1
+        ]
+
+
+def _examples_text(table: Table, column: Column, examples: Examples | None) -> str:
+    values = examples.get((table.name, column.name)) if examples else None
+    return f"e.g. {', '.join(map(_example, values))}" if values else ""
+
+
+def _example(value: Value) -> str:
+    if isinstance(value, str | bytes) and len(value) > _EXAMPLE_CHARS:
+        return literal(value[:_EXAMPLE_CHARS]) + "..."
+    return literal(value)
+
+
+def _comment(notes: Iterable[str | None]) -> str:
+    """A comment on one line, so that no part of a description reads as SQL."""
+    text = " ".join("; ".join(filter(None, notes)).splitlines())
+    return f" -- {text}" if text else ""

@@ -1,6 +1,8 @@
-"""What a query gives back."""
+"""What a query gives back, whole or as an excerpt."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from operator import length_hint
 
 from sql_env.vocabulary import QueryErrorKind
@@ -47,3 +49,31 @@ class QueryError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt:
+    """How much of a result its reader needs: this many rows, or this many cells if that is more."""
+
+    rows: int
+    cells: int
+
+    def take(self, rows: Iterable[Row], width: int) -> tuple[list[Row], int]:
+        """The rows that are kept, and how many are left out.
+
+        After the first rows come those that repeat none before them, until as many differ. So a
+        result that is a few rows over and over is still known to be one.
+        """
+        most = max(self.rows, self.cells // width)
+        rest = iter(rows)
+        kept = list(islice(rest, most))
+        if len(kept) < most:
+            return kept, 0
+        seen, left_out = set(kept), 0
+        for row in rest:
+            if len(seen) < most and row not in seen:
+                seen.add(row)
+                kept.append(row)
+            else:
+                left_out += 1
+        return kept, left_out

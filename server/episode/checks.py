@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 from typing import Literal
 
 from sql_env.models import RewardBreakdown
-from sql_env.server.reward import FULL_MARKS, Score, overlap_of
+from sql_env.server.grading.compare.credit import FULL_MARKS, Score, overlap_of
 from sql_env.vocabulary import Miss, TaskKind
 
 

@@ -8,8 +8,8 @@ from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import ResetOptions, Splits
 from sql_env.server.blocking import random_seed
 from sql_env.server.engines.result import QueryError
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.translated import can_move, on_engine
+from sql_env.server.grading.prepared.played import can_move, on_engine
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task

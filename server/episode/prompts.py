@@ -3,12 +3,12 @@
 from functools import cache
 
 from sql_env.models import ResetOptions
+from sql_env.server.actions.reading import as_reply
 from sql_env.server.actions.table import Command, offered_actions
-from sql_env.server.actions.writing import as_reply
 from sql_env.server.engines.render import counted
 from sql_env.server.episode.schemas import ShownSchema
 from sql_env.server.episode.styles import Style
-from sql_env.server.kinds.question import Question
+from sql_env.server.kinds import Question
 from sql_env.server.verifier import Verdict
 from sql_env.vocabulary import BuiltInStyle, TaskKind
 

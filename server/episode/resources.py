@@ -18,12 +18,12 @@ from sql_env.server.chat.transcript import Chat
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.episode.styles import Style, load_styles
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.store import Store
-from sql_env.server.grading.translated import on_engine
+from sql_env.server.files import cache_folder
+from sql_env.server.grading.prepared.cache import Store
+from sql_env.server.grading.prepared.played import on_engine
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
 from sql_env.server.settings import Settings
-from sql_env.server.tasks.cache import cache_folder
 from sql_env.server.tasks.catalogue import Catalogue, load_catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import EngineName, parse_time

@@ -7,14 +7,13 @@ from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 from sql_env.models import ResetOptions
-from sql_env.server.actions.table_names import name_words
+from sql_env.server.actions.names import name_words
 from sql_env.server.blocking import may_block
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.render import counted
+from sql_env.server.engines.render import SchemaWriter, counted
 from sql_env.server.engines.result import QueryError, Value
 from sql_env.server.engines.schema import Table
-from sql_env.server.engines.schema_text import SchemaWriter
-from sql_env.server.grading.opened import OpenDatabase
+from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import MAX_EXAMPLE_VALUES
 

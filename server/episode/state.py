@@ -1,14 +1,38 @@
 """One episode's record. It is plain data, so that any worker can pick it up."""
 
+import socket
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
+from sql_env.errors import DataError
 from sql_env.models import Message, ResetOptions
 from sql_env.server.chat.transcript import Segment
+from sql_env.server.engines.contract import Version
 from sql_env.server.episode.schemas import ShownSchema
-from sql_env.server.episode.seen_data import SeenData
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.tasks.task import DatabaseRef
 from sql_env.vocabulary import ActionType, StopReason
+
+_MACHINE = socket.gethostname()
+
+
+@dataclass(frozen=True, slots=True)
+class SeenData:
+    """A file's version, and where it was seen: another machine's copy has a version of its own."""
+
+    version: Version
+    machine: str = _MACHINE
+
+    @classmethod
+    def of(cls, prepared: PreparedTasks, database: DatabaseRef) -> Self:
+        return cls(prepared.version(database))
+
+    def check(self, database: DatabaseRef) -> None:
+        """Raise DataError if the file has changed since."""
+        if database.version() != self.version and self.machine == _MACHINE:
+            raise DataError(f"the database {database.name} has changed while it was in use")
 
 
 @dataclass(slots=True)

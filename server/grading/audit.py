@@ -10,11 +10,12 @@ from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.grading.expected import Expected, is_blank
-from sql_env.server.grading.gold import Gold
-from sql_env.server.grading.opened import OpenDatabase
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.variants.choose import Variant, gives_one_result
+from sql_env.server.grading.compare.expected import Expected, is_blank
+from sql_env.server.grading.compare.gold import Gold
+from sql_env.server.grading.hidden.search import Variant, gives_one_result
+from sql_env.server.grading.hidden.writes import Write
+from sql_env.server.grading.prepared.database import OpenDatabase
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
 
 Fault = Literal[
@@ -141,3 +142,33 @@ def _inner_limits(opened: OpenDatabase, tree: exp.Query | None) -> Iterator[Expe
             with suppress(QueryError):  # A correlated subquery cannot run alone.
                 inner = Gold(syntax.text(query.copy(), engine), engine)
                 yield inner.expect(opened.database.run_trusted)
+
+
+def audit_write(prepared: PreparedTasks, task: Task) -> list[Finding]:
+    return of_each_gold(task, lambda one: [*weakness(prepared, one), *_choices(prepared, one)])
+
+
+def weakness(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
+    """Whether it fails or has a slip, or an answer that reads nothing could pass."""
+    try:
+        real = prepared.writes.key(task).expected
+    except QueryError as error:
+        yield failure(task, error)
+        return
+    yield from slips(prepared, task)
+    if real.changes_nothing:
+        yield Finding("empty", "it changes no row")
+    if not prepared.writes.is_telling(task):
+        if real.changes_nothing:
+            yield Finding("always_empty", "it changes no row of a hidden variant either")
+        yield Finding("no_variants", "only the real database gives it a firm result")
+
+
+def _choices(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
+    """A tie among the rows that a statement picks is one in its probe."""
+    opened = prepared.open_for(task)
+    for probe in Write(task.gold, task.database.engine, opened.tables).probes():
+        with suppress(QueryError):
+            yield from open_choices(
+                prepared, replace(task, kind="question", gold=probe, originals=())
+            )

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sql_env.server.host.base import base_app
+    from sql_env.server.host.failures import validated
     from sql_env.server.host.launch import serve
     from sql_env.server.host.service import Service
     from sql_env.server.host.settings import ServerSettings
-    from sql_env.server.host.validation import validated
 
 __all__ = ["ServerSettings", "Service", "base_app", "serve", "validated"]
 
@@ -21,7 +21,7 @@ _HOMES = {
     "Service": "service",
     "base_app": "base",
     "serve": "launch",
-    "validated": "validation",
+    "validated": "failures",
 }
 
 

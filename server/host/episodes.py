@@ -11,9 +11,8 @@ from pydantic import BaseModel, Discriminator, Field, Tag, create_model
 from pydantic_core import to_json
 
 from sql_env.server.blocking import Departure
-from sql_env.server.host.callers import Caller
 from sql_env.server.host.service import HostedEnvironment, Service, envelope_fields
-from sql_env.server.host.store import Stored
+from sql_env.server.host.store import Caller, Stored
 
 
 @dataclass(slots=True)

@@ -11,10 +11,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sql_env.errors import UsageError
-from sql_env.server.host.failures import Failure, ForeignOriginError, UnauthorizedError
+from sql_env.server.host.failures import (
+    Failure,
+    ForeignOriginError,
+    UnauthorizedError,
+    check_size,
+    parse_json,
+)
 from sql_env.server.host.service import Service
 from sql_env.server.host.settings import SHARED_KEY, is_loopback
-from sql_env.server.host.validation import check_size, parse_json
 
 _KEYLESS_PATHS = frozenset({"/health", "/schema", "/metadata", "/docs", "/redoc", "/openapi.json"})
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")

@@ -16,9 +16,14 @@ from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
 from sql_env.errors import UsageError
-from sql_env.server.host.failures import CapacityError, ExpiredError, UnknownTypeError
+from sql_env.server.host.failures import (
+    CapacityError,
+    ExpiredError,
+    UnknownTypeError,
+    check_size,
+    parse_json,
+)
 from sql_env.server.host.service import HostedEnvironment, Service, envelope_fields
-from sql_env.server.host.validation import check_size, parse_json
 
 _MAX_BACKLOG = 16
 

@@ -7,14 +7,15 @@ from fastapi import FastAPI
 from sql_env.models import ResetOptions, SQLAction, SQLObservation, SQLState
 from sql_env.server.episode.resources import Resources
 from sql_env.server.host.base import base_app
-from sql_env.server.routes.discovery import discovery_routes
-from sql_env.server.routes.mcp.routes import mcp_routes
-from sql_env.server.routes.mcp.sockets import McpSessions
-from sql_env.server.routes.score import score_routes
-from sql_env.server.routes.service import SQLService
-from sql_env.server.routes.web.finder import finder_routes
-from sql_env.server.routes.web.page import keyless_pages, page_routes
-from sql_env.server.routes.web.views import Baseline, view_routes
+from sql_env.server.routes.api import SQLService, discovery_routes, score_routes
+from sql_env.server.routes.mcp.transports import McpSessions, mcp_routes
+from sql_env.server.routes.web import (
+    Baseline,
+    finder_routes,
+    keyless_pages,
+    page_routes,
+    view_routes,
+)
 from sql_env.server.sql_environment import SQLEnvironment
 
 

@@ -12,7 +12,7 @@ from types import MappingProxyType
 
 from sql_env import data
 from sql_env.errors import DataError, NotFoundError
-from sql_env.server.tasks.cache import spider_folder
+from sql_env.server.files import Watch, spider_folder
 from sql_env.server.tasks.layouts import (
     SPIDER_SPLITS,
     TaskFile,
@@ -21,7 +21,6 @@ from sql_env.server.tasks.layouts import (
     with_spiders_databases,
 )
 from sql_env.server.tasks.split import SkippedTask, Split, Tasks
-from sql_env.server.tasks.stamps import Watch
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import DIFFICULTIES
 

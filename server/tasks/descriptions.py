@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from sql_env.server.encoding import guess_encoding
-from sql_env.server.engines.links import plain_name
+from sql_env.server.engines.profile import plain_name
 from sql_env.server.engines.schema import Table
+from sql_env.server.files import guess_encoding
 
 logger = logging.getLogger(__name__)
 

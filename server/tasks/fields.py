@@ -1,22 +1,93 @@
-"""The task format: its fields, their other names and the values that they take."""
+"""The task format: its fields, their other names and the values that they take.
+
+These only fill a gap. A file that has our own field is read by that, and may use one of these
+names for anything that it likes.
+
+`kind`, `faulty_query` and `turns` belong to version 2, so a task of version 1 may use those names
+for things of its own. Such a task stays a question.
+"""
 
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 from sql_env.errors import DataError
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES, engine_called
-from sql_env.server.surrogates import without_surrogates
-from sql_env.server.tasks import published
-from sql_env.server.tasks.records import Record, as_list, inner_record, place
+from sql_env.server.files import without_surrogates
+from sql_env.server.tasks.records import Record, as_list, inner_record, member, place
 from sql_env.server.tasks.statements import as_script
-from sql_env.vocabulary import DIFFICULTIES, MAX_DECIMALS, Difficulty, parse_time
+from sql_env.vocabulary import (
+    DIFFICULTIES,
+    MAX_DECIMALS,
+    TASK_KINDS,
+    Difficulty,
+    TaskKind,
+    parse_time,
+)
+
+_OTHER_NAMES = {
+    "db_name": "db",  # defog
+    "instructions": "evidence",  # defog
+    "gt_sql": "query",  # NeMo Gym
+    "external_knowledge": "evidence",  # SynSQL
+}
+_COMPLEXITIES = {
+    "simple": "easy",
+    "moderate": "medium",
+    "complex": "hard",
+    "highly complex": "expert",
+}
+_REWARDS = ("reward_spec", "reward_model")
+NAMES = frozenset(
+    {*_OTHER_NAMES, *_REWARDS, "prompt", "data", "sql_complexity"}
+    | {"ignore_order", "gold_result", "engine"}
+)
+
+# SkyRL's user message holds the schema, the evidence and the question, under these very marks.
+_QUESTION_MARK, _EVIDENCE_MARK = "{question}:", "{external_knowledge}:"
+
+
+def published_fields(others: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """Our fields, as far as a record's values under `NAMES` give them."""
+    for name, field in _OTHER_NAMES.items():
+        yield field, others.get(name)
+    yield "difficulty", _COMPLEXITIES.get(str(others.get("sql_complexity")).strip().lower())
+    if others.get("ignore_order") is True:
+        yield "ordered", "false"
+    for name in _REWARDS:
+        if gold := member(others.get(name), "ground_truth"):
+            yield "query", gold
+            yield "collection", others.get("data")
+            yield from _asked_in(others.get("prompt"))
+
+
+def is_graded_elsewhere(others: Mapping[str, object], has_gold: bool) -> bool:
+    """NeMo Gym's Spider 2.0 mostly gives a result and no query, and some of it is for BigQuery."""
+    return bool(others.get("gold_result")) and (not has_gold or others.get("engine") == "bigquery")
+
+
+def _asked_in(prompt: object) -> Iterator[tuple[str, object]]:
+    messages = prompt if isinstance(prompt, list) else []
+    asked = [member(each, "content") for each in messages if _is_users(each)]
+    text = asked[-1] if asked else prompt
+    if not isinstance(text, str):
+        return
+    before, _, question = text.rpartition(_QUESTION_MARK)
+    yield "question", question
+    _, mark, evidence = before.rpartition(_EVIDENCE_MARK)
+    if mark:
+        yield "evidence", evidence.strip().removesuffix(";")
+
+
+def _is_users(message: object) -> bool:
+    return str(member(message, "role")).strip().lower() == "user"
+
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +132,7 @@ _VERSIONS = {str(version): version for version in range(1, LATEST_VERSION + 1)}
 
 _T = TypeVar("_T")
 Positions = list[tuple[str, int]]
-"""Where each of our fields, and each of `published.NAMES`, stands among a record's values."""
+"""Where each of our fields, and each of `NAMES`, stands among a record's values."""
 
 
 @lru_cache(4096)
@@ -91,7 +162,7 @@ class Source:
         unknown = []
         for position, name in enumerate(names):
             field = field_named(name)
-            if is_ours(field) or field in published.NAMES:
+            if is_ours(field) or field in NAMES:
                 positions.append((field, position))
             else:
                 unknown.append(field)
@@ -147,7 +218,7 @@ class Fields:
                     raise
                 self._faults[field] = error
         self.has_fields_of_kinds = not _OF_KINDS.isdisjoint(self._others)
-        for field, value in published.published_fields(self._others) if self._others else ():
+        for field, value in published_fields(self._others) if self._others else ():
             if isinstance(value, str) and not self._texts.get(field):
                 self._texts[field] = self.if_valid(field, self._cleaned, field, value) or ""
 
@@ -185,7 +256,7 @@ class Fields:
         return field in self._faults or not is_empty(value)
 
     def is_graded_elsewhere(self) -> bool:
-        return published.is_graded_elsewhere(self._others, bool(self.optional("query")))
+        return is_graded_elsewhere(self._others, bool(self.optional("query")))
 
     def optional(self, field: str) -> str | None:
         return self._texts.get(field) or None
@@ -292,3 +363,67 @@ class Fields:
         if not text.isascii() and without_surrogates(text) != text:
             raise self.error(f"{name!r} holds half of a Unicode surrogate pair")
         return text.strip().replace("\r\n", "\n")
+
+
+_KINDS: dict[str, TaskKind] = {kind: kind for kind in TASK_KINDS}
+_KIND_FIELDS: dict[str, tuple[TaskKind, ...]] = {
+    "turns": ("dialogue",),
+    "faulty_query": ("repair", "write"),
+}
+
+
+class KindReader:
+    """Reads the kinds of one file's records. `records` reads that file from its start."""
+
+    def __init__(self, source: Source, records: Callable[[], Iterator[Fields]]) -> None:
+        self._warn, self._records = source.warn, records
+
+    def kind_of(self, fields: Fields) -> TaskKind:
+        implied = next((kinds[0] for name, kinds in _KIND_FIELDS.items() if fields.has(name)), None)
+        label = _label(fields)
+        if not (label or implied):
+            return "question"
+        if self._keeps_its_meaning(fields, label):
+            if fields.has("faulty_query"):
+                self._warn('passed over \'faulty_query\'. For a repair, add "kind": "repair"')
+            if fields.has("turns"):
+                self._warn("passed over 'turns'. A dialogue has no question or query beside them")
+            return "question"
+        kind = _KINDS.get(label) if label else implied
+        if kind is None:
+            advice = "".join(f"Did you mean {meant}? " for meant in _nearest(label))
+            raise fields.error(
+                f"'kind' is {label[:40]!r}. {advice}It must be one of: {', '.join(TASK_KINDS)}"
+            )
+        for name, kinds in _KIND_FIELDS.items():
+            if kind not in kinds and fields.has(name):
+                raise fields.error(f"{name!r} is for a {' or a '.join(kinds)}, not a {kind}")
+        return kind
+
+    def _keeps_its_meaning(self, fields: Fields, label: str) -> bool:
+        """Whether the record is a question of version 1 that shows no sign of another kind."""
+        if fields.version() > 1 or not (fields.has("question") and fields.has("query")):
+            return False
+        if label in ("", "question"):
+            return True
+        if own := self._own_label if _nearest(label) else label:
+            self._warn(
+                f"passed over 'kind', since {own[:40]!r} is no kind of task. "
+                "It counts in a task that has version 2",
+                "kind",
+            )
+        return bool(own)
+
+    @cached_property
+    def _own_label(self) -> str | None:
+        """A value of `kind` that is none of ours and like none, if the file has one."""
+        return next((x for x in map(_label, self._records()) if x and not _nearest(x)), None)
+
+
+def _label(fields: Fields) -> str:
+    return fields.label("kind").lower() if fields.has("kind") else ""
+
+
+@lru_cache(256)
+def _nearest(label: str) -> list[str]:
+    return get_close_matches(label[:40], list(_KINDS), n=1, cutoff=0.75)

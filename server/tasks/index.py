@@ -19,11 +19,10 @@ from typing import Any, BinaryIO
 from filelock import FileLock
 
 from sql_env.errors import DataError
-from sql_env.server import encoding
-from sql_env.server.tasks.cache import cache_folder
+from sql_env.server import files
+from sql_env.server.files import cache_folder, stamp
 from sql_env.server.tasks.layouts import TaskFile
 from sql_env.server.tasks.records import Record, place, read_records
-from sql_env.server.tasks.stamps import stamp
 from sql_env.server.tasks.table import DamagedTableError, TaskTable, write_table
 from sql_env.server.tasks.task_file import read_rows
 
@@ -143,7 +142,7 @@ def _table_in(file: BinaryIO) -> TaskTable:
 @cache
 def _readers_source() -> str:
     """A change to any reader outdates every index, with no version for anyone to forget."""
-    readers = [*sorted(Path(__file__).parent.glob("*.py")), Path(encoding.__file__)]
+    readers = [*sorted(Path(__file__).parent.glob("*.py")), Path(files.__file__)]
     return _digest([path.read_bytes() for path in readers])
 
 

@@ -10,12 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from sql_env.errors import DataError
-from sql_env.server.encoding import read_start
-from sql_env.server.tasks.cache import spider_folder
+from sql_env.server.files import Watch, read_start, spider_folder
 from sql_env.server.tasks.fields import field_named
-from sql_env.server.tasks.parquet_file import is_parquet, parquet_columns
-from sql_env.server.tasks.records import is_json
-from sql_env.server.tasks.stamps import Watch
+from sql_env.server.tasks.records import is_json, is_parquet, parquet_columns
 
 logger = logging.getLogger(__name__)
 

@@ -12,17 +12,17 @@ from contextlib import suppress
 from typing import Any
 
 from sql_env.errors import DataError
-from sql_env.server.tasks import published
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.fields import (
+    NAMES,
     Fields,
+    KindReader,
     Source,
     field_named,
     is_empty,
     is_ours,
     is_parse_tree,
 )
-from sql_env.server.tasks.kind_field import KindReader
 from sql_env.server.tasks.layouts import TaskFile
 from sql_env.server.tasks.records import Record, as_list, inner_record, json_text, place
 from sql_env.server.tasks.table import DatabaseName, Row
@@ -101,7 +101,7 @@ class _Writer:
     ) -> bool:
         """Whether a field that did not shape the task would do so in the new record."""
         field = field_named(name)
-        if not (is_ours(field) or field in published.NAMES):
+        if not (is_ours(field) or field in NAMES):
             return False
         if record["version"] == 1 and field in ("alternatives", "engine"):
             return False  # The same database passes over them again.

@@ -6,15 +6,19 @@ from typing import Any
 
 from sql_env.errors import DataError
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.tasks.critic import CriticReader
-from sql_env.server.tasks.difficulty import derive_difficulty, hardest, write_difficulty
-from sql_env.server.tasks.fields import FIELD_VERSIONS, Fields, Source
-from sql_env.server.tasks.golds import golds_in
-from sql_env.server.tasks.kind_field import KindReader
+from sql_env.server.tasks.fields import FIELD_VERSIONS, Fields, KindReader, Source
+from sql_env.server.tasks.formats import CriticReader, dialogue_record
 from sql_env.server.tasks.layouts import TaskFile
 from sql_env.server.tasks.records import Record, Skip, read_records
-from sql_env.server.tasks.sparc import dialogue_record
-from sql_env.server.tasks.statements import WRITE_VERBS, statements_in, verb_of
+from sql_env.server.tasks.statements import (
+    WRITE_VERBS,
+    derive_difficulty,
+    golds_in,
+    hardest,
+    statements_in,
+    verb_of,
+    write_difficulty,
+)
 from sql_env.server.tasks.table import DatabaseName, Row
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import Difficulty, TaskKind, time_text

@@ -2,8 +2,8 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env.cli.main import app
-from sql_env.server.grading import prepared
-from sql_env.server.grading.store import Store
+from sql_env.server.grading.prepared import tasks as prepared
+from sql_env.server.grading.prepared.cache import Store
 from sql_env.server.tasks.catalogue import load_catalogue
 
 SCRIPT = "CREATE TABLE t(n INT); INSERT INTO t VALUES (1), (2), (5)"

@@ -9,8 +9,8 @@ from sql_env import SQLEnvironment
 from sql_env.agents.baseline import main as inference
 from sql_env.agents.evaluation.records import EpisodeOptions
 from sql_env.agents.evaluation.run_file import read_run
-from sql_env.cli.episode_flags import EpisodeFlags
 from sql_env.cli.main import app
+from sql_env.cli.options import EpisodeFlags
 from sql_env.models import ResetOptions
 from sql_env.vocabulary import BUILT_IN_STYLES
 

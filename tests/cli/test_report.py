@@ -9,7 +9,7 @@ from sql_env.cli.main import app
 
 RUN = Path(__file__).parents[1] / "agents" / "evaluation" / "fixtures" / "version_1.jsonl"
 
-RELEASED = Path(__file__).parents[1] / "release" / "files"
+RELEASED = Path(__file__).parents[1] / "release" / "5412a9d"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from sql_env import SQLEnvironment
 from sql_env.data import BUILT_IN
 from sql_env.server.grading.audit import audit
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.vocabulary import DIFFICULTIES
 

@@ -3,9 +3,8 @@ import re
 import pytest
 
 from sql_env.data import BUILT_IN
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.kinds import kind_of
-from sql_env.server.kinds.question import Grading
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import Grading, kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.vocabulary import DIFFICULTIES
 

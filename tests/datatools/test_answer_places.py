@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sql_env.datatools.answer_file import read_answers
+from sql_env.datatools.answers import read_answers
 from sql_env.errors import DataError
 from sql_env.server.tasks.catalogue import load_catalogue
 

@@ -1,7 +1,7 @@
 import json
 
 from sql_env.agents.connect import Target
-from sql_env.integrations.trainable import trainable_tasks
+from sql_env.integrations.settings import trainable_tasks
 
 
 def test_a_task_of_any_kind_is_left_out_only_if_a_draw_would_leave_it_out(make_tasks):

@@ -10,7 +10,7 @@ import pytest
 from sql_env import Scorer, SQLEnvironment
 from sql_env.errors import DataError
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.episode.seen_data import SeenData
+from sql_env.server.episode.state import SeenData
 
 GOLD = "SELECT sum(n) FROM t"
 IN_EACH_LANE = GOLD, "SELECT sum(trim(n)) FROM t"

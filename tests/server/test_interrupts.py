@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from sql_env import SQLEnvironment
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 COUNT = "WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 300)"

@@ -5,16 +5,15 @@ import pytest
 
 from sql_env import Scorer, SQLEnvironment
 from sql_env.server import verifier
-from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.engines.result import Result
+from sql_env.server.engines.result import Excerpt, Result
 from sql_env.server.grading.audit import audit
-from sql_env.server.grading.columns import likely_pairs
-from sql_env.server.grading.expected import Expected
-from sql_env.server.grading.overlap import overlap
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.grading.result_key import result_key
+from sql_env.server.grading.compare.columns import likely_pairs
+from sql_env.server.grading.compare.credit import overlap
+from sql_env.server.grading.compare.expected import Expected
+from sql_env.server.grading.compare.values import result_key
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from sql_env.server import verifier
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 pytestmark = pytest.mark.full

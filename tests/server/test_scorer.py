@@ -11,7 +11,7 @@ import pytest
 from sql_env import Scorer, SQLAction, SQLEnvironment
 from sql_env.errors import DataError, NotFoundError, RefusedError, ServerError, UsageError
 from sql_env.server.engines.result import Result
-from sql_env.server.grading.result_key import result_key
+from sql_env.server.grading.compare.values import result_key
 from sql_env.server.tasks.catalogue import load_catalogue
 
 RIGHT = "SELECT count(*) FROM orders WHERE status = 'completed' AND order_date LIKE '2024%'"

@@ -142,7 +142,7 @@ def test_variants_are_the_same_whatever_the_hash_seed_or_the_order_of_tasks():
     program = """
 import hashlib, sys
 from sql_env.server.tasks.catalogue import load_catalogue
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 prepared, catalogue = PreparedTasks(), load_catalogue()
 tasks = [*catalogue.splits["ecommerce"][:8], *catalogue.splits["school"][::6]][:: int(sys.argv[1])]
 images = {task.id: [h.database.source for h in prepared.hidden(task)] for task in tasks}

@@ -11,14 +11,12 @@ import apsw
 import sqlalchemy as sa
 
 from sql_env.errors import DataError
-from sql_env.server.engines.external import session
-from sql_env.server.engines.external.flows import Chooser, Flow
-from sql_env.server.engines.external.stand_ins import StandIns
+from sql_env.server.engines.external import server
+from sql_env.server.engines.external.stand_ins import Chooser, Flow, StandIns
 from sql_env.server.engines.quoting import quote, quote_all
 from sql_env.server.engines.schema import Column, ColumnRef, Table
-from sql_env.server.engines.sqlite.alchemy import sqlalchemy_engine
 from sql_env.server.engines.sqlite.connection import add_missing_collations
-from sql_env.server.engines.sqlite.survey import read_schema
+from sql_env.server.engines.sqlite.survey import read_schema, sqlalchemy_engine
 
 _FULL_TEXT = re.compile(r"CREATE VIRTUAL TABLE.*\bUSING\s+fts\d", re.IGNORECASE | re.DOTALL)
 _CONTENT = re.compile(r"""[(,]\s*content\s*=\s*["'`\[]?(\w*)""", re.IGNORECASE)
@@ -36,7 +34,7 @@ def hide_in_file(path: Path, choose: Chooser, flows: Collection[Flow]) -> set[Co
         tables = [table for table in read_schema(connection) if not table.is_view]
         with sqlalchemy_engine(connection).connect() as reflected:
             inspector = sa.inspect(reflected)
-            flows = [*flows, *session.flows(reflected, inspector, None, ())]
+            flows = [*flows, *server.flows(reflected, inspector, None, ())]
             suspects = choose(tables, flows)
             tables = [_with_flags(connection, table, suspects) for table in tables]
             if not (hidden := choose(tables, flows)):

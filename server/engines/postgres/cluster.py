@@ -16,12 +16,11 @@ from typing import TypeAlias
 import psycopg
 
 from sql_env.errors import DataError
-from sql_env.server.children import child_environment, module_command
 from sql_env.server.engines.limits import DEFAULT_NOW
 from sql_env.server.engines.postgres import keeper
-from sql_env.server.engines.postgres.folder import Folder, account, home
-from sql_env.server.engines.postgres.locks import POLL_SECONDS, locked
+from sql_env.server.engines.postgres.keeper import POLL_SECONDS, Folder, account, home, locked
 from sql_env.server.engines.postgres.programs import Programs, find_clock_library, find_programs
+from sql_env.server.processes import child_environment, module_command
 
 ADMIN, AGENT = "admin", "agent"
 Session: TypeAlias = psycopg.Connection[tuple]

@@ -17,15 +17,12 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 
 from sql_env.server.blocking import may_block, stop_if_abandoned
-from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits, count_timeout
-from sql_env.server.engines.postgres.cells import decoder_of
 from sql_env.server.engines.postgres.cluster import Session, UnreachableError
-from sql_env.server.engines.postgres.failures import LostError, failure_of
-from sql_env.server.engines.postgres.keeper import IDLE_BACKEND_BYTES
-from sql_env.server.engines.postgres.processes import cpu_seconds, end_backend
-from sql_env.server.engines.postgres.rehearsal import Rehearsal
-from sql_env.server.engines.result import QueryError, Result, Row, row_bytes
+from sql_env.server.engines.postgres.keeper import IDLE_BACKEND_BYTES, cpu_seconds, end_backend
+from sql_env.server.engines.postgres.stage import Rehearsal
+from sql_env.server.engines.postgres.wire import LostError, decoder_of, failure_of
+from sql_env.server.engines.result import Excerpt, QueryError, Result, Row, row_bytes
 
 _LOOP_SECONDS = 0.004
 _SLOW_SECONDS = 0.05

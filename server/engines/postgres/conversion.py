@@ -15,19 +15,17 @@ from sqlglot import exp
 
 from sql_env.errors import DataError
 from sql_env.server.blocking import stop_if_abandoned
-from sql_env.server.engines.contract import Engine, Source
+from sql_env.server.engines.contract import Engine, Source, check_version, file_version
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.postgres.cells import cell_text
 from sql_env.server.engines.postgres.cluster import Session
-from sql_env.server.engines.postgres.column_types import ColumnType, column_types
-from sql_env.server.engines.postgres.translation.scope import Schema
-from sql_env.server.engines.postgres.translation.translator import Translator, parse
+from sql_env.server.engines.postgres.scope import ColumnType, Schema, column_types
+from sql_env.server.engines.postgres.translation import Translator, parse
+from sql_env.server.engines.postgres.wire import cell_text
 from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import ForeignKey, Table
 from sql_env.server.engines.sqlite.connection import connect
 from sql_env.server.engines.sqlite.engine import SQLite
-from sql_env.server.engines.version import check_version, file_version
 
 _ROWS_BETWEEN_LOOKS = 10_000
 _WHOLE_NUMBERS = ("integer", "bigint")

@@ -1,20 +1,25 @@
 """The databases that the cluster holds for one origin. Each is loaded when it is first needed.
 
+A variant's rows travel with each query, as settings that end with its transaction. So nothing is
+written or locked, no other session can see them, and one plan serves all of a task's variants.
+
 No two origins share a database, so no catalogue that a query can reach names another's tables.
 """
 
 import os
 from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import psycopg
 
 from sql_env.errors import DataError
-from sql_env.server.engines.postgres import mirror, stage
+from sql_env.server.engines.postgres import stage
 from sql_env.server.engines.postgres.cluster import (
     ADMIN,
     AGENT,
@@ -23,11 +28,99 @@ from sql_env.server.engines.postgres.cluster import (
     connect,
     script,
 )
-from sql_env.server.engines.postgres.folder import Folder
-from sql_env.server.engines.postgres.locks import locked, try_lock
-from sql_env.server.engines.postgres.origin import Origin
-from sql_env.server.engines.postgres.relations import Relation, read_relations, read_schemas
-from sql_env.server.engines.quoting import quote, quote_all
+from sql_env.server.engines.postgres.keeper import Folder, locked, try_lock
+from sql_env.server.engines.postgres.relations import (
+    OURS,
+    Relation,
+    read_relations,
+    read_schemas,
+    tag_of,
+)
+from sql_env.server.engines.quoting import quote, quote_all, sql_literal
+from sql_env.server.engines.schema import Table
+
+
+class Origin(Protocol):
+    """A dump, or a SQLite database. Loading it twice gives the same database."""
+
+    name: str
+    """As an error calls it."""
+    size: int
+
+    def fingerprint(self) -> str: ...
+
+    def check_unchanged(self) -> None:
+        """Raise DataError if its file is not as it was when it was opened."""
+
+    def load(self, owner: Session, seal: Callable[[], object], *, with_rows: bool) -> None:
+        """Raises DataError. `seal` takes the random functions out of a new extension."""
+
+    def completed(self, table: Table) -> Table:
+        """A reflected table, with what PostgreSQL would not hold of it."""
+
+    def translate(self, sql: str) -> str:
+        """As `Database.translate`."""
+
+
+# The agent may not use this schema, so only the views can call these. Unlike unnest(), this one
+# does not let the planner look at the rows.
+_FUNCTIONS = f"""
+CREATE FUNCTION {OURS}.setting(text) RETURNS text
+    LANGUAGE internal STABLE STRICT AS 'show_config_by_name';
+CREATE FUNCTION {OURS}.rows(anyarray) RETURNS SETOF anyelement
+    LANGUAGE internal IMMUTABLE STRICT ROWS 20 AS 'array_unnest';
+"""
+# GROUP BY a primary key lets a query show the table's other columns, so the view gets the key.
+_MOVE_KEY = """
+UPDATE pg_constraint SET conrelid = %(view)s::regclass, conkey = ARRAY(
+    SELECT v.attnum FROM pg_attribute t JOIN pg_attribute v USING (attname)
+    WHERE t.attrelid = conrelid AND t.attnum = ANY (conkey) AND v.attrelid = %(view)s::regclass
+) WHERE conrelid = %(table)s::regclass AND contype = 'p'
+"""
+# A view's rows have a type of their own, and nothing inherits from one. So none can stand for a
+# table whose rows a function takes or a view shows whole, that a function is bound to, or that has
+# a child. Objects from 16384 on are the dump's.
+_NEEDS_REAL_TABLES = """
+WITH row_types AS (
+    SELECT unnest(ARRAY[t.oid, typarray]) AS oid FROM pg_type t JOIN pg_class c ON c.oid = typrelid
+    WHERE relkind IN ('r', 'p', 'm') AND c.oid >= 16384
+)
+SELECT FROM pg_proc p JOIN row_types t ON t.oid = ANY (proargtypes) WHERE p.oid >= 16384
+UNION ALL SELECT FROM pg_attribute JOIN row_types t ON t.oid = atttypid
+UNION ALL SELECT FROM pg_depend
+    WHERE classid = 'pg_proc'::regclass AND refclassid = 'pg_class'::regclass AND objid >= 16384
+UNION ALL SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT relispartition
+"""
+
+
+def giving(table: str, rows: str) -> bytes:
+    """The command that gives a table, named in lower case, an array of rows."""
+    return f"SET {_setting(table)} = {sql_literal(rows)}".encode()
+
+
+def _setting(table: str) -> str:
+    return f"sql_env.t{tag_of(table)}"
+
+
+def would_be_true(owner: Session) -> bool:
+    """Whether every query would give on a mirror what it gives on tables with the same rows."""
+    return not owner.execute(_NEEDS_REAL_TABLES).fetchall()
+
+
+def install(owner: Session, admin: Session, relations: Sequence[Relation]) -> None:
+    admin.execute(_FUNCTIONS)
+    for number, stored in enumerate(r for r in relations if r.kind != "v"):
+        hidden = quote(f"sql-env {number}")
+        table = f"{quote(stored.schema)}.{hidden}"
+        rows = f"{OURS}.rows({OURS}.setting('{_setting(stored.name.lower())}')::{table}[])"
+        query = f"SELECT * FROM {rows if stored.is_table else table}"
+        owner.execute(f"ALTER TABLE {stored.full_name} RENAME TO {hidden}".encode())
+        owner.execute(f"CREATE VIEW {stored.full_name} AS {query}".encode())
+        admin.execute(_MOVE_KEY, {"view": stored.full_name, "table": table})
+    # The dump's own views still read the empty tables. A materialized one is now computed.
+    for view in (relation for relation in relations if not relation.is_table):
+        owner.execute(f"CREATE OR REPLACE VIEW {view.full_name} AS {view.view_sql}".encode())
+
 
 MOST_COPIES = 512
 """Each takes at least 8 MB of disk. Past this many, those used longest ago are dropped."""
@@ -120,7 +213,7 @@ class Copy:
 
     def _equip(self, owner: Session, admin: Session, relations: list[Relation]) -> None:
         if self.use is Use.MIRROR:
-            mirror.install(owner, admin, relations)
+            install(owner, admin, relations)
         if self.use in (Use.WRITE, Use.BLANK):
             stage.install(owner, admin, relations, is_blank=self.use is Use.BLANK)
         else:

@@ -17,12 +17,12 @@ from psycopg.pq import TransactionStatus
 
 from sql_env.errors import DataError
 from sql_env.server.blocking import stop_if_abandoned
-from sql_env.server.encoding import file_encoding, read_dump
+from sql_env.server.engines.contract import check_version, file_version
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.statements import Lines, Statement, read_statements
 from sql_env.server.engines.render import clip
 from sql_env.server.engines.schema import Table
-from sql_env.server.engines.version import check_version, file_version
+from sql_env.server.files import file_encoding, read_dump
 
 logger = logging.getLogger(__name__)
 

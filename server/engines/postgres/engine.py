@@ -5,12 +5,18 @@ from datetime import datetime
 from pathlib import Path
 
 from sql_env.errors import DataError
-from sql_env.server.engines.contract import Database, Engine, Source, Version
+from sql_env.server.engines.contract import (
+    Database,
+    Engine,
+    Source,
+    Version,
+    file_version,
+    first_bytes,
+)
 from sql_env.server.engines.limits import DEFAULT_NOW, Limits
 from sql_env.server.engines.postgres.programs import find_clock_library, find_programs
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.connection import HEADER
-from sql_env.server.engines.version import file_version, first_bytes
 
 _MAKE_PLAIN = "`pg_restore --file NEW.sql` makes it plain"
 _NOT_PLAIN = {
@@ -69,9 +75,8 @@ class PostgreSQL(Engine):
     ) -> Database:
         find_programs()  # It says what to install, which a failed import would not.
         from sql_env.server.engines.postgres.conversion import Conversion
-        from sql_env.server.engines.postgres.database import PostgresDatabase
+        from sql_env.server.engines.postgres.database import Loaded, PostgresDatabase
         from sql_env.server.engines.postgres.dump import Dump
-        from sql_env.server.engines.postgres.loaded import Loaded
 
         limits = limits or Limits()
         if isinstance(source, Path) and not first_bytes(source).startswith(HEADER):

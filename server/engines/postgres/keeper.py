@@ -1,30 +1,205 @@
-"""A small process that runs a cluster for as long as anyone uses it, and then removes it.
+"""A cluster's files and processes, and the keeper, which runs it for as long as anyone uses it.
 
 It outlives whichever process started it, so workers may come and go, or be killed.
 """
 
+import fcntl
 import os
+import pwd
 import resource
+import shutil
 import signal
+import stat
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from sql_env.server.engines.postgres.folder import Folder, account
-from sql_env.server.engines.postgres.locks import is_locked, locked
-from sql_env.server.engines.postgres.processes import end_backend, is_alive, is_of_cluster
+from sql_env.errors import DataError
+from sql_env.server.blocking import stop_if_abandoned
+
+POLL_SECONDS = 0.005
+
+
+@contextmanager
+def try_lock(path: Path, *, create: bool = True) -> Iterator[bool]:
+    """Hold a folder or a file alone, if no one else holds it."""
+    descriptor = os.open(path, os.O_RDONLY | (os.O_CREAT if create else 0), 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_held = False
+        else:
+            is_held = True
+        yield is_held
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it to a forked child.
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    while True:
+        with try_lock(path, create=not path.is_dir()) as is_held:
+            if is_held:
+                yield
+                return
+        stop_if_abandoned()
+        time.sleep(POLL_SECONDS)
+
+
+def is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), try_lock(path, create=False) as is_held:
+        return not is_held
+    return False
+
+
+_GRACE_CPU_SECONDS = 0.2
+_GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.002
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def is_alive(process: psutil.Process | int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        found = psutil.Process(process) if isinstance(process, int) else process
+        return found.is_running() and found.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def is_of_cluster(process: psutil.Process, name: str) -> bool:
+    """Each has the cluster's name in its title, so a reused process id is never taken for one."""
+    with suppress(psutil.Error):
+        words = " ".join(process.cmdline()).split()
+        is_named = f"--cluster_name={name}" in words or words[1:2] == [f"{name}:"]
+        return is_named and process.name() == "postgres"
+    return False
+
+
+def end_backend(backend: psutil.Process) -> None:
+    """End one connection's process, and leave the others running.
+
+    A long LIKE or position() ignores SIGTERM, and after SIGKILL the server drops every connection.
+    But PostgreSQL turns SIGFPE into an error on the spot, and then heeds the SIGTERM.
+    """
+    _end(backend, signal.SIGTERM, signal.SIGFPE, signal.SIGKILL)
+
+
+def end_cluster(name: str) -> None:
+    """SIGQUIT lets the first of them free the shared memory. The data is not worth saving."""
+    while found := [p for p in psutil.process_iter() if is_of_cluster(p, name)]:
+        for process in found:
+            _end(process, signal.SIGQUIT, signal.SIGKILL)
+
+
+def _end(process: psutil.Process, *signals: signal.Signals) -> None:
+    """A signal is followed by the next only if the process goes on working, or never ends."""
+    with suppress(psutil.NoSuchProcess):
+        for number in signals:
+            process.send_signal(number)
+            most_cpu = cpu_seconds(process) + _GRACE_CPU_SECONDS
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while cpu_seconds(process) < most_cpu and time.monotonic() < deadline:
+                if not is_alive(process):
+                    return
+                time.sleep(_POLL_SECONDS)
+
+
+def home() -> Path:
+    """This account's folder of clusters. Its lock is held while one starts, is joined or stops."""
+    path = Path(tempfile.gettempdir(), f"sql-env-pg-{os.geteuid()}")
+    path.mkdir(0o700, exist_ok=True)
+    found = path.lstat()
+    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+        raise DataError(f"{path} belongs to someone else. Remove it, or set TMPDIR to a new folder")
+    path.chmod(0o711)
+    return path
+
+
+def account() -> dict[str, Any]:
+    """Arguments of `Popen` for a server's program. PostgreSQL refuses to run as root."""
+    if os.geteuid():
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    """One cluster's files. Each process that uses it holds a shared lock on `path`."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return f"sql-env-{self.path.name}"
+
+    @property
+    def data(self) -> Path:
+        """The server's own folder, which no other account can enter. The socket is in it."""
+        return self.path / "data"
+
+    @property
+    def log(self) -> Path:
+        """The keeper holds a lock on it for as long as it lives."""
+        return self.path / "log"
+
+    @property
+    def clients(self) -> Path:
+        """It has a file for each connection, named for the processes at its two ends."""
+        return self.path / "clients"
+
+    @property
+    def copies(self) -> Path:
+        """It has the locks of each database, and a mark for each that is whole."""
+        return self.path / "copies"
+
+    @property
+    def ready(self) -> Path:
+        """It is made last, so a cluster whose start was cut short has none."""
+        return self.path / "ready"
+
+    def client_ids(self) -> set[int]:
+        return {int(name.partition("-")[0]) for name in os.listdir(self.clients)}
+
+    def create(self) -> None:
+        self.path.mkdir()
+        self.path.chmod(0o711)
+        for folder in (self.data, self.clients, self.copies):
+            folder.mkdir(0o700)
+        if other := account():
+            os.chown(self.data, other["user"], other["group"])
+
+    def has_keeper(self) -> bool:
+        return is_locked(self.log)
+
+    def is_running(self) -> bool:
+        return self.ready.exists() and self.has_keeper()
+
+    def remove(self) -> None:
+        end_cluster(self.name)
+        shutil.rmtree(self.path, ignore_errors=True)
+
 
 ENDED = "The server has ended."
 MOST_CONNECTIONS = 1000
 IDLE_BACKEND_BYTES = 32_000_000
 """The memory that a connection may hold between queries, beside what a query may take."""
 
-_POLL_SECONDS = 0.1
+_WATCH_SECONDS = 0.1
 _POLLS_PER_SWEEP = 10
 _SPILL_MULTIPLE = 4
 
@@ -110,7 +285,7 @@ def _keep(folder: Folder, postmaster: "subprocess.Popen[bytes]") -> None:
             return
         if not poll % _POLLS_PER_SWEEP:
             _end_orphans(folder)
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_WATCH_SECONDS)
 
 
 def main(path: str, server: str, clock: str, now: str, memory: str) -> None:

@@ -15,17 +15,14 @@ import psycopg
 
 from sql_env.errors import DataError
 from sql_env.server.blocking import fork_safe_lock, may_block, stop_if_abandoned, usable_cores
-from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.places import Places
 from sql_env.server.engines.postgres import cluster
 from sql_env.server.engines.postgres.cluster import AGENT, Session, UnreachableError
 from sql_env.server.engines.postgres.connection import Connection, Job, Outcome
 from sql_env.server.engines.postgres.copies import Copy
-from sql_env.server.engines.postgres.failures import LostError, OutOfMemoryError, is_stopped
-from sql_env.server.engines.postgres.folder import Folder
-from sql_env.server.engines.postgres.keeper import MOST_CONNECTIONS
-from sql_env.server.engines.postgres.locks import POLL_SECONDS, try_lock
+from sql_env.server.engines.postgres.keeper import MOST_CONNECTIONS, POLL_SECONDS, Folder, try_lock
+from sql_env.server.engines.postgres.wire import LostError, OutOfMemoryError, is_stopped
+from sql_env.server.processes import Places, spare_descriptors
 
 T = TypeVar("T")
 

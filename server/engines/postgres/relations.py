@@ -1,12 +1,20 @@
-"""The tables and views of a loaded database, with what is needed to copy them."""
+"""Looking over a loaded database: its tables and views, their rows, and what a query reads."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import psycopg
+
+from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import Session
-from sql_env.server.engines.quoting import quote, quote_all
+from sql_env.server.engines.postgres.statements import statements_in
+from sql_env.server.engines.postgres.wire import TypeId
+from sql_env.server.engines.quoting import quote, quote_all, sql_literal
+from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.schema import Column, ColumnRef, Table, reflect_table
 
 OURS = quote("sql-env")
 """The schema of the functions that we add to a database."""
@@ -94,3 +102,94 @@ def read_relations(owner: Session) -> list[Relation]:
         for number, schema, name, kind, comment, view_sql, parents in found
         if number in fields
     ]
+
+
+ANY_SIZE = Limits(max_value_bytes=2**40, max_result_bytes=2**40)
+"""For a sample, which bounds its own size."""
+
+_SHORT_TYPES = frozenset(TypeId) - {TypeId.BYTEA, TypeId.CHAR, TypeId.JSON}
+_MOST_LABELS = 50
+_COLUMNS_READ = """
+WITH RECURSIVE used (relation, number) AS (
+    SELECT 'pg_temp.probe'::regclass::oid, 0
+    UNION SELECT refobjid, refobjsubid FROM used
+    JOIN pg_rewrite r ON ev_class = relation
+    JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid
+        AND refclassid = 'pg_class'::regclass
+)
+SELECT relname, coalesce(attname, '') FROM used
+JOIN pg_class c ON c.oid = relation AND relkind IN ('r', 'p')
+LEFT JOIN pg_attribute ON attrelid = relation AND attnum = number
+ORDER BY relname, number
+"""
+
+
+def reflect(owner: Session, relations: Sequence[Relation]) -> list[Table]:
+    import sqlalchemy as sa
+
+    from sql_env.server.engines.external.server import with_partition_keys
+
+    engine = sa.create_engine("postgresql+psycopg://", creator=lambda: owner, poolclass=sa.NullPool)
+    try:
+        with engine.connect() as connection:
+            inspector = sa.inspect(connection)
+            tables = []
+            for each in relations:
+                # Each is on the search path, as are the tables that it refers to.
+                table = reflect_table(inspector, each.name)
+                if each.kind == "p":
+                    table = with_partition_keys(connection, table, each.schema)
+                tables.append(_described(table, each))
+            return tables
+    except sa.exc.DBAPIError as error:
+        raise error.orig or error from None
+
+
+def _described(table: Table, relation: Relation) -> Table:
+    columns = tuple(map(_described_column, table.columns, relation.fields))
+    notes = (relation.comment, relation.parents and f"inherits from {relation.parents}")
+    description = "; ".join(filter(None, notes)) or None
+    return replace(table, columns=columns, view_sql=relation.view_sql, description=description)
+
+
+def _described_column(column: Column, field: Field) -> Column:
+    """Its type is spelt as psql spells it. An enum's or domain's name does not say enough."""
+    notes = [" ".join(column.description.split())] if column.description else []
+    notes += [f"a {field.base_type}"] if field.base_type else []
+    if field.labels:
+        listed = ", ".join(map(sql_literal, field.labels[:_MOST_LABELS]))
+        notes.append(f"one of {listed}" + ", ..." * (len(field.labels) > _MOST_LABELS))
+    return replace(column, type=field.type, description="; ".join(notes) or None)
+
+
+def columns_read(owner: Session, sql: str) -> list[ColumnRef]:
+    """The server notes what a view reads. The query is parsed, and never run."""
+    query = "".join(statement.text for statement in statements_in(sql))
+    try:
+        # Asking for a binary result selects the protocol that takes only one statement.
+        view = f"CREATE TEMP VIEW probe AS SELECT FROM ({query}\n) AS query"
+        owner.execute(view.encode(), binary=True)
+    except (psycopg.ProgrammingError, psycopg.DataError, psycopg.NotSupportedError) as error:
+        raise QueryError("sql", str(error)) from None
+    return [(table.lower(), column.lower()) for table, column in owner.execute(_COLUMNS_READ)]
+
+
+def sampling(table: Relation, row_count: int, count: int, value_chars: int) -> str:
+    """A query for the first rows, and for others by golden-ratio steps, which match no cycle."""
+    cells = ", ".join(_cut(field, value_chars) for field in table.fields if not field.is_generated)
+    if row_count <= count:
+        return f"SELECT {cells} FROM {table.full_name} LIMIT {count}"
+    first, place = count // 2, quote("sql-env place")
+    share = 10**9 * (count - first) // (row_count - first)
+    return (
+        f"SELECT {cells} FROM (SELECT {table.field_names}, row_number() OVER () AS {place}"
+        f" FROM {table.full_name}) AS numbered"
+        f" WHERE {place} <= {first} OR {place} * 618033989 % {10**9} < {share} LIMIT {count}"
+    )
+
+
+def _cut(field: Field, chars: int) -> str:
+    name = quote(field.name)
+    if field.type_id in _SHORT_TYPES:
+        return name
+    return f"substr({name}{'' if field.type_id == TypeId.BYTEA else '::text'}, 1, {chars})"

@@ -10,12 +10,9 @@ from pathlib import Path
 import apsw
 
 from sql_env.errors import DataError
-from sql_env.server.engines.contract import Source
+from sql_env.server.engines.contract import Source, log_version
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.sqlite.clock import StoppedClock, ignore_time_zone
-from sql_env.server.engines.sqlite.reel import REELS, Reel
-from sql_env.server.engines.sqlite.unwritten import UNWRITTEN
-from sql_env.server.engines.version import log_version
+from sql_env.server.engines.sqlite.vfs import REELS, UNWRITTEN, Reel, StoppedClock, ignore_time_zone
 
 HEADER = b"SQLite format 3\0"
 

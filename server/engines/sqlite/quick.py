@@ -18,14 +18,13 @@ import apsw
 
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
-from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.result import QueryError, Result, Row
-from sql_env.server.engines.sqlite import clock, guard
 from sql_env.server.engines.sqlite.connection import connect, image_of
-from sql_env.server.engines.sqlite.reel import Reel
 from sql_env.server.engines.sqlite.rehearsal import Rehearsal
-from sql_env.server.engines.sqlite.statement import run_statement
+from sql_env.server.engines.sqlite.statement import failure_of, refusal, run_statement
+from sql_env.server.engines.sqlite.vfs import DATE_FUNCTIONS, Reel
+from sql_env.server.processes import spare_descriptors
 
 MAX_STEPS = 400_000
 MAX_DATABASE_BYTES = 32_000_000  # count(*) is one step, however large its table is.
@@ -38,7 +37,7 @@ _CHECK_EVERY = 1000
 _KEPT_IMAGES, _KEPT_IMAGE_BYTES = 4096, 32_000
 
 # Each of these takes time in proportion to its input, given the limits above.
-_BRIEF_FUNCTIONS = frozenset(clock.DATE_FUNCTIONS) | frozenset(
+_BRIEF_FUNCTIONS = frozenset(DATE_FUNCTIONS) | frozenset(
     re.split(
         r"\s+",
         """count sum total avg min max group_concat string_agg abs round sign ceil ceiling floor
@@ -90,7 +89,7 @@ class _Callbacks:
         if action == apsw.SQLITE_PRAGMA and (first or "").lower() == "data_version":
             self.declined = True  # It would count the variants that a reel has held.
             return apsw.SQLITE_DENY
-        if reason := guard.refusal(action, first, second):
+        if reason := refusal(action, first, second):
             self.refused = reason
             return apsw.SQLITE_DENY
         return apsw.SQLITE_OK
@@ -134,7 +133,7 @@ class _Lane:
                 return None
             if callbacks.refused:
                 raise QueryError("forbidden", callbacks.refused) from None
-            failure = guard.failure_of(error)
+            failure = failure_of(error)
             if isinstance(failure, QueryError) and failure.kind == "limit":
                 return None
             raise failure from None

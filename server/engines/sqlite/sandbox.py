@@ -13,13 +13,11 @@ from functools import cache
 from typing import IO, cast
 
 from sql_env.server.blocking import is_serving, may_block, stop_if_abandoned, usable_cores
-from sql_env.server.children import child_environment, module_command
 from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.descriptors import spare_descriptors
 from sql_env.server.engines.limits import Limits, count_timeout
-from sql_env.server.engines.places import Places
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.engines.sqlite.worker import Job
+from sql_env.server.processes import Places, child_environment, module_command, spare_descriptors
 
 Reply = Result | Changes | str
 

@@ -20,10 +20,10 @@ from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.engines.sqlite.clock import StoppedAt
 from sql_env.server.engines.sqlite.connection import add_missing_collations, connect, in_memory
 from sql_env.server.engines.sqlite.rehearsal import Rehearsal
 from sql_env.server.engines.sqlite.statement import run_statement
+from sql_env.server.engines.sqlite.vfs import StoppedAt
 
 _CHECK_EVERY = 10_000
 _MAX_STEPS = 500_000

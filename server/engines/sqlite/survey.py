@@ -1,22 +1,113 @@
-"""Looking over a SQLite database: its tables, and a sample of their rows."""
+"""Looking over a SQLite database: its tables, and a sample of their rows.
 
-from contextlib import suppress
+SQLite has no COMMENT ON, but keeps each CREATE TABLE as it was written. So a snapshot has them in a
+comment there, and they go wherever the file goes.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
 
 import apsw
+import sqlalchemy
 
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import Table, reflect_table
-from sql_env.server.engines.sqlite import guard
-from sql_env.server.engines.sqlite.descriptions import with_descriptions
-from sql_env.server.engines.sqlite.statement import run_statement
+from sql_env.server.engines.sqlite.connection import in_memory
+from sql_env.server.engines.sqlite.statement import failure_of, run_statement
+
+_DRIVER: Any = SimpleNamespace(
+    paramstyle="qmark",
+    sqlite_version_info=tuple(map(int, apsw.sqlite_lib_version().split("."))),
+    Error=apsw.Error,
+    ProgrammingError=apsw.MisuseError,
+    Binary=bytes,
+)
+
+
+class _Cursor:
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._cursor = connection.cursor()
+        self._cursor.exec_trace = self._describe  # Afterwards, an empty result has no description.
+        self.description: Any = None
+        self.rowcount = self.lastrowid = -1
+
+    def _describe(self, cursor: apsw.Cursor, sql: str, bindings: object) -> bool:
+        self.description = cursor.description or None
+        return True
+
+    def execute(self, sql: str, parameters: Any = ()) -> None:
+        self.executemany(sql, [parameters])
+
+    def executemany(self, sql: str, parameters: Iterable[Any]) -> None:
+        connection = self._cursor.connection
+        before = connection.total_changes()
+        self._cursor.executemany(sql, parameters)
+        self.rowcount = connection.total_changes() - before
+        self.lastrowid = connection.last_insert_rowid()
+
+    def fetchone(self) -> Row | None:
+        return self._cursor.fetchone()
+
+    def fetchmany(self, size: int = 1) -> list[Row]:
+        return list(islice(self._cursor, size))
+
+    def fetchall(self) -> list[Row]:
+        return self._cursor.fetchall()
+
+    def close(self) -> None:
+        self._cursor.close(force=True)
+
+
+def sqlalchemy_engine(connection: apsw.Connection) -> sqlalchemy.Engine:
+    """Transactions, and closing the connection, are left to the caller."""
+
+    def ignore(*_: object, **__: object) -> None:
+        pass
+
+    adapted = SimpleNamespace(
+        cursor=lambda: _Cursor(connection),
+        **dict.fromkeys(("commit", "rollback", "close", "create_function"), ignore),
+    )
+    return sqlalchemy.create_engine(
+        "sqlite://", module=_DRIVER, creator=lambda: adapted, poolclass=sqlalchemy.StaticPool
+    )
+
+
+def build_image(fill: Callable[[sqlalchemy.Connection], None]) -> bytes:
+    """The content of a database file whose tables and rows `fill` makes."""
+    with closing(in_memory()) as raw, sqlalchemy_engine(raw).connect() as connection:
+        fill(connection)
+        return raw.serialize("main")
+
+
+_COMMENT = re.compile(r"/\* sql-env descriptions: (\{.*\}) \*/")
+
+
+def descriptions_comment(table: Table) -> str:
+    texts = {c.name: " ".join(c.description.split()) for c in table.columns if c.description}
+    # These would end the comment, or be taken for a constraint when the table is reflected.
+    escaped = re.sub(r"[*()]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(texts))
+    return f"\n  /* sql-env descriptions: {escaped} */" if texts else ""
+
+
+def with_descriptions(table: Table, create_sql: str) -> Table:
+    if found := _COMMENT.search(create_sql):
+        with suppress(json.JSONDecodeError):
+            texts = {name: str(text) for name, text in json.loads(found[1]).items()}
+            columns = (replace(c, description=texts.get(c.name)) for c in table.columns)
+            return replace(table, columns=tuple(columns))
+    return table
 
 
 def read_schema(connection: apsw.Connection) -> list[Table]:
     import sqlalchemy
-
-    from sql_env.server.engines.sqlite.alchemy import sqlalchemy_engine
 
     listing = (
         "SELECT name, iif(type = 'view', sql, NULL), sql FROM sqlite_master"
@@ -54,7 +145,7 @@ def sample(connection: apsw.Connection, table: Table, count: int, value_chars: i
                 return read(f"WHERE _rowid_ IN ({both})")
         return read(f"LIMIT {count}")
     except apsw.Error as error:
-        raise guard.failure_of(error) from None
+        raise failure_of(error) from None
 
 
 def _spread_rowids(table: str, count: int) -> str:

@@ -18,14 +18,17 @@ import apsw
 from sql_env.errors import DataError
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
-from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget, Limits
-from sql_env.server.engines.result import QueryError, Result, Row, row_bytes
-from sql_env.server.engines.sqlite import guard
-from sql_env.server.engines.sqlite.clock import StoppedAt
+from sql_env.server.engines.result import Excerpt, QueryError, Result, Row, row_bytes
 from sql_env.server.engines.sqlite.connection import connect
 from sql_env.server.engines.sqlite.rehearsal import Rehearsal
-from sql_env.server.engines.sqlite.statement import run_statement
+from sql_env.server.engines.sqlite.statement import (
+    RANDOM_FUNCTIONS,
+    failure_of,
+    refusal,
+    run_statement,
+)
+from sql_env.server.engines.sqlite.vfs import StoppedAt
 
 _CHECK_EVERY = 10_000
 _SORT_SECONDS_PER_STEP = 1e-6  # A sort is one step, however many rows the steps before it gave it.
@@ -74,8 +77,8 @@ class _Callbacks:
         signal.setitimer(signal.ITIMER_PROF, left)
 
     def authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
-        reason = guard.refusal(action, first, second)
-        if reason is None or (self._job.budget.trusted and second in guard.RANDOM_FUNCTIONS):
+        reason = refusal(action, first, second)
+        if reason is None or (self._job.budget.trusted and second in RANDOM_FUNCTIONS):
             return apsw.SQLITE_OK
         self.failure = QueryError("forbidden", reason)
         return apsw.SQLITE_DENY
@@ -159,9 +162,9 @@ def _run(job: Job) -> Result | Changes:
             raise QueryError("limit", f"The query needs too much memory.{advice}") from None
         except apsw.TooBigError as error:
             advice = job.budget.advice("max_value_bytes")
-            raise QueryError("limit", f"{guard.failure_of(error)}{advice}") from None
+            raise QueryError("limit", f"{failure_of(error)}{advice}") from None
         except (apsw.Error, ValueError) as error:
-            raise callbacks.failure or guard.failure_of(error) from None
+            raise callbacks.failure or failure_of(error) from None
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 

@@ -4,26 +4,56 @@ The `mcp` library's HTTP server keeps each session in one process and knows noth
 conventions. Here a session is a stored episode, which any worker can pick up.
 """
 
+import asyncio
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from mcp import types
 from mcp.shared.version import SUPPORTED_PROTOCOL_VERSIONS
+from openenv.core.env_server.types import Action
 from pydantic import BaseModel, ConfigDict, StrictInt, StrictStr
 from pydantic_core import to_json
 
 from sql_env.errors import UsageError
 from sql_env.models import Name, ResetOptions
 from sql_env.server.blocking import Departure
-from sql_env.server.host.failures import CapacityError, MalformedError, TooLargeError
+from sql_env.server.host.episodes import StoredEpisode
+from sql_env.server.host.failures import CapacityError, MalformedError, TooLargeError, validated
 from sql_env.server.host.service import Service
-from sql_env.server.host.validation import validated
-from sql_env.server.routes.mcp.queued import QueuedEpisode
-from sql_env.server.routes.mcp.tools import SERVER, EpisodeTools
-from sql_env.server.routes.service import SQLService
+from sql_env.server.routes.api import SQLService
+from sql_env.server.routes.mcp.tools import SERVER, Asked, EpisodeTools
 from sql_env.vocabulary import Difficulty, Mode
+
+_locks: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
+
+
+class QueuedEpisode(StoredEpisode):
+    """A stored episode whose calls take turns.
+
+    Models call tools in parallel, and all but one of those calls would otherwise meet a conflict.
+    """
+
+    service: SQLService
+
+    async def reset(self, options: Mapping[str, Any]) -> Any:
+        async with self._lock():
+            return await super().reset(options)
+
+    async def step(self, action: Action) -> Any:
+        async with self._lock():
+            return await super().step(action)
+
+    def asked(self) -> Asked:
+        stored = self.service.store.get(self.id, self.caller)
+        return Asked.of(self.service.resources, stored.episode)
+
+    def _lock(self) -> asyncio.Lock:
+        caller_id = self.caller.id if self.caller else None
+        return _locks.setdefault(self.id or caller_id, asyncio.Lock())
+
 
 _SERVER_ERROR = -32000
 

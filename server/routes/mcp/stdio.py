@@ -12,8 +12,7 @@ from mcp.types import CallToolResult, Tool
 from sql_env.models import Connection, SQLAction, SQLObservation
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.episode.responses import parted
-from sql_env.server.routes.mcp.asked import Asked
-from sql_env.server.routes.mcp.tools import SERVER, StandaloneTools
+from sql_env.server.routes.mcp.tools import SERVER, Asked, StandaloneTools
 
 
 class _ConnectedEpisode:

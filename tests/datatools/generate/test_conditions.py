@@ -8,9 +8,8 @@ from datetime import datetime
 import pytest
 
 from sql_env.data.dice import Dice
-from sql_env.datatools.generate.conditions import draw_condition, draw_contrast, quotable_values
-from sql_env.datatools.generate.english import Noun
-from sql_env.datatools.generate.entities import Field, Role
+from sql_env.datatools.generate.draw import draw_condition, draw_contrast, quotable_values
+from sql_env.datatools.generate.entities import Field, Noun, Role
 
 COLUMNS = {
     "labels": (Role.CATEGORY, ["a", "O'Hara", 'the "best"', 'it\'s "x"', "50%", "a"]),

@@ -1,6 +1,6 @@
 import pytest
 
-from sql_env.datatools.generate.english import Noun, column_noun, table_noun
+from sql_env.datatools.generate.entities import Noun, column_noun, table_noun
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 
 from sql_env.data import BUILT_IN
 from sql_env.datatools.generate import faults
-from sql_env.datatools.generate.spelling import Spelling
+from sql_env.datatools.generate.faults import Spelling
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.tasks.catalogue import load_catalogue
 

@@ -11,7 +11,7 @@ from sql_env.datatools.generate import generator
 from sql_env.datatools.generate.generator import generate_tasks
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.grading.audit import audit
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import DIFFICULTIES
 

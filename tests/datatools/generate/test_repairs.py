@@ -5,10 +5,9 @@ from itertools import islice
 import pytest
 
 from sql_env.datatools.generate.faults import FAULTS
-from sql_env.datatools.generate.repairs import RepairWriter
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.kinds import kind_of
-from sql_env.server.kinds.question import Grading
+from sql_env.datatools.generate.generator import RepairWriter
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import Grading, kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.vocabulary import RULES
 

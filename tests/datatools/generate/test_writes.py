@@ -7,9 +7,8 @@ import pytest
 
 from sql_env.data import BUILT_IN
 from sql_env.datatools.generate.generator import generate_writes
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.kinds import kind_of
-from sql_env.server.kinds.question import Grading
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import Grading, kind_of
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import DIFFICULTIES
 

@@ -20,7 +20,7 @@ from sql_env.datatools.importing.sources import import_data
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.snapshot_time import snapshot_time
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import DatabaseRef
 
 pytestmark = pytest.mark.full

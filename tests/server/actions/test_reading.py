@@ -5,10 +5,9 @@ import sys
 
 import pytest
 
-from sql_env.server.actions.reading import parse_reply, typed_command
+from sql_env.server.actions.names import asks_for_all, find_table, nearest_table
+from sql_env.server.actions.reading import as_reply, parse_reply, typed_command
 from sql_env.server.actions.table import Command
-from sql_env.server.actions.table_names import asks_for_all, find_table, nearest_table
-from sql_env.server.actions.writing import as_reply
 
 SQL = "SELECT count(*) FROM t"
 TABLES = ["Students", "Courses", "Student_Course_Registrations", "People", "Addresses", "city"]

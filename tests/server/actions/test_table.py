@@ -4,8 +4,8 @@ import pytest
 
 from sql_env import SQLEnvironment
 from sql_env.errors import UsageError
-from sql_env.server.actions.perform import Performer
 from sql_env.server.actions.table import ACTIONS
+from sql_env.server.episode.perform import Performer
 from sql_env.vocabulary import ActionType
 
 

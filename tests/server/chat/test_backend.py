@@ -4,8 +4,7 @@ import random
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from sql_env.server.chat.backend import BackendCodec
-from sql_env.server.chat.codec import Memo, pack, unpack
+from sql_env.server.chat.codec import BackendCodec, Memo, pack, unpack
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

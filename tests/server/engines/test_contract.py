@@ -5,8 +5,7 @@ from contextlib import closing
 import pytest
 
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.links import guess_foreign_keys
-from sql_env.server.engines.profile import SAMPLE_ROWS, profile_table
+from sql_env.server.engines.profile import SAMPLE_ROWS, guess_foreign_keys, profile_table
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import ForeignKey

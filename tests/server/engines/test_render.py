@@ -3,8 +3,8 @@ import json
 from sql_env.server.engines import render
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import Result
-from sql_env.server.engines.schema_text import SchemaWriter
 
 
 def test_spaces_nulls_and_empty_text_look_different():

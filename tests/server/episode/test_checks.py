@@ -6,9 +6,15 @@ import pytest
 
 from sql_env import SQLEnvironment
 from sql_env.server.episode.checks import checks_of
-from sql_env.server.episode.observe import breakdown_of
-from sql_env.server.grading.overlap import Overlap
-from sql_env.server.reward import FULL_MARKS, NO_MARKS, gain_over, overlap_of, partial_credit
+from sql_env.server.episode.steps import breakdown_of
+from sql_env.server.grading.compare.credit import (
+    FULL_MARKS,
+    NO_MARKS,
+    Overlap,
+    gain_over,
+    overlap_of,
+    partial_credit,
+)
 from sql_env.vocabulary import Miss
 
 

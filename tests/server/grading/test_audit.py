@@ -3,7 +3,7 @@ import pytest
 from sql_env import SQLEnvironment
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.server.grading.audit import audit
-from sql_env.server.grading.prepared import PreparedTasks
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 GOLDS = {

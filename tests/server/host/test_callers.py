@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from sql_env.server.host import store
-from sql_env.server.host.callers import Caller
 from sql_env.server.host.failures import ConflictError
+from sql_env.server.host.store import Caller
 from sql_env.server.tasks.catalogue import load_catalogue
 
 ADDRESSES = (f"2001:db8::{n}" for n in count(1))

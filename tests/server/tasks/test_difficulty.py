@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from sql_env.server.tasks.difficulty import derive_difficulty
+from sql_env.server.tasks.statements import derive_difficulty
 
 
 @pytest.mark.parametrize(

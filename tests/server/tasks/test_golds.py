@@ -1,7 +1,7 @@
 import pytest
 
 from sql_env.errors import DataError
-from sql_env.server.tasks.golds import golds_in
+from sql_env.server.tasks.statements import golds_in
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 
 from sql_env.errors import DataError, NotFoundError
 from sql_env.server.engines.result import QueryError
-from sql_env.server.grading.prepared import PreparedTasks
-from sql_env.server.tasks.cache import spider_folder
+from sql_env.server.files import spider_folder
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 

@@ -7,7 +7,7 @@ from uuid import UUID
 import pytest
 from sqlalchemy.dialects import mssql, mysql
 
-from sql_env.server.engines.external.types import Converter, snapshot_type
+from sql_env.server.engines.external.source import Converter, snapshot_type
 
 NOON_IN_PARIS = datetime(2024, 1, 2, 12, tzinfo=timezone(timedelta(hours=1)))
 

@@ -135,7 +135,7 @@ def own_cluster(monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def processes_of():
     """processes_of(folder) gives a cluster's processes, and `role` only those of its sessions."""
-    from sql_env.server.engines.postgres.processes import is_of_cluster
+    from sql_env.server.engines.postgres.keeper import is_of_cluster
 
     def find(folder, role=""):
         own = [p for p in psutil.process_iter(["cmdline"]) if is_of_cluster(p, folder.name)]

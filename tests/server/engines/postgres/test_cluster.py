@@ -34,7 +34,7 @@ SLOW = "SELECT count(*) FROM (SELECT generate_series(1, 9000000)) AS n"
 
 @pytest.fixture
 def start_worker(tmp_path):
-    from sql_env.server.engines.postgres.folder import Folder
+    from sql_env.server.engines.postgres.keeper import Folder
 
     def start(cache="cache"):
         process = subprocess.Popen(

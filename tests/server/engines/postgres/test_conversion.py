@@ -4,7 +4,7 @@ import pytest
 
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.schema import ForeignKey
-from sql_env.server.grading.gold import Gold
+from sql_env.server.grading.compare.gold import Gold
 
 pytestmark = pytest.mark.full
 

@@ -14,9 +14,9 @@ from sql_env import Scorer, SQLAction, SQLEnvClient, SQLEnvironment
 from sql_env.agents.heuristic import heuristic_reply
 from sql_env.cli.main import app
 from sql_env.errors import DataError, UsageError
-from sql_env.integrations.trl_tools import SQLToolEnv
+from sql_env.integrations.trl import SQLToolEnv
+from sql_env.server.actions.reading import as_reply
 from sql_env.server.actions.table import Command
-from sql_env.server.actions.writing import as_reply
 from sql_env.server.episode.resources import load_resources, settings_for
 from sql_env.server.kinds import kind_of
 
@@ -279,7 +279,7 @@ def test_the_scorer_takes_tasks_dumps_and_golds(make_dump, zoo):
 
 
 def test_a_prepared_task_is_read_from_the_store(monkeypatch, tmp_path, make_tasks, small):
-    from sql_env.server.grading import prepared
+    from sql_env.server.grading.prepared import tasks as prepared
 
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path))
     path = make_tasks(small, "SELECT name FROM t WHERE n > 2")
@@ -315,7 +315,7 @@ def test_trls_tools_and_prompt_name_the_dialect():
 
 
 def test_a_server_with_two_workers_plays_on_one_cluster(start_server, tmp_path, eventually):
-    from sql_env.server.engines.postgres.folder import Folder, home
+    from sql_env.server.engines.postgres.keeper import Folder, home
 
     server = start_server("--engine=postgres", "--workers=2", SQL_ENV_CACHE=tmp_path)
 

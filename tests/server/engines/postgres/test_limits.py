@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from sql_env.server import blocking
-from sql_env.server.engines.excerpt import Excerpt
 from sql_env.server.engines.limits import Budget
-from sql_env.server.engines.postgres.cells import array_text
+from sql_env.server.engines.postgres.wire import array_text
+from sql_env.server.engines.result import Excerpt
 
 pytestmark = pytest.mark.full
 

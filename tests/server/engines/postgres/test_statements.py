@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from sql_env.server.engines.postgres.cells import decoder_of, read_record
 from sql_env.server.engines.postgres.statements import read_statements, statements_in
+from sql_env.server.engines.postgres.wire import decoder_of, read_record
 
 WHOLE = [
     "SELECT ';', \"a;b\"",

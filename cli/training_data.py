@@ -1,0 +1,250 @@
+"""The commands that write data to train on: `data select`, `data export` and `demos`."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sql_env.cli import options
+from sql_env.cli.options import (
+    DataOption,
+    DifficultyOption,
+    EpisodeFlags,
+    ForceOption,
+    plays_episodes,
+)
+from sql_env.cli.terminal import progress_bar
+from sql_env.errors import UsageError
+
+if TYPE_CHECKING:
+    from sql_env.datatools.selection import Selection
+    from sql_env.server.tasks.task import DatabaseRef, Task
+
+SplitsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[=WEIGHT]",
+        help="A split to take. May be repeated. With weights, they are mixed in that ratio.",
+    ),
+]
+DbIdOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Take only the tasks on this database.")
+]
+RunOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Take tasks by their pass rate in this `sql-env eval` run."),
+]
+MinPassRateOption = Annotated[
+    float | None,
+    typer.Option(min=0, max=1, metavar="R", help="The lowest rate to keep. Default: any above 0."),
+]
+MaxPassRateOption = Annotated[
+    float | None,
+    typer.Option(min=0, max=1, metavar="R", help="The highest rate to keep. Default: any below 1."),
+]
+LimitOption = Annotated[
+    int | None, typer.Option(min=1, max=10**9, metavar="N", help="Take at most N tasks.")
+]
+ShuffleOption = Annotated[
+    int | None,
+    typer.Option(min=0, metavar="N", help="Shuffle with this seed, so that --limit is a sample."),
+]
+QuickOption = Annotated[
+    bool,
+    typer.Option(
+        "--quick",
+        help="Check only that each gold runs. This keeps golds that the audit finds wrong.",
+    ),
+]
+
+
+@contextmanager
+def reported(selection: "Selection", out: Path) -> Iterator[Iterator["Task"]]:
+    """Yield the tasks under a progress bar. Once they are written, say what was."""
+    from sql_env.server.engines.render import counted
+
+    splits: Counter[str] = Counter()
+
+    def tasks() -> Iterator["Task"]:
+        for task in selection:
+            splits[task.split] += 1
+            bar.advance()
+            yield task
+
+    with progress_bar("Writing tasks", selection.most) as bar:
+        yield tasks()
+    by_split = ", ".join(f"{count} of {split}" for split, count in splits.items())
+    typer.echo(f"Wrote {counted(splits.total(), 'task')} to {out}: {by_split}")
+    if left_out := selection.why_left_out():
+        typer.echo(left_out, err=True)
+
+
+def data_select(
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="The task file to write. Its stem names the new split."),
+    ],
+    run: RunOption = None,
+    min_pass_rate: MinPassRateOption = None,
+    max_pass_rate: MaxPassRateOption = None,
+    split: SplitsOption = None,
+    data: options.DataOption = None,
+    difficulty: options.DifficultyOption = None,
+    db_id: DbIdOption = None,
+    limit: LimitOption = None,
+    seed: ShuffleOption = None,
+    quick: QuickOption = False,
+    force: options.ForceOption = False,
+) -> None:
+    """Write some tasks as a new task file, such as those that a run solved only sometimes."""
+    from sql_env.datatools.selection import Criteria, Selection
+    from sql_env.server.episode.resources import load_resources, settings_for
+    from sql_env.server.files import new_file
+    from sql_env.server.tasks.own_fields import task_lines
+
+    out = out.expanduser()
+    criteria = Criteria(
+        split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
+    )
+    resources = load_resources(settings_for(data))
+    selection = Selection(resources, criteria)
+    db_of = partial(db_field, folder=out.parent.resolve())
+    with (
+        reported(selection, out) as tasks,
+        new_file(out, force=force, suffix=".jsonl", sources=selection.sources) as draft,
+        draft.open("wb") as file,
+    ):
+        file.writelines(task_lines(resources.catalogue, tasks, db_of))
+
+
+def db_field(database: "DatabaseRef", folder: Path) -> str:
+    """Return the `db` by which a task file in this folder finds the database."""
+    from sql_env.server.tasks.split import file_that_hides
+
+    if isinstance(database.location, Path):
+        path = database.link or database.location
+        return Path(os.path.relpath(path.parent.resolve() / path.name, folder)).as_posix()
+    if other := file_that_hides(database, folder):
+        raise UsageError(
+            f"In {folder}, these tasks would get {other} in place of the built-in {database.name}. "
+            "Write them to another folder"
+        )
+    return database.name
+
+
+@plays_episodes()
+def data_export(
+    flags: EpisodeFlags,
+    split: SplitsOption = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The Parquet file to write.")] = Path(
+        "train.parquet"
+    ),
+    data: options.DataOption = None,
+    difficulty: options.DifficultyOption = None,
+    db_id: DbIdOption = None,
+    run: RunOption = None,
+    min_pass_rate: MinPassRateOption = None,
+    max_pass_rate: MaxPassRateOption = None,
+    limit: LimitOption = None,
+    seed: ShuffleOption = None,
+    quick: QuickOption = False,
+    force: options.ForceOption = False,
+) -> None:
+    """Write tasks as the Parquet file that verl and SkyRL train on. It holds no gold query."""
+    from sql_env.agents.evaluation.records import EpisodeOptions
+    from sql_env.datatools.export import require_pyarrow, trainer_rows, write_parquet
+    from sql_env.datatools.selection import Criteria, Selection
+    from sql_env.server.episode.resources import load_resources, settings_for
+    from sql_env.server.files import new_file
+
+    require_pyarrow()
+    out, defaults = out.expanduser(), asdict(EpisodeOptions())
+    resources = load_resources(settings_for(data, flags.styles))
+    # The prompts name the engine of this shell's settings, which the trainer's may not share.
+    played = replace(flags.options(), engine=flags.engine or resources.settings.engine)
+    chosen = {k: v for k, v in asdict(played).items() if v != defaults[k]}
+    criteria = Criteria(
+        split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
+    )
+    selection = Selection(resources, replace(criteria, engine=flags.engine, now=flags.now))
+    with (
+        reported(selection, out) as tasks,
+        new_file(out, force=force, suffix=".parquet", sources=selection.sources) as draft,
+    ):
+        write_parquet(draft, trainer_rows(resources, tasks, chosen))
+
+
+@plays_episodes(without=["mode"])
+def demos(
+    flags: EpisodeFlags,
+    split: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME",
+            help="The split whose tasks are played. May be repeated. See `sql-env data list`.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")] = Path(
+        "demos.jsonl"
+    ),
+    data: DataOption = None,
+    difficulty: DifficultyOption = None,
+    db_id: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use only the tasks on this database.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**9, metavar="N", help="Write at most N demonstrations."),
+    ] = None,
+    system_prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A system prompt to use in place of ours.")
+    ] = None,
+    force: ForceOption = False,
+) -> None:
+    """Write demonstration episodes as chat JSON Lines, for a supervised warm start.
+
+    They are built from the gold queries, so never evaluate on a split that you demonstrate.
+    """
+    from sql_env.datatools.export import FORMAT_VERSION, Demonstrator
+    from sql_env.models import ResetOptions
+    from sql_env.server.engines.render import counted
+    from sql_env.server.files import new_file, write_json_lines
+    from sql_env.server.host.failures import validated
+
+    out, sources = out.expanduser(), [path.expanduser() for path in data or ()]
+    options = validated(ResetOptions, flags.options().for_reset())
+    demonstrator = Demonstrator(data, system_prompt, options, flags.styles)
+    tasks = demonstrator.catalogue.select(dict.fromkeys(split), difficulty, db_id)
+    left_out = []
+
+    def played() -> Iterator[dict[str, object]]:
+        for task in tasks:
+            if demo := demonstrator.play(task):
+                fields = {name: value for name, value in asdict(demo).items() if value is not None}
+                yield {"version": FORMAT_VERSION, **fields}
+            else:
+                left_out.append(task.id)
+            bar.advance()
+
+    with (
+        new_file(out, force=force, suffix=".jsonl", sources=sources) as draft,
+        progress_bar("Playing tasks", min(len(tasks), limit or len(tasks))) as bar,
+    ):
+        count = write_json_lines(draft, islice(played(), limit))
+        if not count:
+            raise UsageError("No matching task has a gold query that earns full marks")
+    typer.echo(f"Wrote {counted(count, 'demonstration')} to {out}")
+    if left_out:
+        typer.echo(
+            f"Left out {len(left_out)} whose gold query is unsound or misses full marks: "
+            + ", ".join(left_out[:5])
+            + ", ..." * (len(left_out) > 5),
+            err=True,
+        )

@@ -1,1 +1,0 @@
-"""Fetching a public data set into the cache."""

@@ -1,1 +1,0 @@
-"""From SQLite's SQL to PostgreSQL's: what sqlglot, which cannot see the data, leaves undone."""

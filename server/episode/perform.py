@@ -1,0 +1,167 @@
+"""Performs an action: from a command to its outcome. Nothing here changes an episode."""
+
+from dataclasses import dataclass, replace
+
+from sql_env.models import ResetOptions, StepError
+from sql_env.server.actions.names import asks_for_all, find_columns, find_table, nearest_table
+from sql_env.server.actions.table import Command
+from sql_env.server.actions.translator import TranslatorError
+from sql_env.server.blocking import may_block
+from sql_env.server.engines import render
+from sql_env.server.engines.render import SchemaWriter
+from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.episode.resources import Resources
+from sql_env.server.episode.schemas import show_schema
+from sql_env.server.grading.compare.expected import Leniency
+from sql_env.server.kinds import MESSAGE_CHARS, Answer, Grading, Question, shown
+from sql_env.server.verifier import Verdict
+from sql_env.vocabulary import ErrorKind
+
+_FOUND_COLUMNS = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What an action gave: text for the agent, and a verdict if a query was graded."""
+
+    text: str
+    result: Result | None = None
+    error: StepError | None = None
+    graded_sql: str = ""
+    verdict: Verdict | None = None
+    answer: Answer | None = None
+    """All that the graded query gave, of which `result` is what may be shown."""
+
+
+def mistake(kind: ErrorKind, message: str) -> Outcome:
+    message = render.clip(message, MESSAGE_CHARS)
+    return Outcome(f"Error: {message}", error=StepError(kind=kind, message=message))
+
+
+class Performer:
+    """Performs commands on one turn of a task. Each action is a method of the same name."""
+
+    def __init__(
+        self, resources: Resources, asked: Question, options: ResetOptions, *, wide: bool = False
+    ) -> None:
+        """`wide` says that the prompt could not show the whole schema."""
+        self._asked, self._task = asked, asked.task
+        self._opened = resources.prepared.open_for(asked.task)
+        self._options = options
+        self._wide = wide
+        self._style = resources.styles[options.style]
+        # In an exam, the translator would solve the task for the agent.
+        self._translator = resources.translator if options.mode == "practice" else None
+
+    def perform(self, command: Command | None) -> Outcome:
+        if command is None:
+            return mistake("no_action", self._say("no_action"))
+        try:
+            return getattr(self, command.action.name)(command)
+        except TranslatorError as error:
+            return mistake("translator", f"The translator failed ({error}). Write it in SQL.")
+
+    def describe(self, command: Command) -> Outcome:
+        if (table := self._find_table(command)) is not None:
+            return Outcome(self._bounded(self._opened.table_texts[table]))
+        if asks_for_all(command.argument):
+            if len(self._opened.schema_text) > self._options.max_schema_chars:
+                return Outcome(self._overview())
+            return Outcome(self._bounded("\n".join(self._opened.table_texts.values())))
+        # Tools that are listed before the episode starts have no `search`, and search this way.
+        if self._wide and (columns := self._columns_like(command.argument)):
+            return Outcome(f"No table has that name. These columns are like it:\n{columns}")
+        return self._no_such_table(command.argument)
+
+    def sample(self, command: Command) -> Outcome:
+        table = self._find_table(command)
+        if table is None:
+            if not asks_for_all(command.argument):
+                return self._no_such_table(command.argument)
+            if len(self._opened.tables) != 1:
+                tables = self._opened.table_names_text
+                return mistake("unknown_table", f"Name a table to sample: {tables}.")
+            [table] = self._opened.tables
+        try:
+            result, text = self._opened.sample(table)
+        except QueryError as error:
+            return self._show(error)
+        return Outcome(text, result)
+
+    def search(self, command: Command) -> Outcome:
+        return Outcome(self._columns_like(command.argument) or "No column has a name like that.")
+
+    def query(self, command: Command) -> Outcome:
+        if not command.plain:
+            return self._try(command.argument)
+        if self._translator is None:
+            return mistake("translator", self._say("not_sql"))
+        may_block()
+        engine = self._task.database.engine.name
+        sql = self._translator.to_sql(command.argument, self._overview(), engine)
+        outcome = self._try(sql)
+        return replace(outcome, text=f"Translated to: {sql}\n{outcome.text}")
+
+    def answer(self, command: Command) -> Outcome:
+        return self._grade(command.argument)
+
+    def _say(self, template: str) -> str:
+        return self._style.say(template, engine=self._task.database.engine.name)
+
+    def _overview(self) -> str:
+        options = ResetOptions.model_validate({"max_schema_chars": self._options.max_schema_chars})
+        return show_schema(self._opened, self._task, options).text
+
+    def _bounded(self, text: str) -> str:
+        """On a wide database, no description is longer than the prompt's schema may be."""
+        limit = self._options.max_schema_chars
+        if not self._wide or len(text) <= limit:
+            return text
+        kept = text[:limit].rpartition("\n")[0]
+        left_out = render.counted(text.count("\n", len(kept)), "more line")
+        return f"{kept}\nLeft out here: {left_out}. Search for a column by its name."
+
+    def _columns_like(self, text: str) -> str:
+        may_block()  # It reads every column's name, and there may be tens of thousands.
+        found = find_columns(text, self._opened.tables.values())
+        writer = SchemaWriter(self._task.database.engine)
+        lines = [render.clip(writer.located(*pair), 200) for pair in found[:_FOUND_COLUMNS]]
+        count = render.counted(len(found), "column")
+        total = f"({count})" if len(lines) == len(found) else f"({len(lines)} of {count})"
+        return "\n".join([*lines, total]) if found else ""
+
+    def _find_table(self, command: Command) -> str | None:
+        names, text = list(self._opened.tables), command.argument
+        table = find_table(text, names)
+        if table is None and command.plain and self._translator and not asks_for_all(text):
+            may_block()
+            return self._translator.pick_table(text, names)
+        return table
+
+    def _no_such_table(self, text: str) -> Outcome:
+        nearest = nearest_table(text, list(self._opened.tables))
+        name_text = self._opened.database.engine.name_text
+        advice = f" The nearest name is {name_text(nearest)}." if nearest else ""
+        tables = self._opened.table_names_text
+        return mistake("unknown_table", f"No such table.{advice} The tables are: {tables}.")
+
+    def _try(self, sql: str) -> Outcome:
+        if (seen := self._asked.look(sql)) is not None:
+            return self._show(seen)
+        if self._options.mode == "practice":
+            return self._grade(sql)
+        return self._show(self._asked.run(sql))
+
+    def _grade(self, sql: str) -> Outcome:
+        answer, options = self._asked.run(sql), self._options
+        seen = self._show(answer)
+        leniency = Leniency(options.decimals, options.allow_extra_columns)
+        grading = Grading(options.verifier, options.reward, leniency)
+        verdict = self._asked.verify(sql, answer, grading)
+        return Outcome(seen.text, seen.result, seen.error, sql, verdict, answer)
+
+    def _show(self, answer: Answer) -> Outcome:
+        if isinstance(answer, QueryError):
+            return mistake(answer.kind, answer.message)
+        result, text = shown(answer, self._opened)
+        return Outcome(text, result)

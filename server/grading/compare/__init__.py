@@ -1,0 +1,1 @@
+"""When two results match, what a wrong one earns, and why it is wrong."""

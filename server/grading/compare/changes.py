@@ -1,0 +1,160 @@
+"""The changes that leave every table as the gold does, and how close a wrong write comes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from sql_env.server.engines.changes import Changes, net_of
+from sql_env.server.engines.result import Value
+from sql_env.server.grading.compare.credit import Overlap
+from sql_env.server.grading.compare.values import Canon, round_cell
+from sql_env.vocabulary import Miss
+
+
+@dataclass(frozen=True)
+class ExpectedChanges:
+    """The gold's changes on one database."""
+
+    gold: Changes
+    numbered: Mapping[str, int] = field(default_factory=dict)
+    """Tables whose new rows the engine numbers as they come, each with the position of that id."""
+    spared: int = 0
+    """How many rows it leaves alone, in the tables where it updates or deletes."""
+
+    def accepts(self, answer: Changes, decimals: int | None = None) -> bool:
+        if answer.tables == self.gold.tables or self._state(answer, self.cell) == self._gold_state:
+            return True
+        if decimals is None:
+            return False
+
+        def rounded(value: Value) -> Value:
+            return round_cell(value, decimals) if isinstance(value, float) else value
+
+        return self._state(answer, rounded) == self._state(self.gold, rounded)
+
+    @property
+    def changes_nothing(self) -> bool:
+        return not self._gold_state
+
+    def cell(self, value: Value) -> Value:
+        """A number that is the gold's but for its last digits becomes the gold's."""
+        return self._canon.cell(value) if isinstance(value, float) else value
+
+    @cached_property
+    def _canon(self) -> Canon:
+        changes = (change for own in self.gold.tables.values() for change in own)
+        return Canon([row for change in changes for row in change if row])
+
+    @cached_property
+    def _gold_state(self) -> dict[object, int]:
+        return self._state(self.gold, self.cell)
+
+    def _state(self, changes: Changes, cell: Callable[[Value], Value]) -> dict[object, int]:
+        state = Counter[object]()
+        for table, own in changes.tables.items():
+            at = self.numbered.get(table)
+            for row, count in net_of(own).items():
+                cells = tuple(map(cell, row))
+                if at is not None and count > 0:  # Any new row may have any of the new ids.
+                    state[table, cells[at]] += count
+                    cells = cells[:at] + cells[at + 1 :]
+                state[table, cells] += count
+        return {key: count for key, count in state.items() if count}
+
+
+Pair = tuple[ExpectedChanges, Changes]
+_ROUNDINGS = (2, 1, 0)
+_WHOLE_ROW = (-1, None)
+"""The one cell of a change that writes no value, as a deletion does."""
+
+
+@dataclass(slots=True)
+class _Touched:
+    """The rows that a write changes, and what it puts in them."""
+
+    rows: Counter[tuple] = field(default_factory=Counter)
+    cells: dict[tuple, list[tuple[int, Value]]] = field(default_factory=lambda: defaultdict(list))
+    """For each of `rows`, its new values by position."""
+    columns: set[tuple] = field(default_factory=set)
+
+
+def overlaps(pairs: Sequence[Pair]) -> Iterator[Overlap]:
+    """The overlap on the real database, which comes first, and then on all its variants together.
+
+    A variant changes so few rows that one wrong row would leave a near miss with nothing.
+    """
+    naming = _naming_columns([expected for expected, _ in pairs])
+    for group in (pairs[:1], pairs[1:]):
+        touched = [(_touched(e.gold, e, naming), _touched(ours, e, naming)) for e, ours in group]
+        if any(gold.rows or answer.rows for gold, answer in touched):
+            yield _overlap(touched, sum(expected.spared for expected, _ in group))
+
+
+def _overlap(pairs: Sequence[tuple[_Touched, _Touched]], spared: int) -> Overlap:
+    """A row that should have stayed cancels a right one, and more than one where few should stay.
+
+    So changing every row earns nothing, however many of them the gold changes.
+    """
+    wanted = right = wrong = equal_cells = cells = 0
+    for gold, answer in pairs:
+        both = gold.rows & answer.rows
+        wanted += gold.rows.total()
+        right += both.total()
+        wrong += answer.rows.total() - both.total()
+        for row in both:
+            ours, theirs = gold.cells[row], answer.cells[row]
+            equal = len(ours) if ours == theirs else (Counter(ours) & Counter(theirs)).total()
+            equal_cells, cells = equal_cells + 2 * equal, cells + len(ours) + len(theirs)
+    rows = wanted and right / wanted - wrong / min(wanted, spared or wanted)
+    if rows <= 0:
+        return Overlap()
+    asked, given = (set().union(*(t.columns for t in side)) for side in zip(*pairs, strict=True))
+    return Overlap(len(asked & given) / len(asked | given), rows, rows * equal_cells / cells)
+
+
+def _touched(changes: Changes, expected: ExpectedChanges, naming: Mapping[str, int]) -> _Touched:
+    touched = _Touched()
+    cells: list[tuple[int, Value]]
+    for table, own in changes.tables.items():
+        for before, after in own:
+            if after is None:
+                row, cells = (table, "delete", before), []
+            elif before is None:
+                row = table, "insert", (after[naming[table]],) if table in naming else None
+                ids = expected.numbered.get(table)
+                cells = [(n, v) for n, v in enumerate(after) if v is not None and n != ids]
+            else:
+                row = table, "update", before
+                cells = [(n, v) for n, v in enumerate(after) if v != before[n]]
+            cells = cells or [_WHOLE_ROW]
+            touched.rows[row] += 1
+            touched.cells[row] += [(n, expected.cell(v)) for n, v in cells]
+            touched.columns.update((table, row[1], n) for n, _ in cells)
+    return touched
+
+
+def _naming_columns(golds: Sequence[ExpectedChanges]) -> dict[str, int]:
+    """A new row is known by the column in which the gold's new rows vary most, if they do."""
+    values: dict[tuple[str, int], set[Value]] = defaultdict(set)
+    for expected in golds:
+        for table, own in expected.gold.tables.items():
+            for row in (after for before, after in own if before is None and after):
+                for n, value in enumerate(row):
+                    if n != expected.numbered.get(table) and not isinstance(value, float):
+                        values[table, n].add(value)
+    by_variety = sorted(values, key=lambda place: (len(values[place]), -place[1]))
+    return dict(place for place in by_variety if len(values[place]) > 1)
+
+
+def find_miss(expected: ExpectedChanges, answer: Changes) -> Miss:
+    """The first difference that applies, for a write that is wrong on this database."""
+    gold, ours = (_touched(changes, expected, {}) for changes in (expected.gold, answer))
+    if gold.rows == ours.rows:
+        if gold.columns < ours.columns:
+            return "extra_columns"
+        if gold.columns > ours.columns:
+            return "missing_columns"
+        if any(expected.accepts(answer, places) for places in _ROUNDINGS):
+            return "rounding"
+    return "values" if gold.rows.total() == ours.rows.total() else "row_count"

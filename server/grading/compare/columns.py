@@ -1,0 +1,131 @@
+"""Finds which of an answer's columns is which of the gold's, and applies the published rules."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import product
+
+from sql_env.server.engines.result import Result, Value
+from sql_env.server.grading.compare.values import Cells, bag_of
+
+# Only contrived, highly symmetric tables backtrack at all. This bounds what they can cost.
+_MAX_WASTED_CELLS = 2_000_000
+_MOST_PAIRS = 10_000
+_RARE_VALUES = 4
+
+
+def likely_pairs(
+    gold_names: Sequence[str],
+    gold: Sequence[Mapping[Value, int]],
+    names: Sequence[str],
+    answer: Sequence[Mapping[Value, int]],
+) -> Iterable[tuple[int, int]]:
+    """The gold's and the answer's columns that are worth comparing, given the values of each.
+
+    That is every pair, unless both results are very wide. Then a gold column is paired only by its
+    position, its name, its whole content and each of its rarest values.
+    """
+    if len(gold) * len(answer) <= _MOST_PAIRS or not answer:
+        return product(range(len(gold)), range(len(answer)))
+
+    def marks(name: str, bag: Mapping[Value, int]) -> list[Hashable]:
+        return [(name.lower(),), frozenset(bag.items())]
+
+    holders: dict[Hashable, list[int]] = defaultdict(list)
+    for a, bag in enumerate(answer):
+        for mark in (*marks(names[a], bag), *bag):
+            holders[mark].append(a)
+    pairs = {(n, n) for n in range(min(len(gold), len(answer)))}
+    asked: Counter[Hashable] = Counter()
+    for g, bag in enumerate(gold):
+        rare = sorted(filter(holders.__contains__, bag), key=lambda value: len(holders[value]))
+        for mark in (*marks(gold_names[g], bag), *rare[:_RARE_VALUES]):
+            if found := holders.get(mark):  # Columns with the same mark are handed out in turn.
+                pairs.add((g, found[asked[mark] % len(found)]))
+                asked[mark] += 1
+    return pairs
+
+
+def find_order(
+    gold: Sequence[Cells],
+    gold_tags: Sequence[int],
+    answer: Sequence[Cells],
+    answer_tags: Sequence[int],
+) -> list[int] | None:
+    """An order of the answer's columns under which its rows are a sub-bag of the gold's.
+
+    A row matches only a row with the same tag, which is how order and ties are expressed.
+    Columns are placed one at a time, and each placement splits the rows into finer classes, so a
+    wrong one is noticed at once. Identical columns are tried once.
+    """
+    if len(gold) == len(answer) == 1:
+        wanted = bag_of(list(zip(answer_tags, answer[0], strict=True)))
+        held = bag_of(list(zip(gold_tags, gold[0], strict=True)))
+        return [0] if all(held.get(cell, 0) >= count for cell, count in wanted.items()) else None
+    spare: dict[Cells, list[int]] = {}
+    for position, column in reversed(list(enumerate(answer))):
+        spare.setdefault(column, []).append(position)
+    choices = _choices(gold, list(spare), complete=len(gold_tags) == len(answer_tags))
+    wasted = 0
+
+    def placements(
+        depth: int, gold_classes: Sequence[int], answer_classes: Sequence[int]
+    ) -> Iterator[tuple[int, list[int], list[int]]]:
+        nonlocal wasted
+        ids: dict[Hashable, int] = {}
+        pairs = zip(gold_classes, gold[depth], strict=True)
+        finer = [ids.setdefault(pair, len(ids)) for pair in pairs]
+        available = Counter(finer)
+        for column in choices[depth]:
+            if spare[column] and wasted < _MAX_WASTED_CELLS:
+                classes = [ids.get(pair, -1) for pair in zip(answer_classes, column, strict=True)]
+                if Counter(classes) <= available:
+                    position = spare[column].pop()
+                    yield position, finer, classes
+                    spare[column].append(position)
+                wasted += len(column)
+
+    # An explicit stack, because a result may have more columns than Python has frames.
+    order: list[int] = []
+    stack = [placements(0, gold_tags, answer_tags)] if all(choices) else []
+    while stack:
+        del order[len(stack) - 1 :]
+        placed = next(stack[-1], None)
+        if placed is None:
+            stack.pop()
+            continue
+        order.append(placed[0])
+        if len(order) == len(gold):
+            return order
+        stack.append(placements(len(order), placed[1], placed[2]))
+    return None
+
+
+def _choices(
+    gold: Sequence[Cells], answer: Sequence[Cells], *, complete: bool
+) -> list[list[Cells]]:
+    """For each gold column, the answer's columns that hold the right values, in whatever rows."""
+    if len(answer) == 1:
+        return [list(answer)] * len(gold)
+    if not complete:
+        return [[c for c in answer if values.issuperset(c)] for values in map(set, gold)]
+    by_bag: dict[Hashable, list[Cells]] = {}
+    for column in answer:
+        by_bag.setdefault(frozenset(bag_of(column).items()), []).append(column)
+    return [by_bag.get(frozenset(bag_of(column).items()), []) for column in gold]
+
+
+def spider_accepts(gold_sql: str, gold: Result, answer: Result) -> bool:
+    """Equal bags under some column order; in order if the gold's text has "order by" anywhere."""
+    if answer.rows == gold.rows:
+        return True
+    if len(answer.rows) != len(gold.rows) or len(answer.columns) != len(gold.columns):
+        return False
+    count = len(gold.rows)
+    tags = range(count) if "order by" in gold_sql.lower() else [0] * count
+    gold_columns, columns = (list(zip(*r.rows, strict=True)) for r in (gold, answer))
+    return find_order(gold_columns, tags, columns, tags) is not None
+
+
+def bird_accepts(gold: Result, answer: Result) -> bool:
+    """Equal sets of rows."""
+    return set(answer.rows) == set(gold.rows)

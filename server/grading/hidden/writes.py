@@ -1,0 +1,269 @@
+"""Hidden databases for a write, made from queries that select the rows which it changes.
+
+Hidden variants are made for queries. Rows that test a probe test the write that it stands for.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice, zip_longest
+from typing import cast
+
+import sqlglot
+from sqlglot import exp
+from sqlglot.errors import SqlglotError
+
+from sql_env.server.engines import syntax
+from sql_env.server.engines.changes import Changes
+from sql_env.server.engines.contract import Database, Engine, ScratchDatabase
+from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.engines.schema import Table
+from sql_env.server.grading.compare.changes import ExpectedChanges
+from sql_env.server.grading.compare.gold import Gold
+from sql_env.server.grading.hidden.names import Wording
+from sql_env.server.grading.hidden.search import make_variants
+from sql_env.server.grading.prepared.database import OpenDatabase
+
+# sqlglot does not read these two spellings, which only say what to do about a conflict.
+_REPLACE = re.compile(r"\b(?:INSERT\s+OR\s+)?REPLACE\s+INTO\b", re.IGNORECASE)
+_UPDATE_OR = re.compile(r"\bUPDATE\s+OR\s+\w+", re.IGNORECASE)
+
+Values = list[tuple[str, exp.Expr]]
+"""What a statement puts in each column, by the column's lower-cased name."""
+
+
+class Write:
+    """A gold's statements, parsed. Those that sqlglot cannot read give no probe."""
+
+    def __init__(self, sql: str, engine: Engine, tables: Mapping[str, Table]) -> None:
+        self._engine = engine
+        self._tables = {name.lower(): table for name, table in tables.items()}
+        plain = _UPDATE_OR.sub("UPDATE", _REPLACE.sub("INSERT OR REPLACE INTO", sql))
+        try:
+            trees = sqlglot.parse(plain, engine.dialect)
+        except (SqlglotError, RecursionError):
+            trees = []
+        writes = (t for t in trees if isinstance(t, (exp.Insert, exp.Update, exp.Delete)))
+        self._statements = [
+            (tree, target, self._tables[target.name.lower()])
+            for tree in writes
+            if (target := tree.this.find(exp.Table)) and target.name.lower() in self._tables
+        ]
+
+    def probes(self) -> list[str]:
+        found = (self._probe(tree.copy(), name, table) for tree, name, table in self._statements)
+        return list(dict.fromkeys(syntax.text(probe, self._engine) for probe in found))
+
+    def tables_named(self) -> list[str]:
+        """Those that it reads or writes, in lower case."""
+        names = (name for tree, _, _ in self._statements for name in syntax.tables_read(tree))
+        return [name for name in dict.fromkeys(names) if name in self._tables]
+
+    def gives_ids_to(self, table: Table) -> bool:
+        """Whether it says which id a new row of this table has."""
+        return any(
+            isinstance(tree, exp.Insert) and written is table
+            for tree, _, written in self._statements
+            for name, value in _values(tree, written)
+            if name == table.primary_key[0].lower() and not isinstance(value, exp.Null)
+        )
+
+    def _probe(self, tree: exp.Expr, target: exp.Table, table: Table) -> exp.Query:
+        values = _values(tree, table)
+        probe: exp.Query
+        if not isinstance(tree, exp.Insert):
+            probe = _rows_changed(tree, target, table, values)
+        elif isinstance(tree.expression, exp.Query):
+            probe = cast(exp.Query, tree.expression.unnest())
+        else:
+            probe = _lookups(tree, table, values)
+        if isinstance(probe, exp.Select):
+            probe = probe.where(*self._parents_needed(table, values))
+        for clause in filter(None, [tree.args.get("with_")]):
+            own = probe.args.get("with_")
+            clause.set("expressions", [*clause.expressions, *(own.expressions if own else ())])
+            probe.set("with_", clause)
+        return probe
+
+    def _parents_needed(self, table: Table, values: Values) -> Iterator[exp.Expr]:
+        """An id that is written into a foreign key must be there in the variant too."""
+        for key in table.foreign_keys:
+            parent = self._tables.get(key.table.lower())
+            referred = key.referred or (parent.primary_key if parent else ())
+            for name, value in values if parent and len(key.columns) == len(referred) == 1 else ():
+                if name == key.columns[0].lower() and isinstance(value, exp.Literal):
+                    yield exp.Exists(this=_holding(key.table, referred[0], value))
+
+
+def _values(tree: exp.Expr, table: Table) -> Values:
+    if isinstance(tree, exp.Update):
+        pairs = [(one.this, one.expression) for one in tree.expressions if isinstance(one, exp.EQ)]
+        return [(c.name.lower(), value) for c, value in pairs if isinstance(c, exp.Column)]
+    source = tree.args.get("expression")
+    if source is None:
+        return []
+    listed = tree.this.expressions if isinstance(tree.this, exp.Schema) else None
+    names = [column.name.lower() for column in listed or table.stored_columns]
+    rows = [row.expressions for row in source.expressions]
+    if isinstance(source, exp.Query):
+        rows = [[output.unalias() for output in source.selects]]
+    return [pair for row in rows for pair in zip(names, row, strict=False)]
+
+
+def _rows_changed(tree: exp.Expr, target: exp.Table, table: Table, values: Values) -> exp.Select:
+    """Each row's key and new values. A row that already has them would test nothing."""
+
+    def column(name: str) -> exp.Column:
+        return syntax.column_of(target, _spelt(table, name))
+
+    key = table.primary_key or [table.columns[0].name]
+    computed = [value.copy() for _, value in values if value.find(exp.Column)]
+    probe = exp.select(*map(column, key), *computed).from_(target.copy())
+    if others := tree.args.get("from_"):
+        joins = others.this.args.pop("joins", None) or []
+        probe.set("joins", [exp.Join(this=others.this), *joins])
+    if where := tree.args.get("where"):
+        probe = probe.where(where.this)
+    differs = [exp.NullSafeNEQ(this=column(n), expression=exp.paren(v)) for n, v in values]
+    return probe.where(exp.or_(*differs)) if differs else probe
+
+
+def _lookups(tree: exp.Insert, table: Table, values: Values) -> exp.Select:
+    """What given rows depend on: their subqueries, the table's size, and any row in their way."""
+    outputs = [value.copy() for _, value in values if value.find(exp.Query)]
+    outputs.append(exp.select("count(*)").from_(exp.table_(table.name, quoted=True)).subquery())
+    if tree.args.get("conflict") or tree.args.get("alternative"):
+        keys = {name.lower() for key in (table.primary_key, *table.unique) for name in key}
+        outputs += [
+            exp.Exists(this=_holding(table.name, _spelt(table, name), value))
+            for name, value in values
+            if name in keys and isinstance(value, exp.Literal)
+        ]
+    return exp.select(*outputs)
+
+
+def _spelt(table: Table, column: str) -> str:
+    """Between quotes, a name must have the case that it was declared in."""
+    return next((c.name for c in table.columns if c.name.lower() == column.lower()), column)
+
+
+def _holding(table: str, column: str, value: exp.Expr) -> exp.Select:
+    rows = exp.select("1").from_(exp.table_(table, quoted=True))
+    return rows.where(exp.column(column, table, quoted=True).eq(value.copy()))
+
+
+_MOST_PROBES = 6
+_MOST_VARIANTS = 18
+
+
+@dataclass(frozen=True, slots=True)
+class WriteVariant:
+    """A hidden database, and what the gold changes in it."""
+
+    database: Database
+    expected: ExpectedChanges
+
+
+def expect(opened: OpenDatabase, sql: str, *, trusted: bool) -> ExpectedChanges:
+    """Run a gold on the real database. Raises QueryError."""
+    database = opened.database
+    changes = database.write(sql, database.trusted_budget if trusted else None)
+    sizes = {name: table.row_count for name, table in opened.tables.items()}
+    return ExpectedChanges(changes, _numbered(opened, sql, changes), _spared(changes, sizes.get))
+
+
+def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> int:
+    touched = {
+        name: sum(before is not None for before, _ in own) for name, own in changes.tables.items()
+    }
+    return sum(max((size_of(name) or 0) - count, 0) for name, count in touched.items() if count)
+
+
+def _numbered(opened: OpenDatabase, sql: str, changes: Changes) -> dict[str, int]:
+    """Tables that only gain rows, with ids that neither the gold nor another new row names."""
+    write, numbered = Write(sql, opened.database.engine, opened.tables), {}
+    tables = [opened.tables[name] for name in changes.tables if name in opened.tables]
+    gaining = [t for t in tables if all(before is None for before, _ in changes.tables[t.name])]
+    referred_to = {key.table.lower() for table in tables for key in table.foreign_keys}
+    for table in gaining:
+        names = [column.name for column in table.columns]
+        if len(table.primary_key) == 1 and not write.gives_ids_to(table):
+            is_alone = len(changes.tables[table.name]) == 1
+            if is_alone or table.name.lower() not in referred_to:
+                numbered[table.name] = names.index(table.primary_key[0])
+    return numbered
+
+
+def make_write_variants(
+    opened: OpenDatabase, sql: str, wording: Wording, real: ExpectedChanges, seed: int
+) -> list[WriteVariant]:
+    """Those of each statement's probe, in turn."""
+    (facts, rules), database = opened.known(), opened.database
+    probes = Write(sql, database.engine, opened.tables).probes()
+    probes = probes or [f"SELECT count(*) FROM {quote(name)}" for name in real.gold.tables]
+    golds = [Gold(probe, database.engine, ordered=False) for probe in probes[:_MOST_PROBES]]
+    fairness = Fairness(sql, real, golds)
+    found = [
+        make_variants(facts, rules, gold, wording, _real(database, gold), seed, fairness.admits)
+        for gold in golds
+    ]
+    variants = []
+    for variant in islice(filter(None, chain(*zip_longest(*found))), _MOST_VARIANTS):
+        with suppress(QueryError):
+            changes = variant.database.write(sql)
+            spared = _spared(changes, partial(_row_count, variant.database))
+            expected = ExpectedChanges(changes, real.numbered, spared)
+            variants.append(WriteVariant(variant.database, expected))
+    return variants
+
+
+def _row_count(database: Database, table: str) -> int:
+    return len(database.run_trusted(f"SELECT 1 FROM {quote(table)}").rows)
+
+
+def _real(database: Database, probe: Gold) -> Result:
+    try:
+        return database.run_trusted(probe.sql)
+    except QueryError:  # It has more rows than a result may.
+        return Result((), [])
+
+
+class Fairness:
+    """Whether every right answer would change the rows that are held as the gold does."""
+
+    def __init__(self, sql: str, real: ExpectedChanges, probes: list[Gold]) -> None:
+        self._sql, self._real = sql, real
+        self._nulls = _new_nulls(real.gold)
+        self._open = [probe for probe in probes if probe.readings]
+
+    def admits(self, scratch: ScratchDatabase) -> bool:
+        try:
+            changes = scratch.write(self._sql)
+            # Where a lookup finds nothing, one right answer writes NULL and another no row.
+            if self._real.gold.tables and not (
+                changes.tables and _new_nulls(changes) <= self._nulls
+            ):
+                return False
+            expected = ExpectedChanges(changes, self._real.numbered)
+            return expected.accepts(scratch.write(self._sql, reverse=True)) and all(
+                _is_firm(probe, scratch) for probe in self._open
+            )
+        except QueryError:
+            return False
+
+
+def _is_firm(probe: Gold, scratch: ScratchDatabase) -> bool:
+    return all(map(probe.expect(scratch.run).accepts, map(scratch.run, probe.readings)))
+
+
+def _new_nulls(changes: Changes) -> set[tuple[str, int]]:
+    return {
+        (table, position)
+        for table, own in changes.tables.items()
+        for before, after in own
+        for position, value in enumerate(after or ())
+        if value is None and (before is None or before[position] is not None)
+    }

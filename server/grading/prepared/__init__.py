@@ -1,0 +1,1 @@
+"""What is kept for a task, and its one cache."""

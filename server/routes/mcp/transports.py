@@ -1,0 +1,228 @@
+"""`/mcp` over HTTP and WebSocket, for OpenEnv's client and for any that speaks MCP."""
+
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal, cast
+
+from fastapi import APIRouter, Header, Request, Response
+from openenv.core.env_server.mcp_types import CallToolObservation, ListToolsObservation, Tool
+from openenv.core.env_server.types import Action, Observation, State
+from pydantic import BaseModel, Field
+from starlette.datastructures import QueryParams
+from starlette.routing import WebSocketRoute
+from starlette.types import Scope
+
+from sql_env.errors import NotFoundError, UsageError
+from sql_env.server.host.failures import ExpiredError, parse_json, validated
+from sql_env.server.host.sessions import Session, Sessions, observation_message
+from sql_env.server.routes.api import SQLService
+from sql_env.server.routes.mcp import rpc
+from sql_env.server.routes.mcp.rpc import (
+    QueuedEpisode,
+    Responder,
+    RpcRequest,
+    check_version,
+    is_response,
+    refusal,
+    request_in,
+    url_options,
+)
+from sql_env.server.routes.mcp.tools import Asked, EpisodeTools, StandaloneTools
+
+
+class _ToolStep(BaseModel):
+    """OpenEnv's ListToolsAction or CallToolAction."""
+
+    type: Literal["list_tools", "call_tool"]
+    tool_name: str = ""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+
+
+class McpSessions(Sessions):
+    """The endpoint of both `/ws` and `/mcp`, so that they share one capacity."""
+
+    def session_type(self, scope: Scope) -> type[Session]:
+        if scope["path"].endswith("/mcp"):
+            return _RpcSocket
+        return _AttachedSocket if "session_id" in QueryParams(scope["query_string"]) else _Socket
+
+
+class _Socket(Session):
+    """`/ws`, where an `mcp` message or a tool step can also call tools on the socket's episode."""
+
+    _service: SQLService
+
+    async def answer(self, message: object) -> bytes | None:
+        match message:
+            case {"type": "step", "data": {"type": _} as step}:
+                return observation_message(await self._tool_step(validated(_ToolStep, step)))
+            case {"type": "mcp", **rest}:
+                return await self._rpc(rest.get("data"))
+        return await super().answer(message)
+
+    async def _rpc(self, message: object) -> bytes:
+        try:
+            request = rpc.request_in(message)
+        except UsageError as error:
+            reply = rpc.refusal(self._service, error)
+        else:
+            reply = await rpc.Responder(self._service, EpisodeTools(self), self._departure).answer(
+                request
+            )
+        return b'{"type":"mcp","data":%b}' % (reply or b"{}")
+
+    async def _tool_step(self, step: _ToolStep) -> Observation:
+        tools = EpisodeTools(self)
+        if step.type == "list_tools":
+            listed = [
+                Tool(name=tool.name, description=tool.description, input_schema=tool.inputSchema)
+                for tool in tools.tools(self._service.usual_engine)
+            ]
+            return ListToolsObservation(tools=listed)
+        outcome = (await tools.call(step.tool_name, step.arguments)).structuredContent or {}
+        return CallToolObservation(
+            tool_name=step.tool_name, result=outcome, reward=outcome["reward"], done=outcome["done"]
+        )
+
+    def asked(self) -> Asked:
+        if (episode := self._current().episode) is None:
+            raise UsageError("There is no episode: call reset first")
+        return Asked.of(self._service.resources, episode)
+
+
+class _AttachedSocket(_Socket):
+    """`/ws?session_id=`, through which OpenEnv's MCP client plays a stored episode."""
+
+    async def reset(self, options: Mapping[str, Any]) -> Any:
+        episode = self._stored()
+        with suppress(ExpiredError):  # reset renews a session, but does not create one
+            self._service.store.get(episode.id)
+        return await episode.reset(options)
+
+    async def step(self, action: Action) -> Any:
+        return await self._stored().step(action)
+
+    def state(self) -> State:
+        return self._stored().state()
+
+    def asked(self) -> Asked:
+        return self._stored().asked()
+
+    def _stored(self) -> QueuedEpisode:
+        self._open()  # a socket in use holds a slot, wherever its episode is
+        session_id = QueryParams(self._scope["query_string"])["session_id"][:256]
+        return QueuedEpisode(self._service, session_id, self._departure)
+
+
+class _RpcSocket(_Socket):
+    """`/mcp`, where every message is a JSON-RPC request. The first one starts an episode."""
+
+    _tools: StandaloneTools | None = None
+
+    async def answer(self, message: object) -> bytes:
+        request = rpc.request_in(message)
+        if self._tools is None:
+            try:
+                tools = StandaloneTools(
+                    self, rpc.url_options(QueryParams(self._scope["query_string"]))
+                )
+                await tools.start()
+            except UsageError as error:
+                return rpc.refusal(self._service, error, request.id)
+            self._tools = tools
+        return await rpc.Responder(self._service, self._tools, self._departure).answer(request)
+
+    def refusal(self, error: Exception) -> bytes:
+        return rpc.refusal(self._service, error)
+
+
+_SessionHeader = Annotated[str | None, Header(alias="Mcp-Session-Id", max_length=255)]
+_VersionHeader = Annotated[str | None, Header(alias="MCP-Protocol-Version")]
+_JSON: dict[str, Any] = {"content": {"application/json": {}}}
+_BODY = {"content": {"application/json": {"schema": RpcRequest.model_json_schema()}}}
+
+
+def mcp_routes(sessions: McpSessions) -> APIRouter:
+    service = cast(SQLService, sessions.service)
+    router = APIRouter(tags=["MCP"], routes=[WebSocketRoute("/mcp", sessions)])
+
+    @router.post(
+        "/mcp",
+        openapi_extra={"requestBody": _BODY},
+        responses={
+            202: {"description": "A notification or a response, which has no reply"},
+            400: {"description": "The message or its protocol version is not valid", **_JSON},
+            404: {"description": "The session has ended", **_JSON},
+        },
+    )
+    async def mcp(
+        http: Request, session_id: _SessionHeader = None, version: _VersionHeader = None
+    ) -> Response:
+        """Answer one JSON-RPC request. A valid request that fails still gets status 200."""
+        # Every MCP client sends one of these, and none of OpenEnv's does.
+        is_standard = session_id or version or "event-stream" in http.headers.get("accept", "")
+        message = None
+        try:
+            check_version(version)
+            message = parse_json(await http.body())
+            if is_response(message):  # This server asks nothing, so there is nothing to do.
+                return Response(status_code=202)
+            request = request_in(message)
+        except UsageError as error:
+            # OpenEnv's validator posts an empty object, and fails a server that refuses it.
+            is_probe = message == {} and not is_standard
+            return _json(refusal(service, error), status=200 if is_probe else 400)
+
+        try:
+            if request.method == "initialize":
+                session_id = uuid.uuid4().hex
+            episode = QueuedEpisode.of_request(service, http, session_id)
+            if session_id is None:
+                tools = EpisodeTools(episode)
+            else:
+                tools = StandaloneTools(episode, url_options(http.query_params))
+                if request.method == "initialize":
+                    await tools.start()
+        except UsageError as error:
+            return _json(refusal(service, error, request.id))
+
+        if session_id is not None:
+            try:
+                service.store.get(session_id)
+            except (NotFoundError, ExpiredError) as error:
+                # This status is what tells a client to initialize again.
+                return _json(refusal(service, error, request.id), status=404)
+        if is_standard and "id" not in request.model_fields_set:
+            return Response(status_code=202)
+        reply = await Responder(service, tools, episode.departure).answer(request)
+        return _json(reply, session_id) if reply else Response(status_code=202)
+
+    @router.delete(
+        "/mcp",
+        status_code=204,
+        responses={
+            400: {"description": "The headers are not valid", **_JSON},
+            404: {"description": "The session has ended", **_JSON},
+        },
+    )
+    async def end_session(
+        session_id: _SessionHeader = None, version: _VersionHeader = None
+    ) -> Response:
+        """End a session that `initialize` began."""
+        try:
+            check_version(version)
+            if session_id is None:
+                raise UsageError("Name the session in the Mcp-Session-Id header")
+            service.store.expire(session_id)
+        except UsageError as error:
+            has_ended = isinstance(error, (NotFoundError, ExpiredError))
+            return _json(refusal(service, error), status=404 if has_ended else 400)
+        return Response(status_code=204)
+
+    return router
+
+
+def _json(body: bytes, session_id: str | None = None, status: int = 200) -> Response:
+    headers = {"Mcp-Session-Id": session_id} if session_id else None
+    return Response(body, status, headers, media_type="application/json")

@@ -1,0 +1,352 @@
+"""The web page: its files, finding it a task, and what it shows beyond an observation."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from itertools import groupby, islice
+from pathlib import PurePath
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse
+from pydantic import BaseModel
+
+from sql_env.errors import NotFoundError, UsageError
+from sql_env.models import RewardBreakdown, SQLObservation
+from sql_env.server import blocking
+from sql_env.server.engines.contract import Engine
+from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.schema import Table
+from sql_env.server.episode.checks import Check, checks_of
+from sql_env.server.episode.resources import Resources
+from sql_env.server.episode.state import Episode, loss_mask_of, tokens_of
+from sql_env.server.episode.steps import observation_of
+from sql_env.server.episode.task_api import TaskInfo, task_info
+from sql_env.server.grading.compare.miss import Explanation, explanation_of
+from sql_env.server.host.gate import KeylessPages
+from sql_env.server.host.store import EpisodeStore
+from sql_env.server.kinds import kind_of
+from sql_env.server.tasks.catalogue import Catalogue
+from sql_env.server.tasks.split import Split
+from sql_env.server.tasks.task import Task
+from sql_env.vocabulary import Difficulty, Miss, Mode, TaskKind
+
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+# Any site may frame the page, as a Space does. That is safe because there is no cookie: a framed
+# page has no API key until the visitor types it there.
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "require-trusted-types-for 'script'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+_FILES = {
+    file.name: file.read_bytes()
+    for file in (files("sql_env.server.routes") / "static").iterdir()
+    if PurePath(file.name).suffix in _MEDIA_TYPES
+}
+_PAGE = _FILES.pop("index.html")
+
+
+def keyless_pages() -> KeylessPages:
+    """Without the key, `/web` is the same page under status 401, and the page asks for the key."""
+    return KeylessPages(
+        open_paths=frozenset({"/", "/web/", *(f"/web/static/{name}" for name in _FILES)}),
+        sign_in_pages={
+            "/web": Response(_PAGE, 401, {**_HEADERS, "WWW-Authenticate": "Bearer"}, "text/html")
+        },
+    )
+
+
+def page_routes() -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    methods = ["GET", "HEAD"]
+
+    # Addresses are relative, so that they hold behind a proxy's scheme and prefix.
+    @router.api_route("/", methods=methods)
+    async def root(request: Request) -> Response:
+        return _redirect("web", request)
+
+    @router.api_route("/web/", methods=methods)
+    async def with_slash(request: Request) -> Response:
+        return _redirect("../web", request)
+
+    @router.api_route("/web", methods=methods)
+    async def page() -> Response:
+        return Response(_PAGE, headers=_HEADERS, media_type="text/html")
+
+    @router.api_route("/web/static/{name}", methods=methods)
+    async def static(name: str) -> Response:
+        if name not in _FILES:
+            raise NotFoundError("The page has no such file")
+        return Response(_FILES[name], 200, _HEADERS, _MEDIA_TYPES[PurePath(name).suffix])
+
+    return router
+
+
+def _redirect(address: str, request: Request) -> Response:
+    query = str(request.query_params)
+    return RedirectResponse(f"{address}?{query}" if query else address)
+
+
+# A search reads its tasks in blocks of about a millisecond's work, and one request reads only so
+# many. The page asks for the rest, so a search stops when its visitor does.
+_BLOCK_TASKS = 1000
+_REQUEST_BLOCKS = 100
+_PAGE_TASKS = 30
+_MOST_PASSED_OVER = 100
+
+_Name = Annotated[str, Query(max_length=255)]
+
+
+class Found(BaseModel):
+    """Some of the tasks that match a search."""
+
+    tasks: list[TaskInfo]
+    resume: int | None
+    """The `start` from which to go on, or None once every task has been read."""
+    total: int
+    """How many tasks there are to read."""
+
+
+def finder_routes(resources: Resources) -> APIRouter:
+    router = APIRouter(prefix="/web", include_in_schema=False)
+    catalogue = resources.catalogue
+    # However many visitors search, they compete with the episodes as one thread.
+    reading = asyncio.Lock()
+
+    @router.get("/search")
+    async def search(
+        split: _Name,
+        text: Annotated[str, Query(max_length=500)] = "",
+        difficulty: Difficulty | None = None,
+        start: Annotated[int, Query(ge=0)] = 0,
+    ) -> Found:
+        """The task with this id, then matches in `split`, then those in the other splits."""
+        text = text.strip()
+        others = [name for name in catalogue.splits if name != split] if text else []
+        splits = [catalogue.split(name) for name in (split, *others)]
+        total = sum(each.size for each in splits)
+        if named := _with_id(catalogue, text):
+            return Found(tasks=[task_info(named)], resume=None, total=total)
+
+        named = _with_id(catalogue, f"{split}/{text}")
+        tasks = [named] if named and not start else []
+        for part, offset, first, end in islice(_blocks(splits, start), _REQUEST_BLOCKS):
+            matches = (task for task in part.search(text, first, end, difficulty) if task != named)
+            async with reading:
+                tasks += await asyncio.to_thread(list, islice(matches, _PAGE_TASKS - len(tasks)))
+            if len(tasks) == _PAGE_TASKS:
+                start = offset + tasks[-1].index + 1
+                break
+            start = offset + end
+        resume = start if start < total else None
+        return Found(tasks=[task_info(task) for task in tasks], resume=resume, total=total)
+
+    @router.get("/next")
+    async def next_task(
+        split: _Name, difficulty: Difficulty | None = None, after: _Name = ""
+    ) -> TaskInfo:
+        """The first task that can be played after the one named. After the last comes the first."""
+        tasks = catalogue.matching([split], difficulty)
+        if not tasks:
+            raise NotFoundError(f"{split} has no {difficulty or 'usable'} tasks.")
+        positions = catalogue.split(split).matching(difficulty, None)
+        first = int(positions.searchsorted(catalogue.get(after).index, "right")) if after else 0
+
+        def first_playable() -> Task:
+            for ahead in range(min(len(tasks), _MOST_PASSED_OVER)):
+                task = tasks[(first + ahead) % len(tasks)]
+                with suppress(QueryError):
+                    kind_of(resources.prepared, task).check()
+                    return task
+            raise NotFoundError(f"The next tasks of {split} have gold queries that do not run.")
+
+        return task_info(await blocking.call(first_playable))
+
+    return router
+
+
+def _with_id(catalogue: Catalogue, task_id: str) -> Task | None:
+    name = task_id.partition("/")[0]
+    entry = catalogue.split(name).get(task_id) if name in catalogue.splits else None
+    return entry if isinstance(entry, Task) else None
+
+
+def _blocks(splits: Sequence[Split], start: int) -> Iterator[tuple[Split, int, int, int]]:
+    """With the splits laid end to end: each block's split, that split's offset, and its range."""
+    offset = 0
+    for split in splits:
+        for first in range(max(start - offset, 0), split.size, _BLOCK_TASKS):
+            yield split, offset, first, min(first + _BLOCK_TASKS, split.size)
+        offset += split.size
+
+
+Baseline = Callable[[SQLObservation], str]
+"""A policy's next reply. It is given what any agent is, and never the task."""
+
+_MAX_TOKENS = 250_000  # each is decoded on its own, and becomes a string in the reply
+
+_EpisodeId = Annotated[str, Query(max_length=255)]
+_Part = Annotated[float, Query(ge=0, le=1)]
+
+
+class Setup(BaseModel):
+    """What the page needs to know of the server before it plays."""
+
+    splits: dict[str, int]
+    split: str
+    mode: Mode
+    tokenizer: str
+    has_baseline: bool
+
+
+class ColumnView(BaseModel):
+    """A column in the schema panel. `sql_name` is quoted where a query needs that."""
+
+    name: str
+    sql_name: str
+    type: str
+    primary: bool
+    references: str | None
+
+
+class TableView(BaseModel):
+    """A table in the schema panel."""
+
+    name: str
+    sql_name: str
+    row_count: int | None
+    columns: list[ColumnView]
+
+
+class TokenSpan(BaseModel):
+    """Neighbouring tokens with the same loss mask, each as its text."""
+
+    trainable: bool
+    pieces: list[str]
+
+
+class BaselineReply(BaseModel):
+    """What the baseline policy would say next."""
+
+    reply: str
+
+
+class Review(BaseModel):
+    """What the page says of a graded query."""
+
+    checks: list[Check]
+    explanation: Explanation | None
+
+
+def view_routes(resources: Resources, store: EpisodeStore, baseline: Baseline | None) -> APIRouter:
+    router = APIRouter(prefix="/web", include_in_schema=False)
+    catalogue = resources.catalogue
+
+    def short_episode(episode_id: str) -> Episode:
+        """An episode that is short enough to be read from end to end."""
+        episode: Episode = store.get(episode_id).episode
+        if episode.token_count > _MAX_TOKENS:
+            raise UsageError(f"The page shows no transcript of over {_MAX_TOKENS:,} tokens")
+        return episode
+
+    @router.get("/setup")
+    async def setup() -> Setup:
+        return Setup(
+            splits={name: len(tasks) for name, tasks in catalogue.splits.items() if tasks},
+            split=catalogue.default_splits[0],
+            mode=resources.settings.mode,
+            # A tokenizer that was loaded from a folder is named by its path.
+            tokenizer=resources.chat.name.rstrip("/").rpartition("/")[2],
+            has_baseline=baseline is not None,
+        )
+
+    @router.get("/tables")
+    async def tables(episode_id: _EpisodeId) -> list[TableView]:
+        episode: Episode = store.get(episode_id).episode
+        database = (await blocking.call(lambda: resources.task_of(episode))).database
+        opened = await blocking.call(lambda: resources.prepared.open(database))
+        named_only = episode.options.schema == "tables"
+        return [_table_view(table, database.engine, named_only) for table in opened.tables.values()]
+
+    @router.get("/transcript")
+    async def transcript(episode_id: _EpisodeId) -> list[TokenSpan]:
+        segments = short_episode(episode_id).segments
+        pieces = await asyncio.to_thread(resources.chat.pieces, tokens_of(segments))
+        masked = zip(loss_mask_of(segments), pieces, strict=True)
+        return [
+            TokenSpan(trainable=bool(mask), pieces=[piece for _, piece in run])
+            for mask, run in groupby(masked, key=lambda pair: pair[0])
+        ]
+
+    @router.get("/review")
+    async def review(
+        column_score: _Part,
+        row_score: _Part,
+        value_score: _Part,
+        total_reward: _Part,
+        miss: Miss | None = None,
+        kind: TaskKind = "question",
+        is_repair: bool = False,
+    ) -> Review:
+        score = RewardBreakdown(
+            column_score=column_score,
+            row_score=row_score,
+            value_score=value_score,
+            total_reward=total_reward,
+        )
+        checks = checks_of(score, miss, kind, is_repair)
+        return Review(checks=checks, explanation=miss and explanation_of(miss, kind))
+
+    @router.get("/baseline")
+    async def baseline_move(episode_id: _EpisodeId) -> BaselineReply:
+        if baseline is None:
+            raise NotFoundError("This server has no baseline")
+        episode = short_episode(episode_id)
+        if episode.stop_reason:
+            raise UsageError(f"The episode is over ({episode.stop_reason})")
+        everything = len(episode.segments)
+        observation = await blocking.call(
+            lambda: observation_of(resources, episode, list, appended=everything)
+        )
+        return BaselineReply(reply=await asyncio.to_thread(baseline, observation))
+
+    return router
+
+
+def _table_view(table: Table, engine: Engine, named_only: bool) -> TableView:
+    """An episode whose prompt holds only the tables' names is shown no more here."""
+    parents = {column: key.table for key in table.foreign_keys for column in key.columns}
+    columns = [
+        ColumnView(
+            name=column.name,
+            sql_name=engine.name_text(column.name),
+            type=column.type,
+            primary=column.name in table.primary_key,
+            references=parents.get(column.name),
+        )
+        for column in (() if named_only else table.columns)
+    ]
+    return TableView(
+        name=table.name,
+        sql_name=engine.name_text(table.name),
+        row_count=None if named_only else table.row_count,
+        columns=columns,
+    )

@@ -1,0 +1,310 @@
+"""Items to be scored, and grading them in this process by the code that grades an exam."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from operator import not_
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
+
+from sql_env.errors import DataError, NotFoundError, UsageError
+from sql_env.models import Name, Natural, ResetOptions, RewardBreakdown, StepError, Time
+from sql_env.server import blocking
+from sql_env.server.actions.reading import final_query, typed_command
+from sql_env.server.engines.registry import ENGINES
+from sql_env.server.engines.result import QueryError
+from sql_env.server.episode.draw import task_named, unplayable
+from sql_env.server.episode.perform import Performer
+from sql_env.server.episode.resources import Resources
+from sql_env.server.episode.state import SeenData
+from sql_env.server.episode.steps import breakdown_of
+from sql_env.server.files import without_surrogates
+from sql_env.server.kinds import Question, kind_of
+from sql_env.server.tasks.catalogue import Catalogue
+from sql_env.server.tasks.fields import MAX_ALTERNATIVES
+from sql_env.server.tasks.task import DatabaseRef, Task
+from sql_env.vocabulary import DIFFICULTIES, MAX_DECIMALS, EngineName, Miss, RewardKind, Rule
+
+MAX_REQUEST_ITEMS = 1024
+"""The most items in one `POST /score`."""
+
+_POSITION = re.compile(r"Item (\d+): ")
+
+
+def _whole_characters(text: Any) -> Any:
+    return without_surrogates(text) if isinstance(text, str) else text
+
+
+_Wording = Annotated[str, Field(max_length=100_000)]
+# Whatever a model writes gets a grade, even half a character.
+_Reply = Annotated[str, Field(max_length=1_000_000), BeforeValidator(_whole_characters)]
+
+
+class ScoreOptions(BaseModel):
+    """How replies are read and graded. All but `thinking` are reset's options too."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    # An older server refuses a field that it does not know.
+    engine: EngineName | None = Field(
+        None, exclude_if=not_, description="Where SQL runs. By default the task's own"
+    )
+    now: Time | None = Field(
+        None, exclude_if=not_, description="The time that queries see. By default the task's own"
+    )
+    verifier: Rule = Field("robust", description="The rule by which a query is correct")
+    reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
+    decimals: StrictInt | None = Field(
+        None, ge=0, le=MAX_DECIMALS, description="Compare numbers rounded to this many places"
+    )
+    allow_extra_columns: StrictBool = Field(False, description="Ignore columns beside the gold's")
+    thinking: StrictBool = Field(
+        False, description="The prompt opened a <think> block, which a reply must close"
+    )
+
+
+class Item(BaseModel):
+    """A reply, and either the served task that it answers or a served database and a gold."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    reply: _Reply = Field(description="Bare SQL, or a model's whole reply")
+    task_id: Name | StrictInt | None = Field(None, description="A served task")
+    turn: Natural | None = Field(None, description="Which question of a dialogue, from 0")
+    db_id: Name | None = Field(None, description="A served database, for `gold` to run on")
+    split: Name | None = Field(None, description="Whose `db_id` is meant, if two share that name")
+    gold: _Wording | None = Field(None, description="The query that is right")
+    kind: Literal["question", "repair", "write"] | None = Field(
+        None, description="What `gold` is. By default a question, or a repair of `faulty_query`"
+    )
+    faulty_query: _Wording | None = Field(None, description="What the reply was to repair")
+    alternatives: tuple[_Wording, ...] | None = Field(
+        None, max_length=MAX_ALTERNATIVES, description="More golds, each as right as the first"
+    )
+    ordered: StrictBool | None = Field(None, description="Whether row order counts")
+    question: _Wording | None = Field(None, description="What the gold answers")
+    evidence: _Wording | None = Field(None, description="Facts that the question relies on")
+    now: Time | None = Field(None, description="The date or time at which it is asked")
+
+    @model_validator(mode="after")
+    def _names_one_task(self) -> Self:
+        given = [
+            name for name, value in vars(self).items() if value is not None and name != "reply"
+        ]
+        if self.task_id is not None:
+            if others := [name for name in given if name not in ("task_id", "turn", "now")]:
+                raise ValueError(f"task_id names a whole task, so leave out {', '.join(others)}")
+        elif not self.gold or len({"db", "db_id"} & set(given)) != 1:
+            databases = "db or db_id" if isinstance(self, LocalItem) else "db_id"
+            raise ValueError(f"give a task_id, or else a gold and its {databases}")
+        elif self.turn is not None:
+            raise ValueError("turn goes with the task_id of a dialogue. A gold is one turn")
+        elif self.kind in ("question", "repair") and bool(self.faulty_query) != (
+            self.kind == "repair"
+        ):
+            raise ValueError("a repair needs a faulty_query, and a question takes none")
+        elif self.kind == "write" and self.ordered is not None:
+            raise ValueError("a write returns no rows, so ordered has no meaning")
+        return self
+
+
+class LocalItem(Item):
+    """An item of a caller in this process, who may also name a database's file."""
+
+    db: Path | None = None
+
+
+class Grade(BaseModel):
+    """What an exam gives for an answer."""
+
+    model_config = ConfigDict(frozen=True)
+
+    reward: float = Field(description="From 0 to 1")
+    correct: bool
+    reward_breakdown: RewardBreakdown
+    miss: Miss | None = Field(description="Why an answer that ran is wrong")
+    error: StepError | None = Field(description="Why the answer did not run")
+    sql: str | None = Field(description="The query that was graded, if the reply holds one")
+    result_key: str | None = Field(
+        description="Equal for answers with equal results on the real database"
+    )
+
+
+class Grades(BaseModel):
+    """A grade for each item, in order."""
+
+    grades: list[Grade]
+
+
+@contextmanager
+def blaming(position: int | None) -> Iterator[None]:
+    """Put an item's position in front of its error. An item that came alone has none."""
+    try:
+        yield
+    except (UsageError, DataError) as error:
+        if position is not None:
+            error.args = (f"Item {position}: {error}",)
+        raise
+
+
+@contextmanager
+def renumbering(positions: Sequence[int | None]) -> Iterator[None]:
+    """Have an error in part of a batch name its item's position in the whole."""
+    try:
+        yield
+    except (UsageError, DataError) as error:
+        found = _POSITION.match(str(error))
+        if found is None:
+            raise
+        error.args = (str(error)[found.end() :],)
+        with blaming(positions[int(found[1])]):
+            raise
+
+
+_NO_SQL = StepError(kind="no_action", message="The reply holds no SQL query.")
+# A run's variants are all made before its replies are graded, so they must fit in the cache.
+_RUN_ITEMS = 128
+_CORES = blocking.usable_cores()
+
+
+def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions) -> list[Grade]:
+    """Raises for the first item that is at fault, before any reply is run."""
+    blocking.may_block()
+    asked, seen = [], []
+    for position, item in enumerate(items):
+        blocking.stop_if_abandoned()
+        with blaming(position):
+            asked.append(_asked_by(resources, item, options))
+            seen.append(SeenData.of(resources.prepared, asked[-1].task.database))
+
+    exam = _exam_options(options)
+    at_once = min(_CORES, resources.settings.sandboxes)
+
+    def grade(position: int) -> Grade:
+        with blaming(position):
+            turn, reply = asked[position], items[position].reply
+            graded = _grade(resources, turn, exam, reply, thinking=options.thinking)
+            seen[position].check(turn.task.database)
+            return graded
+
+    grades = []
+    for start in range(0, len(items), _RUN_ITEMS):
+        run = range(len(items))[start : start + _RUN_ITEMS]
+        # A reply to a task with no variants yet would otherwise be run again, in a thread.
+        for position in run if options.verifier == "robust" else ():
+            blocking.stop_if_abandoned()
+            with blaming(position):
+                asked[position].prepare()
+        grades += blocking.call_all([partial(grade, position) for position in run], at_once)
+    return grades
+
+
+@lru_cache(64)
+def _exam_options(options: ScoreOptions) -> ResetOptions:
+    return ResetOptions.model_validate({"mode": "exam", **options.model_dump(exclude={"thinking"})})
+
+
+def _grade(
+    resources: Resources, asked: Question, exam: ResetOptions, reply: str, *, thinking: bool
+) -> Grade:
+    command = typed_command("answer", reply, thinking=thinking)
+    outcome = Performer(resources, asked, exam).perform(command)
+    verdict, answer = outcome.verdict, outcome.answer
+    assert verdict is not None and answer is not None
+    key = None if isinstance(answer, QueryError) else asked.result_key(command.argument, answer)
+    has_sql = key is not None or bool(command.argument and final_query(reply))
+    return Grade(
+        reward=verdict.score.total,
+        correct=verdict.correct,
+        reward_breakdown=breakdown_of(verdict.score),
+        miss=verdict.miss,
+        error=outcome.error if has_sql else _NO_SQL,
+        sql=command.argument if has_sql else None,
+        result_key=key,
+    )
+
+
+def _asked_by(resources: Resources, item: Item, options: ScoreOptions) -> Question:
+    """The task that an item answers, or the one turn of a dialogue."""
+    if item.task_id in DIFFICULTIES:
+        raise NotFoundError(f"{item.task_id!r} is a difficulty, and not a task's id")
+    if item.task_id is None:
+        task = _given(resources.catalogue, item, options.engine or resources.settings.engine)
+    else:
+        task = task_named(resources.catalogue, item.task_id)
+    task = resources.on_engine(task, options.engine, options.now or item.now)
+    turns = kind_of(resources.prepared, task).turns()
+    if item.turn is None and len(turns) > 1:
+        raise UsageError(
+            f"{task.id} is a dialogue, so one reply cannot answer it. Play it as an episode, or "
+            f"say which turn the reply answers, from 0 to {len(turns) - 1}"
+        )
+    if (turn := item.turn or 0) >= len(turns):
+        raise UsageError(f"{task.id} has no turn {turn}. Its last is {len(turns) - 1}")
+    try:
+        turns[turn].check()
+    except QueryError as error:
+        if item.task_id is None:
+            raise UsageError(f"The gold query fails on {task.database.name}: {error}") from None
+        raise unplayable(task, error) from None
+    return turns[turn]
+
+
+def _given(catalogue: Catalogue, item: Item, engine: EngineName | None) -> Task:
+    """A caller's gold is in the dialect of the engine that grades, and is not translated."""
+    path = item.db if isinstance(item, LocalItem) else None
+    gold, *alternatives = map(_as_in_a_file, (item.gold, *(item.alternatives or ())))
+    return Task(
+        id="",
+        split="",
+        index=0,
+        database=_file(path, engine) if path else _for(engine, _served(catalogue, item)),
+        question=_as_in_a_file(item.question),
+        gold=gold,
+        difficulty="medium",  # Grading does not read it.
+        evidence=_as_in_a_file(item.evidence) or None,
+        ordered=item.ordered,
+        alternatives=tuple(filter(None, alternatives)),
+        trusted=isinstance(item, LocalItem),
+        kind=item.kind or ("repair" if item.faulty_query else "question"),
+        faulty_query=_as_in_a_file(item.faulty_query) or None,
+    )
+
+
+def _as_in_a_file(text: str | None) -> str:
+    """The text as a task file's reader leaves it, so that both get the same hidden variants."""
+    return (text or "").strip().replace("\r\n", "\n")
+
+
+def _file(path: Path, engine: EngineName | None) -> DatabaseRef:
+    if "\0" in str(path):
+        raise UsageError("db holds a NUL character, which no path may")
+    path = Path(os.path.realpath(os.path.expanduser(path)))
+    ref = _for(engine, DatabaseRef(path.stem, path))
+    ref.engine.check_file(path)
+    return ref
+
+
+def _for(engine: EngineName | None, ref: DatabaseRef) -> DatabaseRef:
+    return ref.on(ENGINES[engine]) if engine else ref
+
+
+def _served(catalogue: Catalogue, item: Item) -> DatabaseRef:
+    named = [database for database in catalogue.databases if database.name == item.db_id]
+    if item.split is not None or not named:  # If there is none, this raises and lists the names.
+        return catalogue.select(item.split, None, item.db_id)[0].database
+    if len(named) > 1:
+        raise UsageError(f"{len(named)} databases are named {item.db_id!r}: give the split too")
+    return named[0]

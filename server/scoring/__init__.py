@@ -1,1 +1,0 @@
-"""The reward with no episode: what `Scorer` and `POST /score` share."""
