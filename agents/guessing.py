@@ -79,7 +79,7 @@ _FILLERS = frozenset({"a", "and", "by", "for", "from", "in", "is", "of", "the", 
 
 
 @dataclass(frozen=True, slots=True)
-class Mention:
+class WordMatch:
     """A column, and the characters of the question that name it."""
 
     column: ShownColumn
@@ -133,11 +133,11 @@ def ranked_tables(question: str, tables: Sequence[ShownTable]) -> list[ShownTabl
     return sorted(tables, key=relevance, reverse=True)
 
 
-def find_mentions(question: str, tables: Sequence[ShownTable]) -> list[Mention]:
+def find_mentions(question: str, tables: Sequence[ShownTable]) -> list[WordMatch]:
     """In the question's order. Of two readings, the longer wins, and then the earlier table's."""
     table_names = {span for table in tables for span in _runs(question, words_of(table.name))}
     readings = [
-        (start - end, position, looseness, Mention(column, start, end))
+        (start - end, position, looseness, WordMatch(column, start, end))
         for position, table in enumerate(tables)
         for column in table.columns
         for looseness, spelling in enumerate(_spellings(column))
@@ -145,7 +145,7 @@ def find_mentions(question: str, tables: Sequence[ShownTable]) -> list[Mention]:
         if looseness < 2 or (position == 0 and (start, end) not in table_names)
         if position == 0 or (start, end) not in table_names
     ]
-    mentions: list[Mention] = []
+    mentions: list[WordMatch] = []
     for *_, mention in sorted(readings, key=lambda reading: reading[:3]):
         if all(mention.end <= other.start or other.end <= mention.start for other in mentions):
             mentions.append(mention)
@@ -329,7 +329,7 @@ class _QueryBuilder:
     def _says(self, pattern: str) -> bool:
         return bool(re.search(rf"(?<!\w)(?:{pattern})(?!\w)", self._question, re.I))
 
-    def _following(self, pattern: str) -> Mention | None:
+    def _following(self, pattern: str) -> WordMatch | None:
         cue = re.compile(rf"\b(?:{pattern}) (?:the |their |its )?$", re.I)
         return next((m for m in self._mentions if cue.search(self._question[: m.start])), None)
 

@@ -44,7 +44,7 @@ def golds(tasks: Sequence[Task]) -> None:
             tally["score 1.0" if score(turn, turn.gold) == 1 else "SCORE LESS"] += 1
         except QueryError:
             tally["do not run"] += 1
-    undrawn = sum(not kind_of(prepared, task).is_fair() for task in tasks)
+    undrawn = sum(not kind_of(prepared, task).can_be_drawn() for task in tasks)
     counts = ", ".join(f"{count} {what}" for what, count in tally.items())
     print(f"  golds: {counts}; {undrawn} of {len(tasks)} tasks are never drawn", flush=True)
 

@@ -68,7 +68,7 @@ def _report(name: str, tasks: Iterable[Task]) -> None:
         with suppress(QueryError):
             kind.check()
             tally["play"] += 1
-            tally["are drawn"] += kind.is_fair()
+            tally["are drawn"] += kind.can_be_drawn()
             golds = (_grade(task, one.gold).score.total for one in task.for_each_gold())
             tally["have golds that score 1.0"] += set(golds) == {1.0}
             copy = _spelt_out(_prepared.key(task).expected.gold)

@@ -205,7 +205,7 @@ def golds(bench: Bench) -> None:
                 tally["do not run"] += 1
                 continue
             tally["score 1.0" if perfect else "SCORE LESS"] += 1
-            tally["are never drawn"] += not bench.prepared.is_fair(task)
+            tally["are never drawn"] += not bench.prepared.can_be_drawn(task)
         print(f"{split}:", ", ".join(f"{count} {what}" for what, count in tally.items()))
 
 

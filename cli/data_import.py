@@ -97,7 +97,7 @@ def data_import(
 ) -> None:
     """Make a snapshot of files or of another database, with stand-ins for its secrets."""
     from sql_env.datatools.importing.from_csv import CsvOptions
-    from sql_env.datatools.importing.from_sql import Selection, import_as_dump
+    from sql_env.datatools.importing.from_sql import TableChoice, import_as_dump
     from sql_env.datatools.importing.secrets import Secrets
     from sql_env.datatools.importing.sources import import_data
     from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
@@ -117,7 +117,7 @@ def data_import(
         has_header=not no_header,
         drop_nul=drop_nul,
     )
-    selection, limits = Selection(tuple(schema or ()), tuple(table or ())), None
+    selection, limits = TableChoice(tuple(schema or ()), tuple(table or ())), None
     secrets = Secrets(tuple(keep or ()), tuple(hide or ()))
     with progress_bar("Reading") as bar:
         if ENGINES[engine] is DEFAULT_ENGINE:

@@ -42,7 +42,7 @@ class Answer:
     """In place of `sql`: a dialogue's answers, or a write's statements."""
 
 
-class Places:
+class AnswerPlaces:
     """Deals the answers of one file out to a split's tasks."""
 
     def __init__(self, path: Path, split: Split) -> None:
@@ -257,7 +257,7 @@ def read_answers(path: Path, split: Split, field: str | None = None) -> list[tup
     """For each position of the split, return the answer to each turn. A missing one is blank."""
     if is_run(path):
         raise UsageError(f"{path} is a run, and is graded already. Give it to `sql-env report`")
-    places, start = Places(path, split), read_start(path).lstrip("\ufeff")
+    places, start = AnswerPlaces(path, split), read_start(path).lstrip("\ufeff")
     if _RECORDS.match(start):
         return places.of_values(_from_records(path, list(read_json_records(path)), field, split))
     if field:

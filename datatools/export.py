@@ -14,7 +14,7 @@ from sql_env.server.actions.table import Command
 from sql_env.server.engines.syntax import parse, tables_read
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
 from sql_env.server.episode.schemas import show_schema
-from sql_env.server.grading.hidden.writes import Write
+from sql_env.server.grading.hidden.writes import ParsedWrite
 from sql_env.server.kinds import kind_of
 from sql_env.server.sql_environment import SQLEnvironment
 from sql_env.server.tasks.records import NEEDS_EXTRA, has_pyarrow
@@ -110,7 +110,7 @@ class Demonstrator:
     def play(self, task: Task) -> Demo | None:
         """The task's demonstration, unless a draw would leave it out or it misses full marks."""
         task = self._resources.on_engine(task, self._options.engine, self._options.now)
-        if not kind_of(self._prepared, task).is_fair():
+        if not kind_of(self._prepared, task).can_be_drawn():
             return None
         options = self._options.model_dump(exclude_unset=True, exclude={"mode"})
         observation = self._environment.reset(task_id=task.id, mode="exam", view="text", **options)
@@ -143,7 +143,7 @@ class Demonstrator:
         """Every table, if the gold cannot be parsed."""
         tables, engine = self._prepared.open(turn.database).tables, turn.database.engine
         if turn.kind == "write":
-            named = Write(turn.gold, engine, tables).tables_named() or None
+            named = ParsedWrite(turn.gold, engine, tables).tables_named() or None
         else:
             tree = parse(turn.gold, engine)
             named = None if tree is None else tables_read(tree)

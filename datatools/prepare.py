@@ -15,7 +15,7 @@ from sql_env.server import blocking
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared.cache import Store, name_of
-from sql_env.server.grading.prepared.database import Address
+from sql_env.server.grading.prepared.database import DatabaseAddress
 from sql_env.server.grading.prepared.played import on_engine
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
@@ -58,7 +58,7 @@ def fill_store(
             if batch is None:
                 return
             try:
-                address = Address.of(batch[0].database, prepared.limits)
+                address = DatabaseAddress.of(batch[0].database, prepared.limits)
                 fates = preparers.call(_prepare_there, address, prepared.store, batch, engine)
             except DataError as error:
                 fates = [f"{batch[0].database.name}: {error}"] * len(batch)
@@ -83,7 +83,7 @@ def _prepared_there(limits: Limits, store: Store | None) -> PreparedTasks:
 
 
 def _prepare_there(
-    address: Address, store: Store | None, tasks: list[Task], engine: EngineName | None
+    address: DatabaseAddress, store: Store | None, tasks: list[Task], engine: EngineName | None
 ) -> list[str]:
     prepared, ref = _prepared_there(address.limits, store), address.ref()
     here = (replace(task, database=ref) for task in tasks)

@@ -93,7 +93,7 @@ class Selection:
         kind = kind_of(self._resources.prepared, played)
         try:
             kind.check()
-            is_fit = self._criteria.quick or kind.is_fair()
+            is_fit = self._criteria.quick or kind.can_be_drawn()
         except QueryError:
             is_fit = False
         self.left_out["with an unsound gold query"] += not is_fit

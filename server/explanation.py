@@ -24,7 +24,7 @@ from sql_env.server.grading.compare.expected import STRICT, Leniency, is_blank
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.compare.miss import explanation_of
 from sql_env.server.grading.hidden.facts import Facts
-from sql_env.server.grading.hidden.writes import Fairness, Write
+from sql_env.server.grading.hidden.writes import Fairness, ParsedWrite
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import Answer, Grading, kind_of
 from sql_env.server.tasks.task import Task
@@ -73,7 +73,7 @@ def shrink_write(
     """As `shrink`. Keys and triggers may reach the other tables, which lose what they can."""
     opened, engine = prepared.open_for(task), task.database.engine
     assert trial.hidden is not None
-    probes = Write(task.gold, engine, opened.tables).probes()
+    probes = ParsedWrite(task.gold, engine, opened.tables).probes()
     real, budget = prepared.writes.key(task).expected, prepared.writes.budget(task)
     fairness = Fairness(task.gold, real, [Gold(probe, engine, ordered=False) for probe in probes])
 

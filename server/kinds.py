@@ -114,9 +114,9 @@ class Question:
         """Whether the data shows that a gold does not give what it means. Raises as `check`."""
         return any(self.prepared.has_wrong_gold(turn.task) for turn in self.turns())
 
-    def is_fair(self) -> bool:
+    def can_be_drawn(self) -> bool:
         """Whether a random draw may give it: playable, right, and passed by no blind answer."""
-        return self.prepared.is_fair(self.task)
+        return self.prepared.can_be_drawn(self.task)
 
     def audit(self) -> list[Finding]:
         return audit(self.prepared, self.task)
@@ -148,8 +148,8 @@ class Repair(Question):
     def is_playable(self) -> bool:
         return super().is_playable() and self._is_faulty()
 
-    def is_fair(self) -> bool:
-        return super().is_fair() and self._is_faulty()
+    def can_be_drawn(self) -> bool:
+        return super().can_be_drawn() and self._is_faulty()
 
     def audit(self) -> list[Finding]:
         findings = super().audit()
@@ -221,7 +221,7 @@ class Write(Question):
     def is_playable(self) -> bool:
         return not any(each.fault in (*CANNOT_RUN, "always_empty") for each in self._faults())
 
-    def is_fair(self) -> bool:
+    def can_be_drawn(self) -> bool:
         return not any(finding.keeps_from_draws for finding in self._faults())
 
     def audit(self) -> list[Finding]:
@@ -256,8 +256,8 @@ class Dialogue(Question):
     def is_playable(self) -> bool:
         return all(turn.is_playable() for turn in self.turns())
 
-    def is_fair(self) -> bool:
-        return all(turn.is_fair() for turn in self.turns())
+    def can_be_drawn(self) -> bool:
+        return all(turn.can_be_drawn() for turn in self.turns())
 
     def audit(self) -> list[Finding]:
         return [

@@ -105,7 +105,7 @@ def drawn_tasks(
         return list(_served(target, split, difficulty, _PREPARED_PAGE, **filters))
     resources = load_resources(settings_for(target.data))
     tasks = resources.catalogue.select(split, difficulty, db_id)
-    return [ListedTask.of(task) for task in tasks if resources.is_drawn(task, engine)]
+    return [ListedTask.of(task) for task in tasks if resources.can_draw(task, engine)]
 
 
 def _served(

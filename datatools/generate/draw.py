@@ -14,7 +14,7 @@ from sql_env.datatools.generate.entities import (
     Entity,
     EntityModel,
     Field,
-    Relation,
+    Relationship,
     Role,
     listed,
     literal,
@@ -176,7 +176,7 @@ class UnsuitableError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class TaskDraft:
     """A filled template, which becomes a task if its result passes the checks."""
 
     question: str
@@ -251,7 +251,7 @@ class Draw:
         """A table short enough to list in full."""
         return self.one(e for e in self.model.entities if 2 < e.row_count <= MAX_ROWS)
 
-    def link(self, test: Callable[[Relation], bool] = lambda _: True) -> Relation:
+    def link(self, test: Callable[[Relationship], bool] = lambda _: True) -> Relationship:
         return self.one(filter(test, self.model.links))
 
     def field(
@@ -293,7 +293,7 @@ class Draw:
             return pair
         raise UnsuitableError
 
-    def parent_field(self, link: Relation) -> Field:
+    def parent_field(self, link: Relationship) -> Field:
         """A field of the parent to test, worded for the child: `customer's city`."""
         field = self.field(link.parent, Role.CATEGORY, Role.NAME, *ORDERED, besides=[link.key])
         return link.possessive(field)
@@ -363,7 +363,7 @@ def total_of(field: Field) -> Aggregate:
     return Aggregate(f"{word} {field.noun}", f"SUM({field.operand})")
 
 
-def have(link: Relation, amount: str, *, one: bool = False) -> str:
+def have(link: Relationship, amount: str, *, one: bool = False) -> str:
     """As in "customers that [have at least 3 orders]", or "[are the source of at least 3 ...]"."""
     is_record = link.child.noun == record_noun(link.child.name)
     if link.is_plain:
@@ -379,13 +379,13 @@ def have(link: Relation, amount: str, *, one: bool = False) -> str:
     return f"{verb} {amount} {noun.one if one else noun.many}"
 
 
-def can_count(link: Relation) -> bool:
+def can_count(link: Relationship) -> bool:
     """Whether "a customer's number of orders" is both clear and worth asking."""
     return link.is_plain and link.fans_out
 
 
 def references(
-    link: Relation, condition: Condition | None = None, source: str | None = None
+    link: Relationship, condition: Condition | None = None, source: str | None = None
 ) -> str:
     """A query for the keys of the parents that have such a child."""
     tests = [condition.sql] if condition else []

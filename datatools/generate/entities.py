@@ -268,7 +268,7 @@ class Entity:
 
 
 @dataclass(frozen=True, slots=True)
-class Relation:
+class Relationship:
     """A foreign key: each child has one parent. Both entities carry their alias in the join."""
 
     child: Entity
@@ -308,4 +308,4 @@ class EntityModel:
     """All that questions about one database can mention."""
 
     entities: tuple[Entity, ...]
-    links: tuple[Relation, ...]
+    links: tuple[Relationship, ...]

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from sql_env.data.dice import Dice
 from sql_env.datatools.generate import easy, expert, hard, medium, writes
-from sql_env.datatools.generate.draw import MAX_ROWS, Draft, Draw, UnsuitableError
+from sql_env.datatools.generate.draw import MAX_ROWS, Draw, TaskDraft, UnsuitableError
 from sql_env.datatools.generate.entities import EntityModel
 from sql_env.datatools.generate.faults import ERRORS, FAULTS, Fault, Spelling
 from sql_env.datatools.generate.picks import WriteDraft, WriteDraw
@@ -27,7 +27,7 @@ from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, TaskKind
 
 T = TypeVar("T")
-D = TypeVar("D", bound=Draft)
+D = TypeVar("D", bound=TaskDraft)
 R = TypeVar("R", Result, Changes)
 
 _MODULES = dict(zip(DIFFICULTIES, (easy, medium, hard, expert), strict=True))
@@ -79,7 +79,7 @@ def generate_writes(database: DatabaseRef, seed: int) -> Iterator[GeneratedTask]
     return _RequestWriter(database, seed).tasks()
 
 
-def _templates(module: ModuleType) -> Iterator[Callable[[Draw], Draft]]:
+def _templates(module: ModuleType) -> Iterator[Callable[[Draw], TaskDraft]]:
     for name, value in vars(module).items():
         if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__:
             yield value
@@ -197,17 +197,17 @@ class _TaskWriter(ABC, Generic[D]):
         self._steps += steps if steps > _FREE_STEPS else 0
 
 
-class _QuestionWriter(_TaskWriter[Draft]):
+class _QuestionWriter(_TaskWriter[TaskDraft]):
     kind = "question"
 
-    def _bound_templates(self) -> dict[Difficulty, list[Callable[[], Draft]]]:
+    def _bound_templates(self) -> dict[Difficulty, list[Callable[[], TaskDraft]]]:
         draw = Draw(self._model, self._seed)
         return {
             difficulty: [partial(template, draw) for template in _templates(module)]
             for difficulty, module in _MODULES.items()
         }
 
-    def _trial(self, draft: Draft) -> _Trial | None:
+    def _trial(self, draft: TaskDraft) -> _Trial | None:
         before = self._steps
         rows = self._rows(draft.query)
         trial = _Trial(_answer(draft, rows), self._steps - before)
@@ -253,12 +253,12 @@ class _RequestWriter(_TaskWriter[WriteDraft]):
         return has_keys and (not table.row_count or 2 * len(changes) <= table.row_count)
 
 
-def _answer(draft: Draft, rows: Iterable[Hashable]) -> Hashable:
+def _answer(draft: TaskDraft, rows: Iterable[Hashable]) -> Hashable:
     """`> 30` and `>= 31` are one task if they give the same rows."""
     return _LITERAL.sub("?", draft.query), frozenset(rows)
 
 
-def _is_clear(draft: Draft, rows: Counter[Row]) -> bool:
+def _is_clear(draft: TaskDraft, rows: Counter[Row]) -> bool:
     """With a repeated row, the answer would hang on whether the reader thinks of DISTINCT."""
     has_blank_column = any(set(column) <= {None, ""} for column in zip(*rows, strict=True))
     return draft.min_rows <= len(rows) == rows.total() <= draft.max_rows and not has_blank_column
@@ -336,7 +336,7 @@ class RepairWriter:
                 repair.check()
                 if not _is_wrong(repair, text, must_fail=fault in ERRORS):
                     continue
-                if repair.is_fair():
+                if repair.can_be_drawn():
                     self._written.add((task.database, text))
                     return repair.task
             except QueryError:  # The gold does not run.

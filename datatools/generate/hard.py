@@ -3,8 +3,8 @@
 from sql_env.datatools.generate.draw import (
     MAX_ROWS,
     Condition,
-    Draft,
     Draw,
+    TaskDraft,
     average_of,
     can_count,
     equals,
@@ -12,10 +12,10 @@ from sql_env.datatools.generate.draw import (
     quotable_values,
     references,
 )
-from sql_env.datatools.generate.entities import NUMBERS, ORDERED, Relation, Role
+from sql_env.datatools.generate.entities import NUMBERS, ORDERED, Relationship, Role
 
 
-def beyond_average(draw: Draw) -> Draft:
+def beyond_average(draw: Draw) -> TaskDraft:
     entity = draw.entity()
     field = draw.field(entity, *NUMBERS)
     columns, average = draw.columns(entity), average_of(field)
@@ -25,12 +25,12 @@ def beyond_average(draw: Draw) -> Draft:
     hint = "Work out the average in a subquery."
     if entity.row_count > MAX_ROWS or draw.dice.chance(0.2):
         question = f"How many {entity.noun.many} are there {whose}?"
-        return Draft(question, f"SELECT COUNT(*) FROM {entity.sql} WHERE {test}", hint)
+        return TaskDraft(question, f"SELECT COUNT(*) FROM {entity.sql} WHERE {test}", hint)
     question = f"{draw.verb()} the {columns} of each {entity.noun} {whose}."
-    return Draft(question, f"SELECT {columns.sql} FROM {entity.sql} WHERE {test}", hint)
+    return TaskDraft(question, f"SELECT {columns.sql} FROM {entity.sql} WHERE {test}", hint)
 
 
-def beyond_all_others(draw: Draw) -> Draft:
+def beyond_all_others(draw: Draw) -> TaskDraft:
     entity = draw.entity()
     field = draw.field(entity, *ORDERED, complete=True)
     other = draw.field(entity, Role.CATEGORY, Role.NAME)
@@ -39,7 +39,7 @@ def beyond_all_others(draw: Draw) -> Draft:
     is_one_row = other.values.count(value) == 1 and len(other.values) == entity.row_count
     more, less = ("greater", "less") if field.role in NUMBERS else ("later", "earlier")
     operator, function, word = draw.one([(">", "MAX", more), ("<", "MIN", less)])
-    return Draft(
+    return TaskDraft(
         f"{draw.verb()} the {columns} of each {entity.noun} whose {field.noun} {field.noun.be} "
         f"{word} than that of {'the' if is_one_row else 'every'} {entity.noun} {condition}.",
         f"SELECT {columns.sql} FROM {entity.sql} WHERE {field.operand} {operator} "
@@ -48,11 +48,11 @@ def beyond_all_others(draw: Draw) -> Draft:
     )
 
 
-def childless(draw: Draw) -> Draft:
+def childless(draw: Draw) -> TaskDraft:
     link = draw.link()
     columns = draw.columns(link.parent)
     select = f"SELECT {columns.sql} FROM {link.parent.sql}"
-    return Draft(
+    return TaskDraft(
         f"Which {link.parent.noun.many} {have(link, 'no')}? Give the {columns} of each.",
         f"{select} WHERE {link.key.sql} NOT IN ({references(link)})",
         "Look for rows that have no match in the other table.",
@@ -60,23 +60,25 @@ def childless(draw: Draw) -> Draft:
     )
 
 
-def with_matching_child(draw: Draw) -> Draft:
+def with_matching_child(draw: Draw) -> TaskDraft:
     link = draw.link()
     hint = "A row with several matches should still appear once."
     return _parents_of(draw, link, draw.condition(link.child), link.child.sql, hint)
 
 
-def across_three_tables(draw: Draw) -> Draft:
+def across_three_tables(draw: Draw) -> TaskDraft:
     link = draw.link()
     onward = draw.link(lambda other: other.child == link.child and other != link)
     hint = "Three tables are involved, and the one in the middle refers to both others."
     return _parents_of(draw, link, draw.condition_on(draw.parent_field(onward)), onward.join, hint)
 
 
-def _parents_of(draw: Draw, link: Relation, condition: Condition, source: str, hint: str) -> Draft:
+def _parents_of(
+    draw: Draw, link: Relationship, condition: Condition, source: str, hint: str
+) -> TaskDraft:
     columns = draw.columns(link.parent)
     select = f"SELECT {columns.sql} FROM {link.parent.sql} WHERE {link.key.sql} IN"
-    return Draft(
+    return TaskDraft(
         f"Which {link.parent.noun.many} {have(link, 'at least one', one=True)} {condition}? "
         f"Give the {columns} of each.",
         f"{select} ({references(link, condition, source)})",
@@ -85,11 +87,11 @@ def _parents_of(draw: Draw, link: Relation, condition: Condition, source: str, h
     )
 
 
-def many_children(draw: Draw) -> Draft:
+def many_children(draw: Draw) -> TaskDraft:
     link = draw.link(lambda link: link.fans_out)
     least, columns = draw.group_size(link.child, link.reference), draw.columns(link.parent)
     select = f"SELECT {columns.sql} FROM {link.join} GROUP BY {link.key.sql}"
-    return Draft(
+    return TaskDraft(
         f"Which {link.parent.noun.many} {have(link, f'at least {least}')}? "
         f"Give the {columns} of each.",
         f"{select} HAVING COUNT(*) >= {least}",
@@ -98,10 +100,10 @@ def many_children(draw: Draw) -> Draft:
     )
 
 
-def children_counted(draw: Draw) -> Draft:
+def children_counted(draw: Draw) -> TaskDraft:
     link = draw.link(lambda link: can_count(link) and link.parent.row_count <= MAX_ROWS)
     columns = draw.identity(link.parent)
-    return Draft(
+    return TaskDraft(
         f"For every {link.parent.noun}, show the {columns} and the number of "
         f"{link.child.noun.many}, which is 0 if there are none.",
         f"SELECT {columns.sql}, COUNT({link.reference.sql}) FROM {link.parent.sql} "
@@ -111,10 +113,10 @@ def children_counted(draw: Draw) -> Draft:
     )
 
 
-def most_children(draw: Draw) -> Draft:
+def most_children(draw: Draw) -> TaskDraft:
     link = draw.link(can_count)
     columns = draw.columns(link.parent)
-    return Draft(
+    return TaskDraft(
         f"Which {link.parent.noun} has the most {link.child.noun.many}? Give the {columns}.",
         f"SELECT {columns.sql} FROM {link.join} GROUP BY {link.key.sql} "
         "ORDER BY COUNT(*) DESC LIMIT 1",
@@ -122,11 +124,11 @@ def most_children(draw: Draw) -> Draft:
     )
 
 
-def aggregate_per_parent_group(draw: Draw) -> Draft:
+def aggregate_per_parent_group(draw: Draw) -> TaskDraft:
     link = draw.link(lambda link: link.complete)
     group = draw.group(link.parent, besides=[link.key])
     _, aggregate = draw.aggregate(link.child, complete=True)
-    return Draft(
+    return TaskDraft(
         f"Group the {link.child.noun.many} by their {link.role}'s {group.noun}. Show each "
         f"{group.noun} with the {aggregate} of the {link.child.noun.many} in its group.",
         f"SELECT {group.sql}, {aggregate.sql} FROM {link.join} GROUP BY {group.sql}",
@@ -135,7 +137,7 @@ def aggregate_per_parent_group(draw: Draw) -> Draft:
     )
 
 
-def set_operation(draw: Draw) -> Draft:
+def set_operation(draw: Draw) -> TaskDraft:
     entity = draw.entity()
     group = draw.group(entity)
     first, second = draw.contrast(draw.field(entity, Role.CATEGORY, *ORDERED, besides=[group]))
@@ -147,7 +149,7 @@ def set_operation(draw: Draw) -> Draft:
             ("EXCEPT", f"among the {things} {first}, but not among those {second}"),
         ]
     )
-    return Draft(
+    return TaskDraft(
         f"Which {group.noun.many} occur {relation}? List each once.",
         f"{left} {operator} {right}",
         "Make two sets of values, then compare them.",
@@ -155,13 +157,13 @@ def set_operation(draw: Draw) -> Draft:
     )
 
 
-def either_table(draw: Draw) -> Draft:
+def either_table(draw: Draw) -> TaskDraft:
     link = draw.link(lambda link: link.is_plain)
     own, theirs = draw.condition(link.parent, broad=True), draw.condition(link.child)
     key, parents = link.key, link.parent.noun.many
     left = f"SELECT {key.sql} FROM {link.parent.sql} WHERE {own.sql}"
     right = f"SELECT {key.sql} FROM {link.join} WHERE {theirs.sql}"
-    return Draft(
+    return TaskDraft(
         f"Take the {parents} {own}, together with the {parents} that "
         f"{have(link, 'at least one', one=True)} {theirs}. List the {key.noun} of each once.",
         f"{left} UNION {right}",

@@ -7,8 +7,8 @@ from functools import cache, partial
 
 from sql_env.datatools.generate.draw import (
     Condition,
-    Draft,
     Draw,
+    TaskDraft,
     average_of,
     equals,
     have,
@@ -23,7 +23,7 @@ from sql_env.datatools.generate.entities import (
     Entity,
     EntityModel,
     Field,
-    Relation,
+    Relationship,
     Role,
     literal,
 )
@@ -38,7 +38,7 @@ _LAST_NUMBER = re.compile(r"\d{1,9}(?=\D*$)")
 
 
 @dataclass(frozen=True, slots=True)
-class WriteDraft(Draft):
+class WriteDraft(TaskDraft):
     """Its `foils` are `picks` with a condition left out."""
 
     picks: str = ""
@@ -72,10 +72,10 @@ class WriteDraw(Draw):
         self._run = cache(database.run_trusted)
         self.is_unique = cache(partial(is_unique, database))
 
-    def referrers(self, entity: Entity) -> list[Relation]:
+    def referrers(self, entity: Entity) -> list[Relationship]:
         return [link for link in self.model.links if link.parent == entity]
 
-    def require_no_orphans(self, entity: Entity, besides: Sequence[Relation] = ()) -> None:
+    def require_no_orphans(self, entity: Entity, besides: Sequence[Relationship] = ()) -> None:
         """The engine refuses to orphan a row, but only of a key that is declared."""
         links = (link for link in self.referrers(entity) if link not in besides)
         self.require(all(self._tables[link.child.name].foreign_keys for link in links))
@@ -181,7 +181,7 @@ class WriteDraw(Draw):
         return cell(field, value)
 
 
-def _unaliased(link: Relation) -> Relation:
+def _unaliased(link: Relationship) -> Relationship:
     return replace(
         link,
         child=link.child.aliased(""),

@@ -12,7 +12,7 @@ from sql_env.datatools.generate.entities import (
     Entity,
     Field,
     Noun,
-    Relation,
+    Relationship,
     Role,
     column_noun,
     is_id,
@@ -216,7 +216,7 @@ def _all_dates(database: Database, table: Table, column: str) -> bool:
 
 def find_links(
     database: Database, tables: Sequence[Table], entities: Sequence[Entity]
-) -> tuple[Relation, ...]:
+) -> tuple[Relationship, ...]:
     """The one-column keys that really join. A database that declares none has them guessed."""
     named = {entity.name.lower(): entity for entity in entities}
     keys = [(table, key) for table in tables for key in table.foreign_keys]
@@ -237,7 +237,7 @@ def find_links(
     return tuple(links)
 
 
-def _tables_joined(link: Relation) -> frozenset[str]:
+def _tables_joined(link: Relationship) -> frozenset[str]:
     return frozenset((link.child.name, link.parent.name))
 
 
@@ -250,17 +250,17 @@ def _guessed(
         yield from ((t, key) for t, key in guesses if key.referred == named[key.table.lower()].key)
 
 
-def _relation(named: dict[str, Entity], table: Table, key: ForeignKey) -> Relation | None:
+def _relation(named: dict[str, Entity], table: Table, key: ForeignKey) -> Relationship | None:
     child, parent = named.get(table.name.lower()), named.get(key.table.lower())
     referred = key.referred or (parent.key if parent else ())
     if child and parent and len(key.columns) == len(referred) == 1:
         column, target = child.field(key.columns[0]), parent.field(referred[0])
         if column and target:
-            return Relation(child, column, parent, target)
+            return Relationship(child, column, parent, target)
     return None
 
 
-def _role(link: Relation, *, is_only: bool) -> str:
+def _role(link: Relationship, *, is_only: bool) -> str:
     """What the child calls its parent. It is empty if there is no clear way to say it."""
     words = words_of(link.reference.name)
     words = words[:-1] if is_id(words) else words
@@ -271,7 +271,7 @@ def _role(link: Relation, *, is_only: bool) -> str:
     return role if reads_as_noun(words) and role != parent else ""
 
 
-def _matched(database: Database, link: Relation) -> int:
+def _matched(database: Database, link: Relationship) -> int:
     try:
         [(count,)] = database.run_trusted(
             f"SELECT count(*) FROM {link.child.sql}"
@@ -282,11 +282,11 @@ def _matched(database: Database, link: Relation) -> int:
     return int(str(count))
 
 
-def _aliased(link: Relation) -> Relation:
+def _aliased(link: Relationship) -> Relationship:
     child_alias, parent_alias = _initial(link.child), _initial(link.parent)
     if parent_alias == child_alias:
         parent_alias += "2"
-    return Relation(
+    return Relationship(
         link.child.aliased(child_alias),
         replace(link.reference, alias=child_alias),
         link.parent.aliased(parent_alias),

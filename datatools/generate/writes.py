@@ -9,7 +9,7 @@ from sql_env.datatools.generate.entities import (
     ORDERED,
     Entity,
     Field,
-    Relation,
+    Relationship,
     Role,
     listed,
 )
@@ -50,7 +50,7 @@ def _unset(draw: WriteDraw, entity: Entity, cells: Sequence[Cell]) -> str:
     return " Give no value for any other column." if len(cells) < draw.width(entity) else ""
 
 
-def _parent(draw: WriteDraw, link: Relation) -> Cell:
+def _parent(draw: WriteDraw, link: Relationship) -> Cell:
     """A reference to a parent that is known by name."""
     label = draw.label(link.parent)
     draw.require(label != link.key)

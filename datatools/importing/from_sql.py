@@ -33,7 +33,7 @@ _MOST_NAMES_SHOWN = 20
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
+class TableChoice:
     """Which tables to copy. By default, all of the default schema."""
 
     schemas: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class _Origin(NamedTuple):
 
 
 def import_tables(
-    source: SourceDatabase, snapshot: SnapshotWriter, selection: Selection, on_rows: OnRows
+    source: SourceDatabase, snapshot: SnapshotWriter, selection: TableChoice, on_rows: OnRows
 ) -> list[Flow]:
     """Return what the copied columns were made from, as the snapshot holds only their values."""
     schemas = choose_schemas(source, selection.schemas)
@@ -169,7 +169,7 @@ def import_as_dump(
     sources: Sequence[str],
     out: Path,
     engine: Engine,
-    selection: Selection,
+    selection: TableChoice,
     limits: Limits,
     *,
     force: bool = False,

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.datatools.importing.from_files import import_files
-from sql_env.datatools.importing.from_sql import Selection, import_tables
+from sql_env.datatools.importing.from_sql import TableChoice, import_tables
 from sql_env.datatools.importing.inputs import (
     Kind,
     OnRows,
@@ -51,7 +51,7 @@ def import_data(
     *,
     force: bool = False,
     csv_options: CsvOptions = CsvOptions(),  # noqa: B008
-    selection: Selection = Selection(),  # noqa: B008
+    selection: TableChoice = TableChoice(),  # noqa: B008
     secrets: Secrets = Secrets(),  # noqa: B008
     on_rows: OnRows = lambda table, rows: None,
 ) -> set[ColumnRef]:
@@ -73,9 +73,9 @@ def import_data(
         with write_snapshot(draft, out) as snapshot:
             if kinds <= _TABLE_FILES:
                 import_files(files, snapshot, csv_options, selection.tables, secrets, on_rows)
-            elif kinds == {Kind.DUMP} and selection == Selection():
+            elif kinds == {Kind.DUMP} and selection == TableChoice():
                 _load_dumps(files, snapshot, csv_options.encoding)
-            elif kinds == {Kind.SQLITE} and selection == Selection():
+            elif kinds == {Kind.SQLITE} and selection == TableChoice():
                 DEFAULT_ENGINE.check_file(files[0])
                 snapshot.copy_file(files[0])
             else:
@@ -93,7 +93,7 @@ def import_data(
 
 
 def _check_options(
-    kinds: Collection[Kind], options: CsvOptions, selection: Selection, count: int
+    kinds: Collection[Kind], options: CsvOptions, selection: TableChoice, count: int
 ) -> None:
     """An option that would do nothing is a mistake."""
     given = " and ".join(sorted(kind.value for kind in kinds))

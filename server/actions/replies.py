@@ -130,7 +130,7 @@ class Rank(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class FoundCommand:
     """A command in a reply, and where it starts."""
 
     rank: Rank
@@ -166,7 +166,7 @@ class Reply:
     """One reply, read: its commands, and its prose outside any reasoning."""
 
     def __init__(self, text: str, *, thinking: bool = False, depth: int = 0) -> None:
-        self.found: list[Found] = []
+        self.found: list[FoundCommand] = []
         self.end = 0
         """Where the last command ends."""
         self.has_empty_block = False
@@ -182,7 +182,7 @@ class Reply:
     def prose(self) -> str:
         return "".join([*self._prose, self._text[self._prose_start :]]).strip()
 
-    def best(self) -> Found | None:
+    def best(self) -> FoundCommand | None:
         if not self.found:
             return None
         rank = min(found.rank for found in self.found)
@@ -401,7 +401,7 @@ class Reply:
             command = replace(command, type=label.action.name, form=form)
             rank, start = min(rank, label.rank), label.start
         self._label = label if label and label.lasts and rank <= label.rank else None
-        self.found.append(Found(rank, command, start))
+        self.found.append(FoundCommand(rank, command, start))
 
     def _add_call(self, call: Call | None) -> None:
         if call:

@@ -69,7 +69,7 @@ def _first_fair(prepared: PreparedTasks, tasks: Iterator[Task], options: ResetOp
             other = candidate
             continue
         task = on_engine(prepared, candidate, engine, options.now, refresh=True)
-        if (kind := kind_of(prepared, task)).is_fair():
+        if (kind := kind_of(prepared, task)).can_be_drawn():
             return task
         if weak is None and kind.is_playable() and not kind.has_wrong_gold():
             weak = task

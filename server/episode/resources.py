@@ -56,9 +56,9 @@ class Resources:
         time = parse_time(now) if now else None
         return on_engine(self.prepared, task, engine or self.settings.engine, time, refresh=True)
 
-    def is_drawn(self, task: Task, engine: EngineName | None = None) -> bool:
+    def can_draw(self, task: Task, engine: EngineName | None = None) -> bool:
         """Whether a random draw may give this task, and so whether it is fit to train on."""
-        return kind_of(self.prepared, self.on_engine(task, engine)).is_fair()
+        return kind_of(self.prepared, self.on_engine(task, engine)).can_be_drawn()
 
     def task_of(self, episode: "Episode") -> Task:
         task, options = self.catalogue.get(episode.task_id), episode.options

@@ -22,7 +22,7 @@ _MAY_BE_ABSENT = frozenset({"evidence", "hint", "verdict", "miss", "correction",
 
 
 @dataclass(frozen=True, slots=True)
-class Wording:
+class TextTemplate:
     """A template. A line whose fields are all absent, as a task's hint may be, is left out."""
 
     lines: tuple[tuple[str, tuple[str, ...]], ...]
@@ -39,7 +39,7 @@ class Wording:
         )
 
 
-def compile_wording(text: str, known: Collection[str]) -> Wording:
+def compile_wording(text: str, known: Collection[str]) -> TextTemplate:
     """Raises ValueError if the text has a field that is not `known`."""
     lines = []
     fields: set[str] = set()
@@ -59,7 +59,7 @@ def compile_wording(text: str, known: Collection[str]) -> Wording:
         ]
         lines.append(("".join(pieces), names if _MAY_BE_ABSENT.issuperset(names) else ()))
         fields.update(names)
-    return Wording(tuple(lines), frozenset(fields))
+    return TextTemplate(tuple(lines), frozenset(fields))
 
 
 _MAX_FILE_BYTES = 1_000_000
@@ -138,7 +138,7 @@ class Style:
     """The built-in style whose form of reply it expects."""
     strict: bool
     """A reply that breaks the form runs nothing."""
-    templates: Mapping[str, Wording]
+    templates: Mapping[str, TextTemplate]
 
     def say(self, template: str, **values: object) -> str:
         return self.templates[template].fill(values)
@@ -206,7 +206,7 @@ def _style(given: dict[str, Any]) -> Style:
     return Style(base, strict, templates)
 
 
-def _wording(name: str, text: object) -> Wording:
+def _wording(name: str, text: object) -> TextTemplate:
     if name not in FIELDS:
         raise ValueError(f"{name!r} is no part of a style. Use base, strict, {', '.join(FIELDS)}")
     if not isinstance(text, str):

@@ -13,7 +13,7 @@ from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.compare.expected import Expected, is_blank
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.hidden.search import Variant, gives_one_result
-from sql_env.server.grading.hidden.writes import Write
+from sql_env.server.grading.hidden.writes import ParsedWrite
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
@@ -167,7 +167,7 @@ def weakness(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
 def _choices(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
     """A tie among the rows that a statement picks is one in its probe."""
     opened = prepared.open_for(task)
-    for probe in Write(task.gold, task.database.engine, opened.tables).probes():
+    for probe in ParsedWrite(task.gold, task.database.engine, opened.tables).probes():
         with suppress(QueryError):
             yield from open_choices(
                 prepared, replace(task, kind="question", gold=probe, originals=())

@@ -77,7 +77,7 @@ _PROBLEMS = {
 }
 
 
-class Problem(BaseModel):
+class ErrorBody(BaseModel):
     """The body of every error over HTTP."""
 
     detail: str
@@ -92,7 +92,7 @@ def base_app(
     keyless: KeylessPages | None = None,
 ) -> FastAPI:
     """The app of a service. Routes in `routers` take the place of OpenEnv's with the same path."""
-    problems: Any = {s: {"model": Problem, "description": text} for s, text in _PROBLEMS.items()}
+    problems: Any = {s: {"model": ErrorBody, "description": text} for s, text in _PROBLEMS.items()}
     # The version is that of OpenEnv's HTTP standard, which its validator reads.
     app = FastAPI(title=service.name, version="1.0.0", responses=problems)
     # Workers map their figures from files, and making those on a full disk would kill the worker.

@@ -77,7 +77,7 @@ def discovery_routes(resources: Resources, service: Service) -> APIRouter:
         page = [
             task_info(task)
             for task in matches[offset : offset + limit]
-            if not drawn or await blocking.call(partial(resources.is_drawn, task, engine))
+            if not drawn or await blocking.call(partial(resources.can_draw, task, engine))
         ]
         return TaskPage(tasks=page, total=len(matches), offset=offset, limit=limit, splits=splits)
 

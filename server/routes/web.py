@@ -115,7 +115,7 @@ _MOST_PASSED_OVER = 100
 _Name = Annotated[str, Query(max_length=255)]
 
 
-class Found(BaseModel):
+class FoundTasks(BaseModel):
     """Some of the tasks that match a search."""
 
     tasks: list[TaskInfo]
@@ -137,14 +137,14 @@ def finder_routes(resources: Resources) -> APIRouter:
         text: Annotated[str, Query(max_length=500)] = "",
         difficulty: Difficulty | None = None,
         start: Annotated[int, Query(ge=0)] = 0,
-    ) -> Found:
+    ) -> FoundTasks:
         """The task with this id, then matches in `split`, then those in the other splits."""
         text = text.strip()
         others = [name for name in catalogue.splits if name != split] if text else []
         splits = [catalogue.split(name) for name in (split, *others)]
         total = sum(each.size for each in splits)
         if named := _with_id(catalogue, text):
-            return Found(tasks=[task_info(named)], resume=None, total=total)
+            return FoundTasks(tasks=[task_info(named)], resume=None, total=total)
 
         named = _with_id(catalogue, f"{split}/{text}")
         tasks = [named] if named and not start else []
@@ -157,7 +157,7 @@ def finder_routes(resources: Resources) -> APIRouter:
                 break
             start = offset + end
         resume = start if start < total else None
-        return Found(tasks=[task_info(task) for task in tasks], resume=resume, total=total)
+        return FoundTasks(tasks=[task_info(task) for task in tasks], resume=resume, total=total)
 
     @router.get("/next")
     async def next_task(

@@ -49,7 +49,7 @@ def test_a_repair_of_a_right_query_is_audited_and_never_drawn():
     task = Task("t/0", "t", 0, database, "Which?", GOLD, "easy", kind="repair", faulty_query=GOLD)
     kind = kind_of(PreparedTasks(), task)
     assert [finding.fault for finding in kind.audit()] == ["not_faulty"]
-    assert not kind.is_fair()
+    assert not kind.can_be_drawn()
 
 
 def test_a_repair_needs_its_faulty_query():

@@ -188,4 +188,4 @@ def test_the_audit_finds_a_writes_faults(make_tasks, gold, faults):
     task = load_catalogue([make_tasks(SHOP, gold, kind="write")]).get("own/0")
     kind = kind_of(PreparedTasks(), task)
     assert [finding.fault for finding in kind.audit()] == faults
-    assert kind.is_fair() == (not {"broken", "always_empty"} & set(faults))
+    assert kind.can_be_drawn() == (not {"broken", "always_empty"} & set(faults))

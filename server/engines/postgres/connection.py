@@ -20,7 +20,7 @@ from sql_env.server.blocking import may_block, stop_if_abandoned
 from sql_env.server.engines.limits import Budget, Limits, count_timeout
 from sql_env.server.engines.postgres.cluster import Session, UnreachableError
 from sql_env.server.engines.postgres.keeper import IDLE_BACKEND_BYTES, cpu_seconds, end_backend
-from sql_env.server.engines.postgres.stage import Rehearsal
+from sql_env.server.engines.postgres.stage import ChangeCollector
 from sql_env.server.engines.postgres.wire import LostError, decoder_of, failure_of
 from sql_env.server.engines.result import Excerpt, QueryError, Result, Row, row_bytes
 
@@ -31,7 +31,7 @@ _FAILED, _SYNC = ExecStatus.FATAL_ERROR.value, ExecStatus.PIPELINE_SYNC.value
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class Transaction:
     """Commands that run as one transaction, which is then rolled back."""
 
     commands: Sequence[bytes]
@@ -40,18 +40,18 @@ class Job:
     excerpt: Excerpt | None = None
     plans_kept: int = 0
     """If above 0, the last command is planned once, and this many such plans are kept."""
-    rehearsal: Rehearsal | None = None
+    rehearsal: ChangeCollector | None = None
     """If the job writes, this is told of each row."""
 
 
-class Outcome(NamedTuple):
+class TransactionResult(NamedTuple):
     """The result of each command that gives rows, and the CPU time, if the job was slow."""
 
     results: list[Result]
     seconds: float
 
 
-class Connection:
+class AgentConnection:
     """One thread uses it at a time. Unless `is_ready` holds after a job, it must be closed."""
 
     def __init__(self, session: Session) -> None:
@@ -76,7 +76,7 @@ class Connection:
         if not self.is_ready:
             end_backend(self._backend)
 
-    def run(self, job: Job, when_slow: Callable[[], None]) -> Outcome:
+    def run(self, job: Transaction, when_slow: Callable[[], None]) -> TransactionResult:
         """Raises QueryError or LostError."""
         self.is_ready = False
         if job.rehearsal:
@@ -98,7 +98,7 @@ class Connection:
             self.is_ready = is_lean and isinstance(outcome, QueryError) and outcome.kind != "limit"
             raise outcome
         self.is_ready = is_lean
-        return Outcome(outcome, self._seconds)
+        return TransactionResult(outcome, self._seconds)
 
     def _is_lean(self) -> bool:
         """A query can leave memory taken, as in the cache of regular expressions."""
@@ -118,7 +118,7 @@ class Connection:
             self.is_ready = reply.status == _SYNC
         return self.is_ready
 
-    def _send(self, job: Job) -> list[bool]:
+    def _send(self, job: Transaction) -> list[bool]:
         """Returns, for each command that was sent, whether it may give rows."""
         link, commands = self._link, list(job.commands)
         query = commands.pop() if job.plans_kept else None
@@ -223,7 +223,7 @@ class Connection:
             self._notice_failure = error
 
 
-def _check_size(job: Job, row: Row, count: int, size: int) -> None:
+def _check_size(job: Transaction, row: Row, count: int, size: int) -> None:
     limits = job.limits
     longest = max((len(cell) for cell in row if isinstance(cell, str | bytes)), default=0)
     for found, limit, message in (

@@ -19,7 +19,7 @@ from sql_env.server.engines.contract import Engine, Source, check_version, file_
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.scope import ColumnType, Schema, column_types
-from sql_env.server.engines.postgres.translation import Translator, parse
+from sql_env.server.engines.postgres.translation import DialectTranslator, parse
 from sql_env.server.engines.postgres.wire import cell_text
 from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import Row
@@ -57,7 +57,7 @@ class Conversion:
         return self._known
 
     def translate(self, sql: str) -> str:
-        return Translator(self._schema, self._target).script(sql)
+        return DialectTranslator(self._schema, self._target).script(sql)
 
     def completed(self, table: Table) -> Table:
         """PostgreSQL refuses a foreign key to a column that is not unique, or of another type."""
@@ -123,7 +123,7 @@ class Conversion:
             yield f"{altering} ADD CHECK ({self._expression(check.this, table)}) NOT VALID"
 
     def _expression(self, node: exp.Expr, table: Table) -> str:
-        return Translator(self._schema, self._target).expression(node, table.name)
+        return DialectTranslator(self._schema, self._target).expression(node, table.name)
 
 
 def _named(name: str) -> str:

@@ -102,7 +102,7 @@ def _setting(table: str) -> str:
     return f"sql_env.t{tag_of(table)}"
 
 
-def would_be_true(owner: Session) -> bool:
+def views_can_replace_tables(owner: Session) -> bool:
     """Whether every query would give on a mirror what it gives on tables with the same rows."""
     return not owner.execute(_NEEDS_REAL_TABLES).fetchall()
 

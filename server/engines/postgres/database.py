@@ -30,8 +30,14 @@ from sql_env.server.engines.contract import (
 from sql_env.server.engines.limits import Budget, Limits, check_length
 from sql_env.server.engines.postgres import stage
 from sql_env.server.engines.postgres.cluster import Session
-from sql_env.server.engines.postgres.connection import Job, Outcome
-from sql_env.server.engines.postgres.copies import Copy, Origin, Use, giving, would_be_true
+from sql_env.server.engines.postgres.connection import Transaction, TransactionResult
+from sql_env.server.engines.postgres.copies import (
+    Copy,
+    Origin,
+    Use,
+    giving,
+    views_can_replace_tables,
+)
 from sql_env.server.engines.postgres.pool import Pool, pool_for
 from sql_env.server.engines.postgres.relations import (
     ANY_SIZE,
@@ -41,7 +47,7 @@ from sql_env.server.engines.postgres.relations import (
     reflect,
     sampling,
 )
-from sql_env.server.engines.postgres.stage import Rehearsal
+from sql_env.server.engines.postgres.stage import ChangeCollector
 from sql_env.server.engines.postgres.statements import as_query, as_writes
 from sql_env.server.engines.postgres.wire import ServerQueryError, array_text, record_text
 from sql_env.server.engines.result import Excerpt, QueryError, Result, Row
@@ -90,7 +96,7 @@ class Loaded:
         plans_kept: int = 1,
     ) -> Result:
         """On a variant's rows, or else on the real ones."""
-        job = Job([as_query(sql)], limits, budget, excerpt)
+        job = Transaction([as_query(sql)], limits, budget, excerpt)
         if rows is None:
             outcome = self._shared(Use.READ, job)
         elif self._survey()[1]:
@@ -104,20 +110,20 @@ class Loaded:
 
     def write(self, sql: str, rows: HeldRows | None, limits: Limits, budget: Budget) -> Changes:
         """As `query`."""
-        statements, rehearsal = as_writes(sql), Rehearsal(self.relations, limits)
+        statements, rehearsal = as_writes(sql), ChangeCollector(self.relations, limits)
         commands = [
             stage.REWIND,
             b"DISCARD SEQUENCES",
             *statements,
             b"SET CONSTRAINTS ALL IMMEDIATE",
         ]
-        job = Job(commands, limits, budget, Excerpt(1, 0), rehearsal=rehearsal)
+        job = Transaction(commands, limits, budget, Excerpt(1, 0), rehearsal=rehearsal)
         return rehearsal.changes(self._staged(rows, job).seconds)
 
     def hold(self, rows: HeldRows) -> dict[str, list[str]]:
         """Of each table's rows, those that its constraints allow, as PostgreSQL writes them."""
         names = _filled(rows)
-        job = Job([], Limits(), Budget(0, self.limits.cpu_seconds))
+        job = Transaction([], Limits(), Budget(0, self.limits.cpu_seconds))
         results = self._staged(rows, job).results[-len(names) :] if names else []
         return {
             name: [str(text) for (text,) in result.rows]
@@ -139,15 +145,17 @@ class Loaded:
     def _survey(self) -> tuple[list[Relation], bool]:
         """The tables and views, and whether a mirror can stand for them."""
         if self._surveyed is None:
-            self._surveyed = self.inspect(lambda s: (read_relations(s), would_be_true(s)))
+            self._surveyed = self.inspect(
+                lambda s: (read_relations(s), views_can_replace_tables(s))
+            )
         return self._surveyed
 
-    def _shared(self, use: Use, job: Job) -> Outcome:
+    def _shared(self, use: Use, job: Transaction) -> TransactionResult:
         pool, copy = self._pool, self._copies_for(use)[0]
         return pool.retrying(self.origin.name, lambda: pool.run(copy, job))
 
-    def _mirrored(self, sql: str, rows: HeldRows, job: Job) -> Outcome:
-        def given(tables: Sequence[str]) -> Outcome:
+    def _mirrored(self, sql: str, rows: HeldRows, job: Transaction) -> TransactionResult:
+        def given(tables: Sequence[str]) -> TransactionResult:
             commands = [*(giving(name, rows[name]) for name in tables), *job.commands]
             return self._shared(Use.MIRROR, replace(job, commands=commands))
 
@@ -161,7 +169,7 @@ class Loaded:
                 raise
         return given(list(rows))
 
-    def _staged(self, rows: HeldRows | None, job: Job) -> Outcome:
+    def _staged(self, rows: HeldRows | None, job: Transaction) -> TransactionResult:
         """Run a job in a copy that it has to itself, once that holds a variant's rows.
 
         A job with no commands gives the rows that are held.
@@ -169,14 +177,14 @@ class Loaded:
         pool, given = self._pool, rows or {}
         copies = self._copies_for(Use.WRITE if rows is None else Use.BLANK)
 
-        def loading(*, is_clear: bool) -> Job:
+        def loading(*, is_clear: bool) -> Transaction:
             holds = (
                 stage.holding(name, given[name], is_clear=is_clear, shows=not job.commands)
                 for name in _filled(given)
             )
             return replace(job, commands=[*stage.CLEAR * is_clear, *holds, *job.commands])
 
-        def work() -> Outcome:
+        def work() -> TransactionResult:
             with pool.alone(copies) as copy:
                 started = time.monotonic()
                 try:

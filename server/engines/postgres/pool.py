@@ -18,7 +18,11 @@ from sql_env.server.blocking import fork_safe_lock, may_block, stop_if_abandoned
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres import cluster
 from sql_env.server.engines.postgres.cluster import AGENT, Session, UnreachableError
-from sql_env.server.engines.postgres.connection import Connection, Job, Outcome
+from sql_env.server.engines.postgres.connection import (
+    AgentConnection,
+    Transaction,
+    TransactionResult,
+)
 from sql_env.server.engines.postgres.copies import Copy
 from sql_env.server.engines.postgres.keeper import MOST_CONNECTIONS, POLL_SECONDS, Folder, try_lock
 from sql_env.server.engines.postgres.wire import LostError, OutOfMemoryError, is_stopped
@@ -51,7 +55,7 @@ class Pool:
         self._now = now
         self._brief, self._slow = _places(limits, os.getpid())
         self._users: set[object] = set()
-        self._idle: list[tuple[str, Connection]] = []
+        self._idle: list[tuple[str, AgentConnection]] = []
         self._most_idle = MOST_IDLE
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -94,7 +98,7 @@ class Pool:
                 stop_if_abandoned()
                 time.sleep(10 * POLL_SECONDS)
 
-    def run(self, copy: Copy, job: Job) -> Outcome:
+    def run(self, copy: Copy, job: Transaction) -> TransactionResult:
         """As the agent. A thread costs more than most jobs, so one may start on the event loop."""
         query = object()
 
@@ -146,7 +150,9 @@ class Pool:
         for _, connection in idle if os.getpid() == self._process else ():
             connection.close()
 
-    def _run(self, copy: Copy, job: Job, when_slow: Callable[[], None]) -> Outcome:
+    def _run(
+        self, copy: Copy, job: Transaction, when_slow: Callable[[], None]
+    ) -> TransactionResult:
         if used := self._take(copy.name):
             try:
                 return used.run(job, when_slow)
@@ -154,7 +160,7 @@ class Pool:
                 pass  # Earlier queries may hold some of it, so only a new connection can tell.
             finally:
                 self._put_back(copy.name, used)
-        new = Connection(self._connect(copy, AGENT))
+        new = AgentConnection(self._connect(copy, AGENT))
         try:
             return new.run(job, when_slow)
         finally:
@@ -176,14 +182,14 @@ class Pool:
         self._most_idle = min(MOST_IDLE, spare_descriptors(), share)
         return session
 
-    def _take(self, database: str) -> Connection | None:
+    def _take(self, database: str) -> AgentConnection | None:
         with self._lock:
             for position in reversed(range(len(self._idle))):
                 if self._idle[position][0] == database:
                     return self._idle.pop(position)[1]
         return None
 
-    def _put_back(self, database: str, connection: Connection) -> None:
+    def _put_back(self, database: str, connection: AgentConnection) -> None:
         if connection.is_ready:
             for surplus in self._keep(database, connection):
                 surplus.close()
@@ -195,7 +201,7 @@ class Pool:
             raise
         connection.close()
 
-    def _keep(self, database: str, connection: Connection) -> list[Connection]:
+    def _keep(self, database: str, connection: AgentConnection) -> list[AgentConnection]:
         """Returns those that make room. A database's second goes before another's only one."""
         surplus = []
         with self._lock:
@@ -206,7 +212,7 @@ class Pool:
                 surplus.append(self._idle.pop(next(spare, 0))[1])
         return surplus
 
-    def _recover(self, database: str, connection: Connection) -> None:
+    def _recover(self, database: str, connection: AgentConnection) -> None:
         if connection.drain():
             self._put_back(database, connection)
         else:

@@ -41,7 +41,7 @@ WHERE attrelid = ANY (%s) AND attnum > 0 AND NOT attisdropped ORDER BY attrelid,
 """
 
 
-class Field(NamedTuple):
+class RelationColumn(NamedTuple):
     """A column, as the catalogue has it."""
 
     name: str
@@ -65,7 +65,7 @@ class Relation:
     view_sql: str | None
     parents: str | None
     """The tables that it inherits from."""
-    fields: tuple[Field, ...]
+    fields: tuple[RelationColumn, ...]
 
     @property
     def full_name(self) -> str:
@@ -94,9 +94,9 @@ def read_schemas(owner: Session) -> list[str]:
 def read_relations(owner: Session) -> list[Relation]:
     """Those that have a column, in the order of their creation."""
     found = owner.execute(_RELATIONS, [read_schemas(owner)]).fetchall()
-    fields: dict[int, list[Field]] = {}
+    fields: dict[int, list[RelationColumn]] = {}
     for relation, *field in owner.execute(_FIELDS, [[row[0] for row in found]]):
-        fields.setdefault(relation, []).append(Field(*field))
+        fields.setdefault(relation, []).append(RelationColumn(*field))
     return [
         Relation(schema, name, kind, comment, view_sql, parents, tuple(fields[number]))
         for number, schema, name, kind, comment, view_sql, parents in found
@@ -152,7 +152,7 @@ def _described(table: Table, relation: Relation) -> Table:
     return replace(table, columns=columns, view_sql=relation.view_sql, description=description)
 
 
-def _described_column(column: Column, field: Field) -> Column:
+def _described_column(column: Column, field: RelationColumn) -> Column:
     """Its type is spelt as psql spells it. An enum's or domain's name does not say enough."""
     notes = [" ".join(column.description.split())] if column.description else []
     notes += [f"a {field.base_type}"] if field.base_type else []
@@ -188,7 +188,7 @@ def sampling(table: Relation, row_count: int, count: int, value_chars: int) -> s
     )
 
 
-def _cut(field: Field, chars: int) -> str:
+def _cut(field: RelationColumn, chars: int) -> str:
     name = quote(field.name)
     if field.type_id in _SHORT_TYPES:
         return name

@@ -107,7 +107,7 @@ class Schema:
     types: Mapping[str, Mapping[str, ColumnType]]
 
 
-class Found(NamedTuple):
+class ResolvedColumn(NamedTuple):
     """Where a column comes from: a source of a FROM clause, and what that has under its name."""
 
     source: exp.Expr
@@ -121,12 +121,12 @@ class Scope:
         self.schema = schema
         self._asking: set[int] = set()
 
-    def find(self, column: exp.Column) -> Found | None:
+    def find(self, column: exp.Column) -> ResolvedColumn | None:
         for statement in _statements_around(column):
             for source in sources_of(statement):
                 is_meant = column.table in ("", source.alias_or_name)
                 if is_meant and (meaning := self.columns_of(source).get(column.name)):
-                    return Found(source, meaning)
+                    return ResolvedColumn(source, meaning)
         return None
 
     def stored(self, node: exp.Expr) -> ColumnType | None:

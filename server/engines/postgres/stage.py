@@ -178,7 +178,7 @@ _DISK_MULTIPLE = 4
 _ROW_OVERHEAD_BYTES = 100
 
 
-class Rehearsal:
+class ChangeCollector:
     """The changes of one write."""
 
     def __init__(self, relations: Sequence[Relation], limits: Limits) -> None:

@@ -215,7 +215,7 @@ def parse(sql: str) -> list[exp.Expr]:
         return []
 
 
-class Translator:
+class DialectTranslator:
     """For SQL on one database. One thread uses it."""
 
     def __init__(self, schema: Schema, target: Engine) -> None:

@@ -42,7 +42,7 @@ from sql_env.server.engines.sqlite.connection import (
 from sql_env.server.engines.sqlite.quoted_names import as_written, with_strict_names
 from sql_env.server.engines.sqlite.scratch import SQLiteScratch, empty_image
 from sql_env.server.engines.sqlite.vfs import StoppedAt
-from sql_env.server.engines.sqlite.worker import Job
+from sql_env.server.engines.sqlite.worker import SandboxJob
 
 _STEPS_PER_BYTE = 100
 _GOLD_MULTIPLE = 20
@@ -123,8 +123,10 @@ class SQLiteDatabase(Database):
             may_block()
         return with_strict_names(sql)
 
-    def _job(self, sql: str, budget: Budget, excerpt: Excerpt | None = None) -> Job:
-        return Job(self.source, sql, self.limits, budget, self.now, self._stall_seconds, excerpt)
+    def _job(self, sql: str, budget: Budget, excerpt: Excerpt | None = None) -> SandboxJob:
+        return SandboxJob(
+            self.source, sql, self.limits, budget, self.now, self._stall_seconds, excerpt
+        )
 
     def _check_unchanged(self) -> None:
         """Called after a read, as neither its rows nor its error count if the file has changed."""

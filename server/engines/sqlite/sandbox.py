@@ -16,7 +16,7 @@ from sql_env.server.blocking import is_serving, may_block, stop_if_abandoned, us
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.limits import Limits, count_timeout
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.engines.sqlite.worker import Job
+from sql_env.server.engines.sqlite.worker import SandboxJob
 from sql_env.server.processes import Places, child_environment, module_command, spare_descriptors
 
 Reply = Result | Changes | str
@@ -53,7 +53,7 @@ class _Rota:
 class _Sandbox:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            module_command(Job.__module__),
+            module_command(SandboxJob.__module__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=child_environment(),
@@ -66,7 +66,7 @@ class _Sandbox:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, job: Job, rota: _Rota) -> Reply | Exception:
+    def run(self, job: SandboxJob, rota: _Rota) -> Reply | Exception:
         try:
             pickle.dump(job, self._input)
             self._input.flush()
@@ -114,7 +114,7 @@ class _Pool:
         self._rota = _Rota(usable_cores())
         atexit.register(self._close)
 
-    def run(self, job: Job) -> Reply:
+    def run(self, job: SandboxJob) -> Reply:
         query = object()
         size = min(self._size, spare_descriptors() // 2)  # Each holds two pipes.
         try:
@@ -126,7 +126,7 @@ class _Pool:
             raise reply
         return reply
 
-    def _run(self, job: Job) -> Reply | Exception:
+    def _run(self, job: SandboxJob) -> Reply | Exception:
         sandbox = self._take()
         try:
             reply = sandbox.run(job, self._rota)
@@ -156,7 +156,7 @@ def _pool(limits: Limits, pid: int) -> _Pool:
     return _Pool(limits.sandboxes)
 
 
-def run(job: Job) -> Reply:
+def run(job: SandboxJob) -> Reply:
     """The job's result, or its digest if it asks for one."""
     may_block()
     return _pool(job.limits, os.getpid()).run(job)

@@ -37,7 +37,7 @@ _MAX_PATTERN_BYTES = 1000  # LIKE costs its pattern's length times its text's
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class SandboxJob:
     """One query, or one write, for a sandbox to run."""
 
     source: Source
@@ -57,7 +57,7 @@ class Job:
 class _Callbacks:
     """SQLite's callbacks for one job."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: SandboxJob) -> None:
         self._job = job
         self._start = time.process_time()
         self.steps = 0
@@ -95,7 +95,7 @@ class _Callbacks:
         return self.failure is not None
 
 
-def _open(job: Job) -> apsw.Connection:
+def _open(job: SandboxJob) -> apsw.Connection:
     connection = connect(job.source, writes=job.writes)
     connection.execute(f"PRAGMA hard_heap_limit = {job.limits.query_memory_bytes}").fetchall()
     if job.budget.trusted:
@@ -110,7 +110,7 @@ def _open(job: Job) -> apsw.Connection:
     return connection
 
 
-def _within_limits(rows: Iterator[Row], job: Job) -> Iterator[Row]:
+def _within_limits(rows: Iterator[Row], job: SandboxJob) -> Iterator[Row]:
     limits = job.limits
     size = 0
     for count, row in enumerate(rows, 1):
@@ -120,7 +120,7 @@ def _within_limits(rows: Iterator[Row], job: Job) -> Iterator[Row]:
         yield row
 
 
-def _too_large(job: Job, count: int, size: int, rest: Iterator[Row]) -> str:
+def _too_large(job: SandboxJob, count: int, size: int, rest: Iterator[Row]) -> str:
     """A gold's result is read to its end, to say what would admit it."""
     limits = job.limits
     if count > limits.max_result_rows:
@@ -138,7 +138,7 @@ def _too_large(job: Job, count: int, size: int, rest: Iterator[Row]) -> str:
     return f"{message} To admit it, set {' and '.join(needs)}."
 
 
-def _run(job: Job) -> Result | Changes:
+def _run(job: SandboxJob) -> Result | Changes:
     left_out = 0
 
     def fetch(rows: Iterator[Row], width: int) -> list[Row]:

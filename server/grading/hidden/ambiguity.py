@@ -23,7 +23,7 @@ _YES_OR_NO = (exp.Predicate, exp.Connector, exp.Not, exp.Case, exp.If)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Candidate:
+class FairDraft:
     """A draft on which the gold's result is firm, and the mutants that give another."""
 
     draft: Draft
@@ -91,13 +91,13 @@ class Bench:
         is_yes_or_no = len(outputs) == 1 and isinstance(outputs[0], _YES_OR_NO)
         return is_blank(result) and not (is_yes_or_no and result.rows == [(0,)])
 
-    def judged(self, draft: Draft, *, even_blank: bool = False) -> Candidate | None:
+    def judged(self, draft: Draft, *, even_blank: bool = False) -> FairDraft | None:
         """None if the draft is unfair. Mutants are not usually run where the gold finds nothing."""
         with suppress(QueryError), self.holding(draft):
             if (expected := self.firm_result()) is not None:
                 blank = self.finds_nothing(expected)
                 exposed = self.exposed(expected, self.mutants if even_blank or not blank else ())
-                return Candidate(draft, expected, frozenset(exposed), blank)
+                return FairDraft(draft, expected, frozenset(exposed), blank)
         return None
 
     def exposes_any(self, draft: Draft, mutants: Iterable[Mutant]) -> bool:

@@ -32,7 +32,7 @@ _PERIOD = re.compile(r"\d{4}(-\d\d){0,2}")
 
 
 @dataclass(frozen=True, slots=True)
-class Sides:
+class BoundaryValues:
     """Values on both sides of one filter, the nearest to its boundary first."""
 
     passing: tuple[Value, ...]
@@ -42,16 +42,16 @@ class Sides:
     once: bool = False
     """That value names one row of the real data, and an answer may count on that."""
 
-    def in_the_past(self, now: datetime) -> "Sides":
+    def in_the_past(self, now: datetime) -> "BoundaryValues":
         """Without dates after the clock, unless only those pass."""
         passing, missing = (
             tuple(value for value in side if not is_after(value, now))
             for side in (self.passing, self.missing)
         )
-        return Sides(passing, missing, self.literal, self.once) if passing else self
+        return BoundaryValues(passing, missing, self.literal, self.once) if passing else self
 
 
-def compared(column: ColumnFacts, operator: str, literal: Value) -> Sides:
+def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValues:
     """For `column <operator> literal`."""
     below, at, above = _neighbours(column, literal)
     if operator == "=":
@@ -61,7 +61,7 @@ def compared(column: ColumnFacts, operator: str, literal: Value) -> Sides:
         is_closed = is_flag or (number(literal) is None and not day_of(literal))
         missing = () if is_closed and others else _fitting(column, below + above)
         missing = tuple(value for value in missing if _is_in_range(column, value))
-        return Sides(at, missing, at[0] if at else None, column.names_one_row(literal))
+        return BoundaryValues(at, missing, at[0] if at else None, column.names_one_row(literal))
 
     is_upward, is_inclusive = operator[0] == ">", operator[-1] == "="
     if is_upward != is_inclusive and _cuts_a_day(column, literal):
@@ -84,8 +84,8 @@ def compared(column: ColumnFacts, operator: str, literal: Value) -> Sides:
         for side, way in ((near, 1), (far, -1))
     )
     if is_inclusive:
-        return Sides(tuple(dict.fromkeys(at + near + beyond)), far)
-    return Sides(tuple(dict.fromkeys(near + beyond)), at + far)
+        return BoundaryValues(tuple(dict.fromkeys(at + near + beyond)), far)
+    return BoundaryValues(tuple(dict.fromkeys(near + beyond)), at + far)
 
 
 def _is_in_range(column: ColumnFacts, value: Value) -> bool:
@@ -159,15 +159,15 @@ def _numbers_around(column: ColumnFacts, pivot: float) -> tuple[tuple[Value, ...
     return tuple(() if n is None or (n < 0 <= pivot and not signed) else (n,) for n in options)
 
 
-def containing(column: ColumnFacts, literal: Value) -> Sides:
+def containing(column: ColumnFacts, literal: Value) -> BoundaryValues:
     """For a comparison whose literal may be a part of the column's text."""
     part = literal.lower() if isinstance(literal, str) else None
-    return Sides(
+    return BoundaryValues(
         tuple(v for v in column.values if part and isinstance(v, str) and part in v.lower())[:3]
     )
 
 
-def transformed(column: ColumnFacts, operator: str, literal: Value, start: int) -> Sides:
+def transformed(column: ColumnFacts, operator: str, literal: Value, start: int) -> BoundaryValues:
     """For a comparison on a function of the column, such as its year or its first letter."""
     own, text = some(column), str(literal)
     samples = [str(value) for value in own[:3]]
@@ -184,10 +184,10 @@ def transformed(column: ColumnFacts, operator: str, literal: Value, start: int) 
         return _overlays(column, operator, text, start)
     if (real := containing(column, literal)).passing:
         return real
-    return Sides(_fitting(column, [text, *_overlaid(samples, text, start)]))
+    return BoundaryValues(_fitting(column, [text, *_overlaid(samples, text, start)]))
 
 
-def _overlays(column: ColumnFacts, operator: str, digits: str, start: int) -> Sides:
+def _overlays(column: ColumnFacts, operator: str, digits: str, start: int) -> BoundaryValues:
     """For digits at a place in a text, such as a month: those, and the numbers on either side."""
     samples = [str(value) for value in some(column)[:3]]
     below, at, above = (
@@ -197,7 +197,7 @@ def _overlays(column: ColumnFacts, operator: str, digits: str, start: int) -> Si
     return around(operator, below, at, above)
 
 
-def around(operator: str, *sides: tuple[Value, ...]) -> Sides:
+def around(operator: str, *sides: tuple[Value, ...]) -> BoundaryValues:
     """From the values just below a boundary, at it and just above it."""
     below, at, above = sides
     passing, missing = {
@@ -207,10 +207,10 @@ def around(operator: str, *sides: tuple[Value, ...]) -> Sides:
         "<=": (at[:1] + below, above[:1]),
         "<": (below, at[:1] + above[:1]),
     }[operator]
-    return Sides(passing, missing)
+    return BoundaryValues(passing, missing)
 
 
-def _period(sample: str, operator: str, text: str, now: datetime) -> Sides | None:
+def _period(sample: str, operator: str, text: str, now: datetime) -> BoundaryValues | None:
     """The first and last day of a year, month or day, the days beside it, and it a year before."""
     first = (text + "-01-01")[:10] + sample[10:]
     if not _PERIOD.fullmatch(text) or not day_of(first):
@@ -228,7 +228,7 @@ def _period(sample: str, operator: str, text: str, now: datetime) -> Sides | Non
         "<=": ([inside[1], before[0], long_before, before[1]], after),
         "<": ([before[0], long_before, before[1]], [first, *after]),
     }[operator]
-    return Sides(_present(passing), _present(missing))
+    return BoundaryValues(_present(passing), _present(missing))
 
 
 def _present(values: Iterable[Value]) -> tuple[Value, ...]:
@@ -239,7 +239,7 @@ def _overlaid(samples: Iterable[str], text: str, start: int) -> list[str]:
     return [sample[:start] + text + sample[start + len(text) :] for sample in samples]
 
 
-def like(column: ColumnFacts, pattern: str) -> Sides:
+def like(column: ColumnFacts, pattern: str) -> BoundaryValues:
     """For `column LIKE pattern`: its text at the start, in the middle, at the end and alone."""
     own = some(column)
     first, core = str(own[0]), pattern.strip("%").replace("%", " ").replace("_", "x")
@@ -269,7 +269,7 @@ def like(column: ColumnFacts, pattern: str) -> Sides:
         starts = 0, 4, 5, max(len(first) - len(core), 0)
         fitting += _fitting(column, [v for at in starts for v in _overlaid([first], core, at)])
     passing = (*(value for value in fitting if matches(str(value))), *real)
-    return Sides(
+    return BoundaryValues(
         tuple(dict.fromkeys(passing)) or tuple(value for value in made if matches(value)),
         tuple(value for value in fitting if not matches(str(value))),
     )
@@ -294,13 +294,15 @@ def path_of(subject: exp.Expr) -> list[str]:
     return keys if isinstance(subject, exp.Column) else []
 
 
-def member(column: ColumnFacts, path: Sequence[str], operator: str, literal: Value) -> Sides:
+def member(
+    column: ColumnFacts, path: Sequence[str], operator: str, literal: Value
+) -> BoundaryValues:
     """For `<member> <operator> literal`: real documents, with that member changed."""
     documents = _documents(column)
     own = [v for d in documents if isinstance(v := _read(d, path), (int, float, str))]
     if own and isinstance(own[0], bool):
         is_true = str(literal).lower() in ("true", "1")
-        sides = Sides((is_true,), (not is_true,))
+        sides = BoundaryValues((is_true,), (not is_true,))
     else:
         numbers = [value for value in own if not isinstance(value, str)]
         least, greatest = min(numbers, default=None), max(numbers, default=None)
@@ -311,16 +313,16 @@ def member(column: ColumnFacts, path: Sequence[str], operator: str, literal: Val
         _texts(_changed(d, path, value) for value, d in zip(side, cycle(documents)))
         for side in (sides.passing, sides.missing)
     )
-    return Sides(passing, missing)
+    return BoundaryValues(passing, missing)
 
 
-def with_members(column: ColumnFacts, wanted: str) -> Sides:
+def with_members(column: ColumnFacts, wanted: str) -> BoundaryValues:
     """For `column @> '{"key": value}'`."""
     documents, members = _documents(column)[:2], _documents(replace(column, values=(wanted,)))
-    return Sides(_texts(document | each for document in documents for each in members))
+    return BoundaryValues(_texts(document | each for document in documents for each in members))
 
 
-def with_items(column: ColumnFacts, wanted: str, *, needs_all: bool) -> Sides:
+def with_items(column: ColumnFacts, wanted: str, *, needs_all: bool) -> BoundaryValues:
     """For an array that must hold all, or any, of another's items. They come last, and alone."""
     items = _ITEM.findall(wanted)
     plain = {item.strip('"') for item in items}
@@ -329,7 +331,7 @@ def with_items(column: ColumnFacts, wanted: str, *, needs_all: bool) -> Sides:
     enough = [items] if needs_all else [[item] for item in items]
     passing = [[*start, *some] for start in (others, []) for some in enough]
     missing = [[*others, *items[1:]], [*others, *items[:-1]]] if needs_all else [others]
-    return Sides(_arrays(passing), _arrays(filter(None, missing)))
+    return BoundaryValues(_arrays(passing), _arrays(filter(None, missing)))
 
 
 def as_array(item: Value) -> str:

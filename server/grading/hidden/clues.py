@@ -11,7 +11,7 @@ from sql_env.server.engines.result import Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden import boundaries
 from sql_env.server.grading.hidden.boundaries import (
-    Sides,
+    BoundaryValues,
     as_array,
     member,
     path_of,
@@ -42,7 +42,7 @@ class Filter:
     subject: exp.Expr
     """The side of the condition that holds the column, as it is written."""
     mention: Mention
-    sides: Sides
+    sides: BoundaryValues
     """For `<>` and NOT LIKE, these are the sides of `=` and LIKE."""
 
 
@@ -193,7 +193,9 @@ class _Reader:
                 sides = sides.in_the_past(self._facts.database.now)
             self._add(Filter(node, subject, mentions[0], sides))
 
-    def _sides(self, subject: exp.Expr, mention: Mention, operator: str, value: Value) -> Sides:
+    def _sides(
+        self, subject: exp.Expr, mention: Mention, operator: str, value: Value
+    ) -> BoundaryValues:
         column = self._facts.column(mention.place)
         if self._names.mention(subject.this if syntax.is_aggregate(subject) else subject):
             return boundaries.compared(column, operator, value)
@@ -256,7 +258,7 @@ class _Reader:
     def _null(self, node: exp.Is) -> None:
         if mention := self._names.mention(node.this):
             column = self._facts.column(mention.place)
-            found = Filter(node, node.this, mention, Sides((None,), some(column)[:3]))
+            found = Filter(node, node.this, mention, BoundaryValues((None,), some(column)[:3]))
             if not self._facts.is_key(mention.place):
                 has_none = column.values and not column.has_nulls
                 (self.clues.absent_nulls if has_none else self.clues.filters).append(found)

@@ -10,11 +10,11 @@ from sql_env.server.engines.profile import sounds_like_key
 from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 from sql_env.server.engines.result import QueryError, Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading.hidden.boundaries import Sides
+from sql_env.server.grading.hidden.boundaries import BoundaryValues
 from sql_env.server.grading.hidden.clues import Clues
 from sql_env.server.grading.hidden.facts import Facts, Link, TableFacts
 from sql_env.server.grading.hidden.names import Wording
-from sql_env.server.grading.hidden.relations import Order, Relation, Same, TableRules
+from sql_env.server.grading.hidden.relations import Order, RowRule, Same, TableRules
 
 Key = tuple[str, ...]
 
@@ -143,7 +143,7 @@ class Plan:
     referred_to: frozenset[ColumnRef]
     parents_first: tuple[str, ...]
     """Every table, after those that it refers to."""
-    sides: dict[ColumnRef, list[Sides]]
+    sides: dict[ColumnRef, list[BoundaryValues]]
     """A filter on a foreign key is also one on its parent, where the values must first exist."""
     unique: dict[str, list[Key]]
     rules: dict[str, TableRules]
@@ -285,8 +285,8 @@ def _overlaps(row: Mapping[str, Value], others: Sequence[Mapping[str, Value]]) -
     return any(row.items() <= other.items() or other.items() <= row.items() for other in others)
 
 
-def _sides_by_column(clues: Clues, links: Sequence[Link]) -> dict[ColumnRef, list[Sides]]:
-    sides: dict[ColumnRef, dict[Sides, None]] = defaultdict(dict)
+def _sides_by_column(clues: Clues, links: Sequence[Link]) -> dict[ColumnRef, list[BoundaryValues]]:
+    sides: dict[ColumnRef, dict[BoundaryValues, None]] = defaultdict(dict)
     for found in clues.filters:
         sides[found.mention.place][found.sides] = None
     for link in reversed(links):
@@ -308,7 +308,7 @@ def _kept_rules(
     """A rule gives way where the gold asks about just what it would settle."""
     compared = [{m.left.place, m.right.place} for m in clues.matches]
 
-    def is_asked(relation: Relation) -> bool:
+    def is_asked(relation: RowRule) -> bool:
         places = {(link.parent if link else name, column) for link, column in relation.fields}
         is_comparison = isinstance(relation, (Order, Same))
         return (is_comparison and places in compared) or not places.isdisjoint(loosened)

@@ -8,7 +8,7 @@ from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.constraints import Key, Plan
 from sql_env.server.grading.hidden.facts import Link, distinct
-from sql_env.server.grading.hidden.relations import Dependency, Order, Relation, Tally
+from sql_env.server.grading.hidden.relations import Dependency, Order, RowRule, StoredTotal
 
 Record = dict[str, Value]
 """A row by column name. It is replaced and never changed, so drafts can share it."""
@@ -219,7 +219,7 @@ class _Mender:
         return {} if number is None else self._draft.tables[link.parent][number]
 
     def _obeying(
-        self, name: str, record: Record, relation: Relation, values: list[Value]
+        self, name: str, record: Record, relation: RowRule, values: list[Value]
     ) -> Record | None:
         """Change the lightest cell that can make the relation hold.
 
@@ -310,7 +310,7 @@ def _keys_of_parents(draft: Draft, link: Link) -> set[Row]:
     return rooted
 
 
-def _count(draft: Draft, tally: Tally) -> None:
+def _count(draft: Draft, tally: StoredTotal) -> None:
     link = tally.link
     totals: dict[Row, float] = defaultdict(int)
     for row in draft.tables[link.child]:

@@ -21,7 +21,7 @@ Cells = Sequence[Any]
 
 
 @dataclass(frozen=True)
-class Relation(ABC):
+class RowRule(ABC):
     """A rule that every real row of a table obeys."""
 
     fields: tuple[Field, ...]
@@ -42,7 +42,7 @@ class Relation(ABC):
 
 
 @dataclass(frozen=True)
-class Same(Relation):
+class Same(RowRule):
     """Two columns hold the same value, as an order's price may be its product's."""
 
     def holds(self, values: Cells) -> bool:
@@ -53,7 +53,7 @@ class Same(Relation):
 
 
 @dataclass(frozen=True)
-class DatePart(Relation):
+class DatePart(RowRule):
     """The first column is a part of the second's date: its year, month or day, or its start."""
 
     start: int
@@ -76,7 +76,7 @@ class DatePart(Relation):
 
 
 @dataclass(frozen=True)
-class Formula(Relation):
+class Formula(RowRule):
     """The first column is computed from the others, as a total is from its factors."""
 
     compute: Callable[..., float]
@@ -101,7 +101,7 @@ class Formula(Relation):
 
 
 @dataclass(frozen=True)
-class Order(Relation):
+class Order(RowRule):
     """The first column is never above the second, as a start is never after its end."""
 
     strict: bool
@@ -120,7 +120,7 @@ class Order(Relation):
 
 
 @dataclass(frozen=True)
-class NullTogether(Relation):
+class NullTogether(RowRule):
     """Where the first column is NULL, so is the second."""
 
     def holds(self, values: Cells) -> bool:
@@ -134,7 +134,7 @@ class NullTogether(Relation):
 
 
 @dataclass(frozen=True)
-class NullByKind(Relation):
+class NullByKind(RowRule):
     """The first column says whether the second is NULL, as a status does of a delivery date."""
 
     is_null: Mapping[Value, bool]
@@ -160,7 +160,7 @@ class Dependency:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class StoredTotal:
     """A parent's column counts its children, or adds up one of their columns."""
 
     link: Link
@@ -172,9 +172,9 @@ class Tally:
 class TableRules:
     """All that is known to hold between one table's columns."""
 
-    relations: tuple[Relation, ...] = ()
+    relations: tuple[RowRule, ...] = ()
     dependencies: tuple[Dependency, ...] = ()
-    tallies: tuple[Tally, ...] = ()
+    tallies: tuple[StoredTotal, ...] = ()
     mirrored: tuple[str, str] | None = None
     """Each pair in these columns also occurs the other way round, as borders do."""
 
@@ -272,22 +272,22 @@ class _Sheet:
     def _complete(self, fields: Sequence[Field]) -> list[tuple]:
         return [row for row in self._few_rows(fields) if None not in row]
 
-    def obeys(self, relation: Relation) -> bool:
+    def obeys(self, relation: RowRule) -> bool:
         return all(map(relation.is_kept, self._rows(relation.fields)))
 
-    def _seems_to_hold(self, relation: Relation) -> bool:
+    def _seems_to_hold(self, relation: RowRule) -> bool:
         fields = relation.fields
         is_kept = all(map(relation.is_kept, self._few_rows(fields)))
         return is_kept and len(set(self._complete(fields))) >= _FEWEST_ROWS
 
-    def copies(self) -> Iterator[Relation]:
+    def copies(self) -> Iterator[RowRule]:
         for fields in combinations(self._cells, 2):
             # Two ids that both count from 1 are equal by accident.
             is_id = any(f in self._keys or sounds_like_key(f"_{f[1]}") for f in fields)
             if fields[0][0] is None and not is_id and self._seems_to_hold(Same(fields)):
                 yield Same(fields)
 
-    def date_parts(self) -> Iterator[Relation]:
+    def date_parts(self) -> Iterator[RowRule]:
         for date in self._dates:
             for part in self._own:
                 width = len(str(self._facts[part].values[0]))
@@ -297,7 +297,7 @@ class _Sheet:
                         if self._seems_to_hold(relation):
                             yield relation
 
-    def formulas(self) -> Iterator[Relation]:
+    def formulas(self) -> Iterator[RowRule]:
         """Each formula is tried on one row, to see which column, if any, holds its result."""
         found: set[frozenset[Field]] = set()
         for count, formulas in _FORMULAS.items():
@@ -331,7 +331,7 @@ class _Sheet:
         columns = zip(*rows, strict=True)
         return len(set(rows)) > _FEWEST_ROWS and all(len(set(cells)) > 1 for cells in columns)
 
-    def orders(self) -> Iterator[Relation]:
+    def orders(self) -> Iterator[RowRule]:
         for group in (self._dates, self._measures):
             for fields in permutations(group, 2):
                 is_own = [link is None for link, _ in fields]
@@ -348,14 +348,14 @@ class _Sheet:
         nullable = (field for field in self._own if self._facts[field].has_nulls)
         return {f: {n for n, cell in enumerate(self._cells[f]) if cell is None} for f in nullable}
 
-    def null_pairs(self) -> Iterator[Relation]:
+    def null_pairs(self) -> Iterator[RowRule]:
         nulls = self._null_rows()
         for first, second in permutations(nulls, 2):
             share = len(nulls[second]) / len(self._cells[second])
             if share ** len(nulls[first]) < 10 * _BY_CHANCE and nulls[first] <= nulls[second]:
                 yield NullTogether((first, second))
 
-    def null_kinds(self) -> Iterator[Relation]:
+    def null_kinds(self) -> Iterator[RowRule]:
         kinds = [f for f in self._own if f not in self._keys and len(self._facts[f].values) <= 6]
         for second, nulls in self._null_rows().items():
             rows = len(self._cells[second])
@@ -411,7 +411,7 @@ def _agrees(codes: Sequence[int], pairs: Sequence[tuple[int, int]]) -> bool:
     return is_same and sum(codes[one] != 0 for one, _ in pairs) >= _FEWEST_REPEATS
 
 
-def _tallies(samples: Mapping[str, TableProfile], link: Link) -> Iterator[Tally]:
+def _tallies(samples: Mapping[str, TableProfile], link: Link) -> Iterator[StoredTotal]:
     parent, child = samples[link.parent], samples[link.child]
     if not child.is_whole:
         return
@@ -432,7 +432,7 @@ def _tallies(samples: Mapping[str, TableProfile], link: Link) -> Iterator[Tally]
         for summed, wanted in totals.items():
             pairs = zip(cells, wanted, strict=False)
             if len(set(wanted)) > 2 and all(isclose(a or 0, b, abs_tol=0.005) for a, b in pairs):
-                yield Tally(link, name, summed)
+                yield StoredTotal(link, name, summed)
                 break
 
 

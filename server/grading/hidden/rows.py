@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading.hidden.boundaries import Sides
+from sql_env.server.grading.hidden.boundaries import BoundaryValues
 from sql_env.server.grading.hidden.cells import years_later
 from sql_env.server.grading.hidden.constraints import Plan
 from sql_env.server.grading.hidden.draft import Draft, Record, settle
@@ -204,7 +204,7 @@ class RowGenerator:
                 values[row] = random.choice(sides.passing)
         return values
 
-    def _filtered(self, filters: Sequence[Sides], otherwise: Value) -> Value:
+    def _filtered(self, filters: Sequence[BoundaryValues], otherwise: Value) -> Value:
         sides = self._random.choice(filters)
         if self._random.random() < self._recipe.passing:
             return self._random.choice(sides.passing)

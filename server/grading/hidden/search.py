@@ -16,7 +16,7 @@ from sql_env.server.grading.compare.expected import Expected, round_expected
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.hidden.ambiguity import (
     Bench,
-    Candidate,
+    FairDraft,
     fair_rewrites,
     rows_taken_for_granted,
     without_needless_guards,
@@ -38,14 +38,14 @@ _LOADS, _LOADS_A_MUTANT = 80, 8
 """The budget, in drafts loaded. It is not a time, so that variants never depend on the machine."""
 
 
-def sharpened(bench: Bench, editor: Editor, candidates: Sequence[Candidate]) -> list[Candidate]:
+def sharpened(bench: Bench, editor: Editor, candidates: Sequence[FairDraft]) -> list[FairDraft]:
     """Each round edits one candidate, and packs into it as many exposures as will go together."""
     bases = sorted((c for c in candidates if not c.is_blank), key=lambda c: -len(c.exposed))
     settled = bench.broken.union(*(base.exposed for base in bases[:_SURE_TO_BE_KEPT]))
     waiting = [mutant for mutant in bench.mutants if mutant.aim and mutant not in settled]
     budget = bench.loads + _LOADS + _LOADS_A_MUTANT * len(waiting)
     failed: set[Mutant] = set()
-    found: list[Candidate] = []
+    found: list[FairDraft] = []
     for base in islice(cycle(bases), _ROUNDS):
         edited = _EditedDraft(bench, editor, base.draft)
         for mutant in list(waiting):
@@ -99,8 +99,8 @@ class _EditedDraft:
 
 
 def with_another_result(
-    bench: Bench, editor: Editor, candidates: Sequence[Candidate]
-) -> Iterator[Candidate]:
+    bench: Bench, editor: Editor, candidates: Sequence[FairDraft]
+) -> Iterator[FairDraft]:
     """For a gold that has given one result so far, such as "yes" or 1: rows that give another."""
     for base in candidates[:2]:
         filters = base.draft.plan.clues.filters[:8]
@@ -147,7 +147,7 @@ def make_variants(
         return tuple(search.finished(_best(search.candidates(), real)))
 
 
-def gives_one_result(found: Sequence[Variant | Candidate], decimals: int | None = None) -> bool:
+def gives_one_result(found: Sequence[Variant | FairDraft], decimals: int | None = None) -> bool:
     """Whether one constant would pass them all, as it would if there were none."""
     results = [each.expected for each in found]
     if decimals is not None:
@@ -155,11 +155,11 @@ def gives_one_result(found: Sequence[Variant | Candidate], decimals: int | None 
     return all(other.accepts(results[0].gold) for other in results[1:])
 
 
-def _best(candidates: list[Candidate], real: Result) -> list[Candidate]:
+def _best(candidates: list[FairDraft], real: Result) -> list[FairDraft]:
     """Few that between them expose the most mutants, and on which the gold's result varies."""
-    chosen: list[Candidate] = []
+    chosen: list[FairDraft] = []
 
-    def worth(candidate: Candidate) -> tuple[bool, int, bool, int]:
+    def worth(candidate: FairDraft) -> tuple[bool, int, bool, int]:
         new = candidate.exposed.difference(*(c.exposed for c in chosen))
         is_novel = all(c.expected.gold.rows != candidate.expected.gold.rows for c in chosen)
         return bool(new) and not candidate.is_blank, len(new), is_novel, len(candidate.exposed)
@@ -234,13 +234,13 @@ class _Search:
         self._has_choices = bool(gold.readings)
         self._editor = Editor(queries, names, self._bench)
 
-    def candidates(self) -> list[Candidate]:
+    def candidates(self) -> list[FairDraft]:
         """Random rows, then edits of the best of them.
 
         A gold may look for what the real data never has, such as a repeated name. Only if its
         result never varies otherwise do columns lose their rules: first those it does not show.
         """
-        found: list[Candidate] = []
+        found: list[FairDraft] = []
         unshown = [place for place in self._reads if place not in self._clues.shown]
         for loosened in ([], unshown, self._reads) if self._tables else ():
             plan = self._plan(loosened)
@@ -270,7 +270,7 @@ class _Search:
             facts, self._rules, clues, self._wording, self._tables, self._reads, loosened
         )
 
-    def _dealt(self, plan: Plan, recipes: Sequence[Recipe]) -> Iterator[Candidate]:
+    def _dealt(self, plan: Plan, recipes: Sequence[Recipe]) -> Iterator[FairDraft]:
         telling = 0
         for recipe in islice(cycle(recipes), _TRIES):
             draft = self._deal(plan, recipe)
@@ -283,7 +283,7 @@ class _Search:
             if telling == _CANDIDATES:
                 return
 
-    def _dealt_for_survivors(self, plan: Plan, found: list[Candidate]) -> Iterator[Candidate]:
+    def _dealt_for_survivors(self, plan: Plan, found: list[FairDraft]) -> Iterator[FairDraft]:
         """More random rows, for mutants that no edit can aim at, such as another way to rank."""
         bench = self._bench
         exposed = bench.broken.union(*(candidate.exposed for candidate in found))
@@ -303,7 +303,7 @@ class _Search:
         empty = Draft(plan, self._random, {})
         return RowGenerator(plan, recipe, self._random).fill(empty, plan.needed)
 
-    def finished(self, chosen: list[Candidate]) -> Iterator[Variant]:
+    def finished(self, chosen: list[FairDraft]) -> Iterator[Variant]:
         """Fill the tables that the gold does not read, as an answer may, and shuffle all rows."""
         for candidate, recipe in zip(chosen, cycle(RECIPES[:6]), strict=False):
             plan = candidate.draft.plan

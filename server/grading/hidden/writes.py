@@ -35,7 +35,7 @@ Values = list[tuple[str, exp.Expr]]
 """What a statement puts in each column, by the column's lower-cased name."""
 
 
-class Write:
+class ParsedWrite:
     """A gold's statements, parsed. Those that sqlglot cannot read give no probe."""
 
     def __init__(self, sql: str, engine: Engine, tables: Mapping[str, Table]) -> None:
@@ -184,7 +184,7 @@ def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> int:
 
 def _numbered(opened: OpenDatabase, sql: str, changes: Changes) -> dict[str, int]:
     """Tables that only gain rows, with ids that neither the gold nor another new row names."""
-    write, numbered = Write(sql, opened.database.engine, opened.tables), {}
+    write, numbered = ParsedWrite(sql, opened.database.engine, opened.tables), {}
     tables = [opened.tables[name] for name in changes.tables if name in opened.tables]
     gaining = [t for t in tables if all(before is None for before, _ in changes.tables[t.name])]
     referred_to = {key.table.lower() for table in tables for key in table.foreign_keys}
@@ -202,7 +202,7 @@ def make_write_variants(
 ) -> list[WriteVariant]:
     """Those of each statement's probe, in turn."""
     (facts, rules), database = opened.known(), opened.database
-    probes = Write(sql, database.engine, opened.tables).probes()
+    probes = ParsedWrite(sql, database.engine, opened.tables).probes()
     probes = probes or [f"SELECT count(*) FROM {quote(name)}" for name in real.gold.tables]
     golds = [Gold(probe, database.engine, ordered=False) for probe in probes[:_MOST_PROBES]]
     fairness = Fairness(sql, real, golds)

@@ -52,7 +52,7 @@ class Memory:
         # A step asks about ten times, and a hit in cachetools costs several times as much.
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 
-    def behind(
+    def memoize(
         self, make: Callable[[K], V], key: Callable[[K], Hashable], size: Callable[[V], int]
     ) -> Callable[[K], V]:
         """`make`, behind this cache. No other function of the cache may have the same keys."""

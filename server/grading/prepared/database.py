@@ -57,7 +57,7 @@ class _Content:
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class DatabaseAddress:
     """An open database, as another process is told of it."""
 
     dialect: str
@@ -90,7 +90,7 @@ class OpenDatabase:
         store: Store | None = None,
         now: datetime = DEFAULT_NOW,
     ) -> None:
-        self.address = Address.of(ref, limits, now)
+        self.address = DatabaseAddress.of(ref, limits, now)
         self.database = ref.engine.open(self.address.source, limits, now)
         self._store = store
         # These three change no result.
@@ -165,7 +165,7 @@ class OpenDatabase:
         work = partial(stored_or_made, store, name, make)
         return blocking.shared((self.address, store, name), work, queue=str(made_from[0]))
 
-    def apart(self, make: _Make, *what: object) -> Entry:
+    def run_in_worker(self, make: _Make, *what: object) -> Entry:
         """`make(self, *what)`, which a server leaves to another process."""
         if blocking.is_serving():
             return FOR_SERVING.call(_make_there, self.address, self._store, make, *what)
@@ -200,7 +200,7 @@ def _reflect(database: Database) -> Entry:
     return Entry(plain_schema(schema), lasts=timeouts() == before)
 
 
-def _reflect_there(address: Address) -> Entry:
+def _reflect_there(address: DatabaseAddress) -> Entry:
     ref = address.ref()
     database = ref.engine.open(address.source, address.limits, address.now)
     entry = _reflect(database)
@@ -219,11 +219,11 @@ def _described(table: Table, descriptions: dict[tuple[str, str], str]) -> Table:
 
 
 @lru_cache(_OPEN_IN_A_PREPARER)
-def _opened_there(address: Address, store: Store | None) -> OpenDatabase:
+def _opened_there(address: DatabaseAddress, store: Store | None) -> OpenDatabase:
     return OpenDatabase(address.ref(), address.limits, store, address.now)
 
 
-def _make_there(address: Address, store: Store | None, make: _Make, *what: object) -> Entry:
+def _make_there(address: DatabaseAddress, store: Store | None, make: _Make, *what: object) -> Entry:
     entry = make(_opened_there(address, store), *what)
     address.check_unchanged()
     return entry

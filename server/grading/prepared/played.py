@@ -47,7 +47,7 @@ def with_clock(prepared: "PreparedTasks", task: Task, now: datetime | None = Non
         return task
 
     def timed() -> Task:
-        make = partial(opened.apart, _time_entry, golds)
+        make = partial(opened.run_in_worker, _time_entry, golds)
         text = opened.entry(("clock", golds), make, private=not task.trusted).value
         return replace(task, now=parse_time(text)) if text else task
 
@@ -167,7 +167,7 @@ def _moved(task: Task, engine: EngineName) -> Task:
 def _translated(opened: OpenDatabase, task: Task) -> Task:
     golds = [one.gold for turn in task.turns() for one in turn.for_each_gold()]
     texts = (*golds, *filter(None, [task.faulty_query]))
-    make = partial(opened.apart, _translations, texts)
+    make = partial(opened.run_in_worker, _translations, texts)
     new = opened.entry(("translation", texts), make, private=not task.trusted).value
 
     def changes(turn: Task | FollowUp) -> dict:

@@ -81,11 +81,11 @@ class PreparedTasks:
         self.store = store
         self._versions: dict[DatabaseRef, Version] = {}
         keys, variants = Memory(cache_bytes // 2), Memory(cache_bytes // 2)
-        self._opened = Memory(_OPEN_DATABASES).behind(self._open, lambda key: key, lambda _: 1)
-        self.hidden = variants.behind(self._load_hidden, self.variants_id, _hidden_size)
-        self._key = keys.behind(self._load_key, self.gold_id, _key_size)
-        self._noted = keys.behind(lambda note: note[1](), itemgetter(0), _note_size)
-        self.meant = keys.behind(self._load_meant, self._meant_id, lambda _: _MEANT_BYTES)
+        self._opened = Memory(_OPEN_DATABASES).memoize(self._open, lambda key: key, lambda _: 1)
+        self.hidden = variants.memoize(self._load_hidden, self.variants_id, _hidden_size)
+        self._key = keys.memoize(self._load_key, self.gold_id, _key_size)
+        self._noted = keys.memoize(lambda note: note[1](), itemgetter(0), _note_size)
+        self.meant = keys.memoize(self._load_meant, self._meant_id, lambda _: _MEANT_BYTES)
         self.writes = PreparedWrites(self, keys, variants)
 
     def refresh(self, ref: DatabaseRef) -> Version:
@@ -164,7 +164,7 @@ class PreparedTasks:
             return key.is_random
         return all(is_blank(variant.expected.gold) for variant in self.hidden(task))
 
-    def is_fair(self, task: Task) -> bool:
+    def can_be_drawn(self, task: Task) -> bool:
         """Whether a random draw may give it: it is playable and right, and no constant passes."""
         telling = map(self.is_telling, task.for_each_gold())
         return self.is_playable(task) and all(telling) and not self.has_wrong_gold(task)
@@ -189,14 +189,14 @@ class PreparedTasks:
             return ()
         wording = wording_of(task)
         what = task.gold, task.ordered, wording, key.expected.gold, self.seed
-        make = partial(opened.apart, _variants_entry, *what)
+        make = partial(opened.run_in_worker, _variants_entry, *what)
         entry = opened.entry(self.variants_made_from(task), make, private=not task.trusted)
         return variants_from(entry.value, opened.database)
 
     def _load_meant(self, task: Task) -> Meant:
         keys: Any = self.writes if task.kind == "write" else self
         opened, real, made_from = self.open_for(task), keys.key(task), self.meant_made_from(task)
-        make = partial(opened.apart, meant_entry, *made_from[1:])
+        make = partial(opened.run_in_worker, meant_entry, *made_from[1:])
         slips, sql = opened.entry(made_from, make, private=not task.trusted).value
         if sql is not None:
             meant = replace(task, gold=sql, alternatives=(), originals=())
@@ -300,9 +300,9 @@ class PreparedWrites:
         self._prepared = prepared
         self._key_made_from = _of_a_write(prepared.key_made_from)
         self._variants_made_from = _of_a_write(prepared.variants_made_from)
-        self._key = keys.behind(self._load_key, _of_a_write(prepared.gold_id), _write_key_size)
+        self._key = keys.memoize(self._load_key, _of_a_write(prepared.gold_id), _write_key_size)
         variants_id = _of_a_write(prepared.variants_id)
-        self.hidden = variants.behind(self._load_hidden, variants_id, _write_hidden_size)
+        self.hidden = variants.memoize(self._load_hidden, variants_id, _write_hidden_size)
 
     def key(self, task: Task) -> WriteKey:
         """Raises QueryError if the gold does not run."""
@@ -343,7 +343,7 @@ class PreparedWrites:
     def _load_hidden(self, task: Task) -> tuple[WriteVariant, ...]:
         opened, real = self._prepared.open_for(task), self.key(task).expected
         what = task.gold, wording_of(task), _plain(real), self._prepared.seed
-        make = partial(opened.apart, _write_variants_entry, *what)
+        make = partial(opened.run_in_worker, _write_variants_entry, *what)
         made_from = self._variants_made_from(task)
         return tuple(
             WriteVariant(opened.database.open_snapshot(source), _expected_from(expected))

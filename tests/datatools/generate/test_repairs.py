@@ -24,7 +24,7 @@ def assert_sound(found):
     prepared = PreparedTasks()
     for repair in found:
         kind, sql = kind_of(prepared, repair.task), repair.task.faulty_query
-        assert kind.is_fair(), repair
+        assert kind.can_be_drawn(), repair
         for rule in RULES:
             verdict = kind.verify(sql, kind.run(sql), Grading(rule))
             assert not verdict.correct, repair

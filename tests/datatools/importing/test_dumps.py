@@ -5,7 +5,7 @@ import apsw
 import apsw.shell
 import pytest
 
-from sql_env.datatools.importing.from_sql import Selection
+from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.errors import DataError
 
 SHOP = """
@@ -58,7 +58,7 @@ def test_a_dump_gives_its_database(load, make, encoding):
 
 
 def test_tables_may_be_chosen_and_dumps_may_follow_each_other(load, snapshot, tmp_path):
-    copy = load(SHOP, selection=Selection(tables=("log",)))
+    copy = load(SHOP, selection=TableChoice(tables=("log",)))
     assert (copy.tables(), list(copy.path.parent.iterdir())) == (["log"], [copy.path])
     (tmp_path / "more.sql").write_text("INSERT INTO log VALUES (2)")
     assert snapshot("dump.sql", "more.sql", force=True).rows("SELECT n FROM log") == [(1,), (2,)]

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from sql_env.datatools.importing.from_csv import CsvOptions
-from sql_env.datatools.importing.from_sql import Selection
+from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 
@@ -158,17 +158,17 @@ def test_a_sheet_gives_what_its_reader_sees(snapshot, write_workbook, caplog):
     copy = snapshot(path)
     assert copy.rows("SELECT * FROM sales") == [(1, "North"), (2, "North"), (3, None), (4, "South")]
     assert copy.tables() == ["sales"] and "hidden sheets: pay." in caplog.text
-    assert snapshot(path, force=True, selection=Selection(tables=("pay",))).tables() == ["pay"]
+    assert snapshot(path, force=True, selection=TableChoice(tables=("pay",))).tables() == ["pay"]
 
 
 def test_each_sheet_with_rows_is_a_table_and_some_may_be_chosen(snapshot, write_workbook):
     book = write_workbook({"Our shops": [["n"], [1.5]], "Blank": [], "b": [["x"], ["-"]]})
     assert snapshot(book).tables() == ["Our_shops", "b"]
     options = CsvOptions(has_header=False, nulls=("-",))
-    copy = snapshot(book, force=True, selection=Selection(tables=("B",)), csv_options=options)
+    copy = snapshot(book, force=True, selection=TableChoice(tables=("B",)), csv_options=options)
     assert (copy.tables(), copy.rows("SELECT * FROM b")) == (["b"], [("x",), (None,)])
     with pytest.raises(UsageError, match=r"no sheet 'c'\. Choose from: Our shops, Blank, b"):
-        snapshot(book, force=True, selection=Selection(tables=("c",)))
+        snapshot(book, force=True, selection=TableChoice(tables=("c",)))
 
 
 def test_duckdb_keeps_the_meaning_of_every_type(snapshot, write_duckdb):
@@ -198,7 +198,7 @@ def test_duckdb_keeps_keys_and_comments_and_names_what_it_leaves(snapshot, write
     assert DEFAULT_ENGINE.open(copy.path).read_schema()[0].columns[2].description == "The till code"
     views, schemas, dialect = caplog.messages
     assert "views: v." in views and "schemas: sales." in schemas and "for DuckDB" in dialect
-    chosen = snapshot(path, force=True, selection=Selection(("main", "sales"), ("v", "deals")))
+    chosen = snapshot(path, force=True, selection=TableChoice(("main", "sales"), ("v", "deals")))
     assert (chosen.tables(), chosen.rows("SELECT n FROM v")) == (["v", "deals"], [(2499,)])
     assert path.read_bytes() == before
 
@@ -207,7 +207,7 @@ def test_a_duckdb_view_reads_no_other_file(snapshot, write_duckdb, tmp_path):
     (tmp_path / "other.csv").write_text("n\n1\n")
     path = write_duckdb(f"CREATE VIEW v AS FROM read_csv('{tmp_path}/other.csv')")
     with pytest.raises(DataError, match=r"other\.csv.*disabled"):
-        snapshot(path, selection=Selection(tables=("v",)))
+        snapshot(path, selection=TableChoice(tables=("v",)))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from sql_env import SQLEnvironment
 from sql_env.cli.main import app
-from sql_env.datatools.importing.from_sql import Selection
+from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.datatools.importing.sources import import_data
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.registry import ENGINES
@@ -143,7 +143,7 @@ def test_every_type_keeps_its_meaning(snapshot, url, execute, caplog):
     columns = ", ".join(f"'{text}'::{kind} AS c{n}" for n, (kind, text, _, _) in enumerate(VALUES))
     execute(f"CREATE SCHEMA kinds; CREATE TABLE kinds.t AS SELECT {columns}")
     execute("INSERT INTO kinds.t DEFAULT VALUES")
-    copy = snapshot(url, selection=Selection(schemas=("kinds",)))
+    copy = snapshot(url, selection=TableChoice(schemas=("kinds",)))
     values, nulls = copy.rows("SELECT * FROM t")
     assert list(zip(copy.types("t").values(), values, strict=True)) == [v[2:] for v in VALUES]
     assert set(nulls) == {None}
@@ -153,7 +153,9 @@ def test_every_type_keeps_its_meaning(snapshot, url, execute, caplog):
 
 
 def test_a_view_is_copied_when_it_is_named(snapshot, url):
-    copy = snapshot(url.replace("postgresql:", "postgres:"), selection=Selection(tables=("zips",)))
+    copy = snapshot(
+        url.replace("postgresql:", "postgres:"), selection=TableChoice(tables=("zips",))
+    )
     assert (copy.tables(), copy.rows("SELECT * FROM zips")) == (["zips"], [("00123",)])
 
 
@@ -161,7 +163,7 @@ def test_all_tables_are_read_as_of_one_instant(snapshot, url, execute):
     execute("CREATE SCHEMA busy; CREATE TABLE busy.a AS SELECT 1; CREATE TABLE busy.b (n int)")
     copy = snapshot(
         url,
-        selection=Selection(schemas=("busy",)),
+        selection=TableChoice(schemas=("busy",)),
         on_rows=lambda table, rows: execute("INSERT INTO busy.b VALUES (1)"),
     )
     assert execute("SELECT count(*) FROM busy.b").fetchone() == (1,)
@@ -173,7 +175,7 @@ def test_a_large_table_is_streamed(url, execute, tmp_path):
     execute("CREATE TABLE big.t AS SELECT repeat('x', 1000) FROM generate_series(1, 50000)")
     tracemalloc.start()
     try:
-        import_data([url], tmp_path / "big.sqlite", selection=Selection(schemas=("big",)))
+        import_data([url], tmp_path / "big.sqlite", selection=TableChoice(schemas=("big",)))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -198,15 +200,15 @@ def test_a_failure_names_its_cause_and_not_the_password(snapshot, url, tmp_path,
 def test_an_empty_schema_names_the_others(snapshot, url, execute):
     execute("CREATE SCHEMA bare")
     with pytest.raises(DataError, match=r"bare has no tables.*public"):
-        snapshot(url, selection=Selection(schemas=("bare",)))
+        snapshot(url, selection=TableChoice(schemas=("bare",)))
     with pytest.raises(UsageError, match=r"no schema 'typo'.*public"):
-        snapshot(url, selection=Selection(schemas=("public", "typo")))
+        snapshot(url, selection=TableChoice(schemas=("public", "typo")))
 
 
 def test_several_schemas_are_copied_and_those_left_out_are_named(snapshot, url, execute, caplog):
     execute("CREATE SCHEMA sales; CREATE TABLE sales.notes (n int)")
     execute("CREATE TABLE sales.deals (buyer int REFERENCES customers)")
-    copy = snapshot(url, selection=Selection(schemas=("public", "sales")))
+    copy = snapshot(url, selection=TableChoice(schemas=("public", "sales")))
     assert {"customers", "deals", "public_notes", "sales_notes"} < set(copy.tables())
     assert copy.foreign_keys("deals") == [("buyer", "customers", "id")]
     assert "sales.notes is sales_notes" in caplog.text and "these schemas" not in caplog.text
@@ -218,7 +220,7 @@ def test_a_comment_on_a_column_is_shown_to_the_agent(snapshot, url, execute, cap
     comment = 'Net */ "é" -- UNIQUE (a)'
     execute("CREATE SCHEMA told; CREATE TABLE told.t (a int, b int)")
     execute(f"COMMENT ON COLUMN told.t.b IS '{comment}'; COMMENT ON TABLE told.t IS 'x'")
-    path = snapshot(url, selection=Selection(schemas=("told",))).path
+    path = snapshot(url, selection=TableChoice(schemas=("told",))).path
     opened = PreparedTasks().open(DatabaseRef("told", path))
     assert comment in opened.table_texts["t"]
     assert opened.tables["t"].unique == ()
@@ -228,7 +230,7 @@ def test_a_comment_on_a_column_is_shown_to_the_agent(snapshot, url, execute, cap
 def test_text_that_ignores_case_still_does(snapshot, url, execute):
     execute("CREATE EXTENSION citext; CREATE SCHEMA blind")
     execute("CREATE TABLE blind.t AS SELECT 'Ann'::citext AS a, 'Ann'::text AS b")
-    copy = snapshot(url, selection=Selection(schemas=("blind",)))
+    copy = snapshot(url, selection=TableChoice(schemas=("blind",)))
     assert copy.rows("SELECT a = 'ann', b = 'ann' FROM t") == [(1, 0)]
 
 
@@ -243,7 +245,7 @@ def test_nothing_of_the_shared_source_is_left_out_in_silence(snapshot, url, exec
     execute("CREATE DATABASE postgres2")
     with psycopg.connect(f"{url}2", autocommit=True) as connection:
         connection.execute((cases / "files/pg_source.sql").read_text())
-    copy = snapshot(f"{url}2", selection=Selection(schemas=("public", "sales")))
+    copy = snapshot(f"{url}2", selection=TableChoice(schemas=("public", "sales")))
     assert copy.tables() == ["ev", "item", "pair", "deal"]
     assert "views: dear, mv." in caplog.text
 
@@ -380,7 +382,7 @@ def test_a_snapshot_of_a_server_holds_no_secret(snapshot, accounts):
     copy = snapshot(accounts)
     assert copy.rows("SELECT id FROM users JOIN calls ON caller = api_token") == [(1,), (1,)]
     assert not has_trace(copy.path)
-    view = snapshot(accounts, force=True, selection=Selection(tables=("words",)))
+    view = snapshot(accounts, force=True, selection=TableChoice(tables=("words",)))
     assert view.rows("SELECT count(word) FROM words") == [(2,)] and not has_trace(view.path)
 
 

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env.cli.main import app
-from sql_env.datatools.importing.from_sql import Selection
+from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.datatools.importing.secrets import Secrets, is_secret
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.external.stand_ins import StandIns
@@ -92,7 +92,7 @@ def test_a_database_keeps_its_joins_and_no_trace_of_its_secrets(snapshot, shop, 
 
 @pytest.mark.parametrize("table", ["users", "history", "logins"])
 def test_a_chosen_table_holds_nothing_that_was_made_from_a_secret(snapshot, shop, table):
-    copy = snapshot(shop, selection=Selection(tables=(table,)))
+    copy = snapshot(shop, selection=TableChoice(tables=(table,)))
     assert copy.rows(f"SELECT * FROM {table}") and not has_trace(copy.path)
     if table == "logins":
         assert copy.rows("SELECT name, n FROM logins") == [("Ann", 1), ("Bob", 1), ("Cy", 0)]

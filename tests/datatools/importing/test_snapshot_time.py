@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sql_env.datatools.importing.from_sql import Selection
+from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.snapshot_time import record_time, snapshot_time
 
@@ -39,7 +39,7 @@ def test_a_snapshot_of_a_snapshot_keeps_its_moment(snapshot, tmp_path, name, tab
         record_time(lambda sql: old.execute(sql).fetchall(), LONG_AGO)
         old.execute("VACUUM")
         (tmp_path / "old.sql").write_text("\n".join(old.iterdump()))
-    copy = snapshot(tmp_path / name, selection=Selection(tables=tables))
+    copy = snapshot(tmp_path / name, selection=TableChoice(tables=tables))
     assert snapshot_time(copy.path) == LONG_AGO
 
 

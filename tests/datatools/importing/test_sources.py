@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from sql_env.datatools.importing.from_csv import CsvOptions
-from sql_env.datatools.importing.from_sql import Selection
+from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.errors import DataError, UsageError
 
 SHOP = """
@@ -76,7 +76,7 @@ def test_a_live_sqlite_database_is_copied_whole(snapshot, shop):
 
 
 def test_chosen_tables_keep_their_types_keys_and_values(snapshot, shop):
-    copy = snapshot(shop, selection=Selection(tables=("A", "b", "v")))
+    copy = snapshot(shop, selection=TableChoice(tables=("A", "b", "v")))
     assert copy.types("a") == {"id": "INTEGER", "code": "TEXT", "anything": "", "day": "DATE"}
     assert copy.rows("SELECT * FROM a") == [(1, "00123", b"\xff", "not a date")]
     assert copy.rows("SELECT origin FROM pragma_index_list('a') WHERE NOT partial") == [("u",)]
@@ -86,7 +86,7 @@ def test_chosen_tables_keep_their_types_keys_and_values(snapshot, shop):
 
 
 def test_a_key_to_a_table_left_out_is_dropped_with_a_warning(snapshot, shop, caplog):
-    assert snapshot(shop, selection=Selection(tables=("b",))).foreign_keys("b") == []
+    assert snapshot(shop, selection=TableChoice(tables=("b",))).foreign_keys("b") == []
     assert "b: dropped its foreign key to a" in caplog.text
 
 
@@ -95,9 +95,9 @@ def test_a_mistaken_source_says_why(snapshot, tmp_path, rows, shop):
         ([f"sqlite:///{tmp_path}/typo.db"], {}, "typo.db does not exist"),
         ([rows, shop], {}, "either CSV, .* or one database"),
         ([rows, rows], {}, "both be the table rows"),
-        ([rows], {"selection": Selection(schemas=("s",))}, "for a database"),
+        ([rows], {"selection": TableChoice(schemas=("s",))}, "for a database"),
         ([shop], {"csv_options": CsvOptions(delimiter=";")}, "for CSV"),
-        ([shop], {"selection": Selection(tables=("c",))}, "Choose from: a, b, v"),
+        ([shop], {"selection": TableChoice(tables=("c",))}, "Choose from: a, b, v"),
     ]:
         with pytest.raises((DataError, UsageError), match=message):
             snapshot(*sources, **options)

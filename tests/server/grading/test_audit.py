@@ -45,7 +45,7 @@ def test_a_gold_that_its_rounding_makes_constant_is_weak(make_tasks, small):
     file = make_tasks(small, "SELECT avg(n) / 1000 FROM t", decimals=1)
     task, prepared = load_catalogue([file]).at("own", 0), PreparedTasks()
     assert [finding.fault for finding in audit(prepared, task)] == ["constant"]
-    assert not prepared.is_fair(task)
+    assert not prepared.can_be_drawn(task)
 
 
 def test_draws_leave_out_only_broken_random_wrong_and_weakly_graded_golds(file):

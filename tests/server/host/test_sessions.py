@@ -13,7 +13,7 @@ import pytest
 
 from sql_env import SQLEnvClient, SQLEnvironment
 from sql_env.errors import ServerError
-from sql_env.server.engines.sqlite.worker import Job
+from sql_env.server.engines.sqlite.worker import SandboxJob
 from sql_env.server.tasks.catalogue import load_catalogue
 
 COUNT_TO = "WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c {})"
@@ -119,7 +119,7 @@ def sandboxes_of(server):
     """Its other children prepare tasks, and stay for a minute."""
     children = psutil.Process(server.process.pid).children()
     commands = (child.as_dict(["cmdline"])["cmdline"] or () for child in children)
-    return [command for command in commands if Job.__module__ in command]
+    return [command for command in commands if SandboxJob.__module__ in command]
 
 
 @pytest.mark.full

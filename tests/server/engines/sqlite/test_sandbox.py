@@ -11,7 +11,7 @@ import pytest
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.sqlite import sandbox
-from sql_env.server.engines.sqlite.worker import Job
+from sql_env.server.engines.sqlite.worker import SandboxJob
 
 COUNT_TO = (
     "WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT {}) SELECT max(x) FROM c"
@@ -121,5 +121,5 @@ print(len(os.listdir("/dev/fd")))
 def test_a_long_sort_is_not_taken_for_a_stuck_function(path):
     rows = "SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 500000"
     sql = f"WITH RECURSIVE c(x) AS ({rows}) SELECT count(*) FROM c GROUP BY x * 7919 % 101"
-    job = Job(path, sql, Limits(), Budget(steps=10**9, seconds=60), stall_seconds=0.03)
+    job = SandboxJob(path, sql, Limits(), Budget(steps=10**9, seconds=60), stall_seconds=0.03)
     assert len(sandbox.run(job).rows) == 101

@@ -141,7 +141,7 @@ def test_a_write_is_read_as_it_was_meant_too(make_tasks):
     file = make_tasks(CARS, *golds, version=2, kind="write")
     assert Scorer(file).score("DELETE FROM cars WHERE name = 'Panda'", "own/0").reward == 1
     assert not Scorer(file).score("UPDATE cars SET name = 'Panda' WHERE id < 3", "own/1").correct
-    assert [kind_at(file, f"own/{n}").is_fair() for n in (0, 1)] == [False, True]
+    assert [kind_at(file, f"own/{n}").can_be_drawn() for n in (0, 1)] == [False, True]
 
 
 def test_check_says_what_a_wrong_gold_means(file):
@@ -166,4 +166,4 @@ SPIDER = {
 @pytest.mark.parametrize("position", SPIDER)
 def test_right_answers_to_wrong_spider_golds_get_full_marks(spider, position):
     assert Scorer(spider).score(SPIDER[position], f"spider-dev/{position}").reward == 1
-    assert not kind_at(spider, f"spider-dev/{position}").is_fair()
+    assert not kind_at(spider, f"spider-dev/{position}").can_be_drawn()
