@@ -69,7 +69,9 @@ def _measured(breakdown: RewardBreakdown, is_repair: bool) -> list[Check]:
     how much of each part's credit was earned.
     """
     score = Score(breakdown.column_score, breakdown.row_score, breakdown.value_score)
-    credit = [part / most for part, most in zip(astuple(score), astuple(FULL_MARKS), strict=True)]
+    credit = [
+        part / most for part, most in zip(astuple(score)[:3], astuple(FULL_MARKS)[:3], strict=True)
+    ]
     shares, word = (credit, "credit") if is_repair else (astuple(overlap_of(score)), "match")
     # A copied answer, and any wrong one under a binary reward, scores 0 whatever it matches.
     return [

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import sqrt
 from typing import TypeVar
@@ -172,6 +172,8 @@ class Score:
     column: float = 0.0
     row: float = 0.0
     value: float = 0.0
+    overlap: Overlap | None = field(default=None, compare=False)
+    """The shares from which partial credit was made. Any other score has none."""
 
     @property
     def total(self) -> float:
@@ -189,6 +191,7 @@ def partial_credit(overlap: Overlap) -> Score:
         round(scale * COLUMN_WEIGHT * overlap.columns, 6),
         round(scale * ROW_WEIGHT * overlap.rows, 6),
         round(scale * VALUE_WEIGHT * overlap.cells, 6),
+        overlap,
     )
 
 
