@@ -23,9 +23,10 @@ from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.engines.schema import Table
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.gold import Gold
+from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.names import Wording
+from sql_env.server.grading.hidden.relations import TableRules
 from sql_env.server.grading.hidden.search import make_variants
-from sql_env.server.grading.prepared.database import OpenDatabase
 
 # sqlglot does not read these two spellings, which only say what to do about a conflict.
 _REPLACE = re.compile(r"\b(?:INSERT\s+OR\s+)?REPLACE\s+INTO\b", re.IGNORECASE)
@@ -167,12 +168,14 @@ class WriteVariant:
     expected: ExpectedChanges
 
 
-def expect(opened: OpenDatabase, sql: str, *, trusted: bool) -> ExpectedChanges:
+def expect(
+    database: Database, tables: Mapping[str, Table], sql: str, *, trusted: bool
+) -> ExpectedChanges:
     """Run a gold on the real database. Raises QueryError."""
-    database = opened.database
     changes = database.write(sql, database.trusted_budget if trusted else None)
-    sizes = {name: table.row_count for name, table in opened.tables.items()}
-    return ExpectedChanges(changes, _numbered(opened, sql, changes), _spared(changes, sizes.get))
+    sizes = {name: table.row_count for name, table in tables.items()}
+    numbered = _numbered(ParsedWrite(sql, database.engine, tables), tables, changes)
+    return ExpectedChanges(changes, numbered, _spared(changes, sizes.get))
 
 
 def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> int:
@@ -182,10 +185,10 @@ def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> int:
     return sum(max((size_of(name) or 0) - count, 0) for name, count in touched.items() if count)
 
 
-def _numbered(opened: OpenDatabase, sql: str, changes: Changes) -> dict[str, int]:
+def _numbered(write: ParsedWrite, schema: Mapping[str, Table], changes: Changes) -> dict[str, int]:
     """Tables that only gain rows, with ids that neither the gold nor another new row names."""
-    write, numbered = ParsedWrite(sql, opened.database.engine, opened.tables), {}
-    tables = [opened.tables[name] for name in changes.tables if name in opened.tables]
+    numbered = {}
+    tables = [schema[name] for name in changes.tables if name in schema]
     gaining = [t for t in tables if all(before is None for before, _ in changes.tables[t.name])]
     referred_to = {key.table.lower() for table in tables for key in table.foreign_keys}
     for table in gaining:
@@ -198,11 +201,17 @@ def _numbered(opened: OpenDatabase, sql: str, changes: Changes) -> dict[str, int
 
 
 def make_write_variants(
-    opened: OpenDatabase, sql: str, wording: Wording, real: ExpectedChanges, seed: int
+    facts: Facts,
+    rules: dict[str, TableRules],
+    tables: Mapping[str, Table],
+    sql: str,
+    wording: Wording,
+    real: ExpectedChanges,
+    seed: int,
 ) -> list[WriteVariant]:
     """Those of each statement's probe, in turn."""
-    (facts, rules), database = opened.known(), opened.database
-    probes = ParsedWrite(sql, database.engine, opened.tables).probes()
+    database = facts.database
+    probes = ParsedWrite(sql, database.engine, tables).probes()
     probes = probes or [f"SELECT count(*) FROM {quote(name)}" for name in real.gold.tables]
     golds = [Gold(probe, database.engine, ordered=False) for probe in probes[:_MOST_PROBES]]
     fairness = Fairness(sql, real, golds)

@@ -359,7 +359,7 @@ def _of_a_write(name: Callable[[Task], tuple]) -> Callable[[Task], tuple]:
 def _write_key_entry(opened: OpenDatabase, task: Task) -> Entry:
     before, database = timeouts(), opened.database
     try:
-        expected = expect(opened, task.gold, trusted=task.trusted)
+        expected = expect(database, opened.tables, task.gold, trusted=task.trusted)
     except QueryError as error:
         return Entry({"failure": (error.kind, error.message)}, lasts=timeouts() == before)
     budget = database.budget_beside(expected.gold) if task.trusted else database.budget
@@ -369,8 +369,11 @@ def _write_key_entry(opened: OpenDatabase, task: Task) -> Entry:
 def _write_variants_entry(
     opened: OpenDatabase, sql: str, wording: Wording, real: Plain, seed: int
 ) -> Entry:
+    facts, rules = opened.known()
     with opened.learning():
-        variants = make_write_variants(opened, sql, wording, _expected_from(real), seed)
+        variants = make_write_variants(
+            facts, rules, opened.tables, sql, wording, _expected_from(real), seed
+        )
     plain = [(variant.database.source, _plain(variant.expected)) for variant in variants]
     return Entry(plain, lasts=opened.is_certain)
 
