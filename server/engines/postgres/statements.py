@@ -8,15 +8,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sql_env.server.engines.lexer import PSQL
 from sql_env.server.engines.result import NO_QUERY, NO_WRITE, ONLY_ROWS, READ_ONLY, QueryError
 
 Lines = Iterator[tuple[int, str]]
 """Numbered lines. A reader may take some between two statements, as the rows of a COPY."""
 
-_OPENER = re.compile(r"""--|/\*|[;'"\\]|(?<![\w$])(?:[eE]'|\$(?:[^\W\d]\w*)?\$)""")
-_ESCAPED_STRING = re.compile(r"(?:[^'\\]|\\.|'')*+'", re.DOTALL)
-_COMMENT_MARK = re.compile(r"/\*|\*/")
-_LINE_END = re.compile(r"[\r\n]|\Z")
 _BLOCK_WORD = re.compile(r"\b(?:begin\s+atomic|case|end)\b", re.IGNORECASE)
 _PLAIN_START = re.compile(r"[ \t\r\n]*(?=[(A-Za-z])")
 _VERB = re.compile(r"\(|\\?[\w$]*")
@@ -54,53 +51,24 @@ def from_first_word(sql: str) -> str:
 
 
 def read_statements(lines: Lines) -> Iterator[Statement]:
-    draft, opener, comments = _Draft(), "", 0
-    for number, line in lines:
-        at = 0
-        while at < len(line):
-            start = at
-            if comments:
-                mark = _COMMENT_MARK.search(line, at)
-                comments += (1 if mark[0] == "/*" else -1) if mark else 0
-                at = mark.end() if mark else len(line)
-                draft.add(number, line[start:at], " ")
-            elif opener:
-                end = _end_of_quote(opener, line, at)
-                at, opener = (len(line), opener) if end is None else (end, "")
-                draft.add(number, line[start:at], "")
-            elif (found := _OPENER.search(line, at)) is None:
-                draft.add(number, line[at:], line[at:])
-                break
-            else:
-                token, at = found[0], found.end()
-                draft.add(number, line[start : found.start()], line[start : found.start()])
-                if token in ("--", "\\"):
-                    at = next(_LINE_END.finditer(line, at)).start()
-                    rest = line[found.start() : at]
-                    if token == "\\":
-                        yield Statement(number, rest, rest.lower())
-                    else:
-                        draft.add(number, rest, " ")
-                elif token == "/*":
-                    comments = 1
-                    draft.add(number, token, " ")
-                elif token != ";":
-                    opener = token
-                    draft.add(number, token, "_")
-                elif draft.is_open():
-                    draft.add(number, token, token)
+    """Yield each statement as soon as its semicolon is read."""
+    draft, kind = _Draft(), "code"
+    for number, kind, piece in PSQL.scan(lines):
+        if kind == "command":
+            yield Statement(number, piece, piece.lower())
+        elif kind != "code":
+            draft.add(number, piece, "_" if kind == "quoted" else " ")
+        else:
+            *ended, rest = piece.split(";")
+            for part in ended:
+                draft.add(number, part, part)
+                if draft.is_open():
+                    draft.add(number, ";", ";")
                 else:
                     yield from draft.finished()
                     draft = _Draft()
-    yield from draft.finished(is_cut=bool(opener or comments))
-
-
-def _end_of_quote(opener: str, line: str, at: int) -> int | None:
-    if opener in ("e'", "E'"):
-        rest = _ESCAPED_STRING.match(line, at)
-        return rest and rest.end()
-    end = line.find(opener, at)  # A doubled quote reads as one that ends and another that starts.
-    return end + len(opener) if end >= 0 else None
+            draft.add(number, rest, rest)
+    yield from draft.finished(is_cut=kind == "unclosed")
 
 
 class _Draft:

@@ -8,11 +8,8 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-_TOKEN = re.compile(
-    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*+(?:''[^']*+)*+'?|"[^"]*+(?:""[^"]*+)*+"?
-    |`[^`]*+`?|\[[^\]]*+\]?|\w+|\|\||[<>=!]+|\S""",
-    re.DOTALL | re.VERBOSE,
-)
+from sql_env.server.engines.lexer import SQLITE
+
 _EQUALITIES = frozenset({"=", "==", "!=", "<>"})
 _BEFORE_A_VALUE = _EQUALITIES | {"<", "<=", ">", ">=", ">>", "like", "glob", "regexp", "match"}
 _BEFORE_A_VALUE |= {"is", "escape", "between", "then", "else", "values", "in"}
@@ -44,17 +41,17 @@ class _Level:
 @lru_cache(maxsize=1)  # A query is asked about again for each hidden variant.
 def with_strict_names(sql: str) -> str:
     """Put backticks in place of the double quotes that cannot be meant as a string."""
-    found = [token for token in _TOKEN.finditer(sql) if not token[0].startswith(("--", "/*"))]
-    words = ["", "", *(token[0].lower() for token in found), "", "", ""]
+    found = list(SQLITE.tokens(sql))
+    words = ["", "", *(token.lower() for _, token in found), "", "", ""]
     levels, end = [_Level()], 0
     pieces: list[str] = []
-    for at, token in enumerate(found, 2):
+    for at, (start, token) in enumerate(found, 2):
         word, level = words[at], levels[-1]
         if word[0] != '"':
             _read(word, words[at - 2 : at], levels)
         elif _can_be_backticked(word) and not _is_value(words[at - 1 : at + 4], level):
-            pieces += sql[end : token.start()], f"`{token[0][1:-1]}`"
-            end = token.end()
+            pieces += sql[end:start], f"`{token[1:-1]}`"
+            end = start + len(token)
     return "".join([*pieces, sql[end:]])
 
 
