@@ -182,6 +182,11 @@ class RewardBreakdown(BaseModel):
     total_reward: float = Field(description="Their sum")
 
 
+def _sent_if_set(description: str) -> Any:
+    """Declare a field that is left out on the wire while it is None."""
+    return Field(default=None, exclude_if=lambda value: value is None, description=description)
+
+
 class _ComparedAsLists(BaseModel):
     def __eq__(self, other: object) -> bool:
         """Tensors compare element by element, which `==` on a whole model cannot use."""
@@ -206,10 +211,8 @@ class SQLObservation(_ComparedAsLists, Observation):
         default="commands", description="The built-in style in which the agent is to write"
     )
     # OpenEnv's tool clients take any observation with this key for a list of tools.
-    tools: list[dict[str, Any]] | None = Field(
-        default=None,
-        exclude_if=lambda tools: tools is None,
-        description="In the tools style, the declarations that `tokens` hold",
+    tools: list[dict[str, Any]] | None = _sent_if_set(
+        "In the tools style, the declarations that `tokens` hold"
     )
 
     episode_id: str = ""
@@ -229,6 +232,12 @@ class SQLObservation(_ComparedAsLists, Observation):
     schema: str = ""  # type: ignore[assignment]
     hint: str | None = None
 
+    # Only the observation that brings a question has these.
+    evidence: str | None = _sent_if_set("The knowledge that comes with the question")
+    now: str | None = _sent_if_set("The date or time that the question states")
+    prompt: str | None = _sent_if_set("The text that asks, unless that is just the last message")
+    feedback: str | None = _sent_if_set("In a dialogue, the response to the step before `prompt`")
+
     result_columns: list[str] | None = None
     result_preview: list[dict[str, Any]] | None = Field(
         default=None, description="The first 5 rows"
@@ -238,6 +247,9 @@ class SQLObservation(_ComparedAsLists, Observation):
     reward_breakdown: RewardBreakdown | None = Field(default=None, description="On a graded step")
     correct: bool | None = Field(default=None, description="On a graded step")
     miss: Miss | None = Field(default=None, description="Why a graded query that ran is wrong")
+    overlap: tuple[float, float, float] | None = _sent_if_set(
+        "The shares of the columns, rows and values that earned a wrong query its score"
+    )
 
     steps_left: int = 0
     final_score: float | None = Field(default=None, description="Once done: the sum of the rewards")

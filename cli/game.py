@@ -23,7 +23,6 @@ from sql_env.models import Connection, RewardBreakdown, SQLAction, SQLObservatio
 from sql_env.server.actions.table import ACTIONS
 from sql_env.server.engines.render import counted, literal
 from sql_env.server.episode.checks import checks_of
-from sql_env.server.episode.responses import parted
 from sql_env.server.grading.compare.miss import explanation_of
 from sql_env.server.host.failures import validated
 from sql_env.vocabulary import Mode, TaskKind
@@ -33,9 +32,8 @@ from sql_env.vocabulary import Mode, TaskKind
 class PlayedTurn:
     """A question, and how it has gone."""
 
-    question: str
-    prompt: str
-    """The text that asked it."""
+    asked: SQLObservation
+    """The observation that brought it."""
     steps: list[SQLObservation] = field(default_factory=list)
 
     @property
@@ -53,7 +51,7 @@ class PlayedEpisode:
 
     def __init__(self, opening: SQLObservation, *, is_exam: bool) -> None:
         self.latest = opening
-        self.turns = [PlayedTurn(opening.task_description, opening.messages[1]["content"])]
+        self.turns = [PlayedTurn(opening)]
         self._is_exam = is_exam
 
     @property
@@ -70,7 +68,7 @@ class PlayedEpisode:
         self.latest = step
         self.turns[-1].steps.append(step)
         if step.turn == len(self.turns):
-            self.turns.append(PlayedTurn(step.task_description, parted(step)[1]))
+            self.turns.append(PlayedTurn(step))
 
 
 _BAR_CELLS = 20
@@ -147,8 +145,7 @@ def show_step(episode: PlayedEpisode) -> None:
     if observation.error:
         show_problem(f"Error: {observation.error.message}")
     elif observation.result_columns is None:
-        message = observation.messages[-1]["content"]
-        _print(_text(parted(observation)[0] if episode.has_moved_on else message))
+        _print(_text(observation.feedback or observation.messages[-1]["content"]))
     else:
         _show_rows(observation)
     if observation.reward_breakdown and not episode.is_secret:
@@ -171,12 +168,13 @@ def show_transcript(observation: SQLObservation) -> None:
 
 
 def _show_question(episode: PlayedEpisode) -> None:
-    count, turn = episode.latest.turn_count, episode.turns[-1]
+    count, asked = episode.latest.turn_count, episode.turns[-1].asked
     place = [_text(f"Question {len(episode.turns)} of {count}:", "cyan")] if count > 1 else []
-    _print(*place, _text(turn.question, "bold"))
-    # An observation has the date and BIRD's evidence only in its prompt.
-    for evidence in re.findall(r"^(?:Current date|Evidence): .*", turn.prompt, re.M):
-        show_note(evidence)
+    _print(*place, _text(asked.task_description, "bold"))
+    if asked.now:
+        show_note(f"Current date: {asked.now}")
+    if asked.evidence:
+        show_note(f"Evidence: {asked.evidence}")
 
 
 def _show_turns(episode: PlayedEpisode, count: int) -> None:
@@ -184,7 +182,7 @@ def _show_turns(episode: PlayedEpisode, count: int) -> None:
     for number, turn in enumerate(episode.turns[:count], 1):
         outcome = _text(f"{turn.best:.2f}", "green" if turn.is_correct else "yellow")
         shown = _text("?", "dim") if episode.is_secret else outcome
-        _print(_text(f"{number}. {turn.question}", "dim"), shown)
+        _print(_text(f"{number}. {turn.asked.task_description}", "dim"), shown)
 
 
 def _show_ending(episode: PlayedEpisode) -> None:
@@ -212,7 +210,7 @@ def _show_rows(observation: SQLObservation) -> None:
 
 
 def _show_score(score: RewardBreakdown, step: SQLObservation) -> None:
-    checks = checks_of(score, step.miss, step.kind, step.faulty_query is not None)
+    checks = checks_of(step)
     width = max(len(check.name) for check in checks)
     for check in checks:
         full, colour = round(_BAR_CELLS * check.share), _CHECK_STYLES[check.state]

@@ -125,6 +125,9 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         episode_id = chosen.episode_id or uuid.uuid4().hex
         episode = Episode(episode_id, task.id, chosen, schema, seen, turn_count, kind.symptom())
         episode.append(self._turns(episode).chat.opening(system, question))
+        # A client with only tools never sees the system prompt, where a style may ask the question.
+        is_in_system = "question" not in style.templates["question"].fields
+        episode.prompts.append(f"{system}\n\n{question}" if is_in_system else question)
         if not episode.has_room(1):
             episode.stop_reason = "max_tokens"
         observation = observation_of(resources, episode, self._convert, appended=1)
@@ -167,8 +170,10 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         # Nothing above has changed the episode, and only an interrupt can fail below.
         before = episode.copy()
         try:
-            reward = advance(episode, turns, turn, outcome, to_come)
-            shown = observation_of(self._resources, episode, self._convert, 2, outcome, reward)
+            reward, feedback = advance(episode, turns, turn, outcome, to_come)
+            shown = observation_of(
+                self._resources, episode, self._convert, 2, outcome, reward, feedback
+            )
             self._apply_rubric(action, shown)
             return shown
         except BaseException:

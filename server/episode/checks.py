@@ -7,9 +7,8 @@ observation alone, so they tell nothing that an agent is not told.
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from sql_env.models import RewardBreakdown
+from sql_env.models import SQLObservation
 from sql_env.server.grading.compare.credit import FULL_MARKS, Score, overlap_of
-from sql_env.vocabulary import Miss, TaskKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,19 +27,15 @@ _ROWS = Check("Rows", 1.0, "right number", "right")
 _VALUES = Check("Values", 1.0, "right", "right")
 
 
-def checks_of(
-    score: RewardBreakdown, miss: Miss | None, kind: TaskKind = "question", is_repair: bool = False
-) -> list[Check]:
-    """What `miss` shows to be right on the real data is green. The rest is as it was scored.
-
-    `is_repair` says that the task has a faulty query, as a write may too.
-    """
+def checks_of(step: SQLObservation) -> list[Check]:
+    """Make a graded step's bars. What its `miss` shows to be right on the real data is green."""
+    miss, kind = step.miss, step.kind
     if miss is None:
-        if score.total_reward == FULL_MARKS.total:
+        if step.correct:
             return [Check(name, 1.0, "right", "right") for name in _NAMES]
         return [Check(name, 0.0, "did not run", "partial") for name in _NAMES]
 
-    columns, rows, values = _measured(score, is_repair or kind == "repair")
+    columns, rows, values = _measured(step)
     # A write may change as many rows as it should in other columns, or change other rows.
     sure_columns, sure_rows = (columns, rows) if kind == "write" else (_COLUMNS, _ROWS)
     match miss:
@@ -62,12 +57,14 @@ def checks_of(
             return [sure_columns, sure_rows, _blamed(values, remark)]
 
 
-def _measured(breakdown: RewardBreakdown, is_repair: bool) -> list[Check]:
-    """How much of each part matches.
+def _measured(step: SQLObservation) -> list[Check]:
+    """Show how much of each part matches.
 
     A repair's score is scaled by the faulty query's, which an agent is not told. So its bars show
     how much of each part's credit was earned.
     """
+    breakdown, is_repair = step.reward_breakdown, step.faulty_query is not None
+    assert breakdown is not None
     score = Score(breakdown.column_score, breakdown.row_score, breakdown.value_score)
     credit = [
         part / most for part, most in zip(astuple(score)[:3], astuple(FULL_MARKS)[:3], strict=True)

@@ -48,6 +48,8 @@ class Episode:
     """How many questions the task asks. Each is worth an equal share."""
     symptom: str | None = None
     """What the task's faulty query gives."""
+    prompts: list[str] = field(default_factory=list)
+    """The text that asked each question so far."""
     segments: list[Segment] = field(default_factory=list)
     token_count: int = 0
     step_count: int = 0
@@ -87,7 +89,9 @@ class Episode:
         return self.final_score if self.stop_reason else 0.0
 
     def copy(self) -> "Episode":
-        return replace(self, segments=[*self.segments], attempts=[*self.attempts])
+        return replace(
+            self, prompts=[*self.prompts], segments=[*self.segments], attempts=[*self.attempts]
+        )
 
     def append(self, segment: Segment) -> None:
         self.segments.append(segment)
@@ -104,7 +108,8 @@ class Episode:
         before, self.turn_best = self.best_score, max(score, self.turn_best)
         return self.best_score - before
 
-    def start_next_turn(self) -> None:
+    def start_next_turn(self, prompt: str) -> None:
+        self.prompts.append(prompt)
         self.earlier_turns += self.turn_best
         self.turn, self.turn_start, self.turn_best = self.turn + 1, self.step_count, 0.0
 

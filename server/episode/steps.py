@@ -27,7 +27,7 @@ from sql_env.server.files import without_surrogates
 from sql_env.server.grading.compare.credit import Score
 from sql_env.server.kinds import Question
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import BuiltInStyle, StopReason
+from sql_env.vocabulary import BuiltInStyle, StopReason, time_text
 
 _FORMS: dict[BuiltInStyle, Form] = {"commands": "verb", "tags": "tag", "tools": "call"}
 _SQL_FENCES = ("```", "```sql", "```sqlite", "```postgres", "```postgresql", "```pgsql")
@@ -145,8 +145,8 @@ class Turns:
 
 def advance(
     episode: Episode, turns: Turns, turn: Turn, outcome: Outcome, to_come: Sequence[Question]
-) -> float:
-    """Return the step's reward. `to_come` are the questions that have not been asked."""
+) -> tuple[float, str]:
+    """Return the step's reward and feedback. `to_come` are the questions not yet asked."""
     command, verdict = turn.command, outcome.verdict
     episode.step_count += 1
     episode.broken_replies += not turn.keeps_form
@@ -160,11 +160,12 @@ def advance(
         verdict = None  # It would help with the questions that build on this one.
     steps_left = 0 if ending else episode.steps_left
     style = turns.style
-    text = prompts.feedback(
+    text = feedback = prompts.feedback(
         style, outcome.text, verdict, steps_left, corrects=turn.needs_correction
     )
     if goes_on:
-        text += f"\n\n{prompts.next_question(style, to_come[0], episode.options)}"
+        prompt = prompts.next_question(style, to_come[0], episode.options)
+        text = f"{feedback}\n\n{prompt}"
     else:
         episode.stop_reason = ending
 
@@ -173,9 +174,9 @@ def advance(
         response = turns.chat.closing(turn.reply)
         episode.stop_reason = episode.stop_reason or "max_tokens"
     elif goes_on:
-        episode.start_next_turn()
+        episode.start_next_turn(prompt)
     episode.append(response)
-    return episode.reward(gain)
+    return episode.reward(gain), feedback
 
 
 def _ending(episode: Episode, turn: Turn, outcome: Outcome) -> StopReason | None:
@@ -199,6 +200,7 @@ def observation_of(
     appended: int,
     outcome: Outcome = _NOTHING,
     reward: float | None = None,
+    feedback: str | None = None,
 ) -> SQLObservation:
     """`appended` is how many segments are new, which are all that the delta view holds."""
     options, stop_reason = episode.options, episode.stop_reason
@@ -209,7 +211,7 @@ def observation_of(
     result, verdict = outcome.result, outcome.verdict
     names = render.distinct_names(result.columns) if result else []
     base, engine = resources.styles[options.style].base, task.database.engine.name
-    return SQLObservation(
+    observation = SQLObservation(
         reward=reward,
         done=stop_reason is not None,
         messages=messages_of(segments),
@@ -243,6 +245,13 @@ def observation_of(
         stop_reason=stop_reason,
         truncated=stop_reason in ("max_steps", "max_tokens"),
     )
+    if episode.step_count == episode.turn_start:  # This observation brings the question.
+        observation.evidence = asked.evidence or None
+        observation.now = time_text(asked.now) if asked.now and not asked.asked_before else None
+        observation.feedback = feedback
+        if episode.prompts[-1] != observation.messages[-1]["content"]:
+            observation.prompt = episode.prompts[-1]
+    return observation
 
 
 def breakdown_of(score: Score) -> RewardBreakdown:

@@ -13,7 +13,7 @@ from fastapi.responses import RedirectResponse
 from pydantic import BaseModel
 
 from sql_env.errors import NotFoundError, UsageError
-from sql_env.models import RewardBreakdown, SQLObservation
+from sql_env.models import SQLObservation
 from sql_env.server import blocking
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.result import QueryError
@@ -30,7 +30,7 @@ from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.split import Split
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import Difficulty, Miss, Mode, TaskKind
+from sql_env.vocabulary import Difficulty, Mode
 
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -204,7 +204,6 @@ Baseline = Callable[[SQLObservation], str]
 _MAX_TOKENS = 250_000  # each is decoded on its own, and becomes a string in the reply
 
 _EpisodeId = Annotated[str, Query(max_length=255)]
-_Part = Annotated[float, Query(ge=0, le=1)]
 
 
 class Setup(BaseModel):
@@ -296,24 +295,12 @@ def view_routes(resources: Resources, store: EpisodeStore, baseline: Baseline | 
             for mask, run in groupby(masked, key=lambda pair: pair[0])
         ]
 
-    @router.get("/review")
-    async def review(
-        column_score: _Part,
-        row_score: _Part,
-        value_score: _Part,
-        total_reward: _Part,
-        miss: Miss | None = None,
-        kind: TaskKind = "question",
-        is_repair: bool = False,
-    ) -> Review:
-        score = RewardBreakdown(
-            column_score=column_score,
-            row_score=row_score,
-            value_score=value_score,
-            total_reward=total_reward,
-        )
-        checks = checks_of(score, miss, kind, is_repair)
-        return Review(checks=checks, explanation=miss and explanation_of(miss, kind))
+    @router.post("/review")
+    async def review(step: SQLObservation) -> Review:
+        if step.reward_breakdown is None:
+            raise UsageError("Only a graded step can be reviewed")
+        explanation = step.miss and explanation_of(step.miss, step.kind)
+        return Review(checks=checks_of(step), explanation=explanation)
 
     @router.get("/baseline")
     async def baseline_move(episode_id: _EpisodeId) -> BaselineReply:

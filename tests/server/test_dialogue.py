@@ -110,3 +110,13 @@ def test_a_broken_turn_is_named_and_stops_the_dialogue_before_it_starts(env, dat
     [finding] = kind_of(PreparedTasks(), load_catalogue([data]).get("own/1")).audit()
     assert finding.message.startswith("turn 2: it does not run")
     assert Scorer(data).score(GOLDS[0], "own/1", turn=0).correct
+
+
+def test_the_step_that_brings_a_question_gives_the_parts_of_its_message(env):
+    parts = {"feedback", "prompt", "evidence", "now"}
+    opening = env.reset(task_id="own/0", now="2024-02-29")
+    assert opening.model_dump(include=parts) == {"now": "2024-02-29"}
+    assert env.step("SAMPLE products").model_dump(include=parts) == {}
+    seen = env.step(answer(GOLDS[0]))
+    assert seen.prompt == f"Next question: {QUESTIONS[1]}\nYou have 10 steps."
+    assert seen.messages[-1]["content"] == f"{seen.feedback}\n\n{seen.prompt}"

@@ -11,11 +11,12 @@ from mcp.types import CallToolResult, Tool
 
 from sql_env.models import Connection, SQLAction, SQLObservation
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.episode.responses import parted
 from sql_env.server.routes.mcp.tools import SERVER, Asked, StandaloneTools
 
 
-class _ConnectedEpisode:
+class ConnectedEpisode:
+    """An episode that is played through a connection, and known only by its observations."""
+
     _asked: Asked
 
     def __init__(self, connection: Connection) -> None:
@@ -23,7 +24,7 @@ class _ConnectedEpisode:
 
     async def reset(self, options: Mapping[str, Any]) -> SQLObservation:
         opening = await self._connection.reset(**options)
-        question = opening.messages[1]["content"]
+        question = opening.prompt or opening.messages[-1]["content"]
         self._names_engine |= opening.engine != DEFAULT_ENGINE.dialect
         self._asked = Asked(
             opening.kind, opening.engine, opening.turn_count, (question,), self._names_engine
@@ -31,9 +32,9 @@ class _ConnectedEpisode:
         return opening
 
     async def step(self, action: SQLAction) -> SQLObservation:
-        observation, questions = await self._connection.step(action), self._asked.questions
-        if observation.turn == len(questions):
-            self._asked = replace(self._asked, questions=(*questions, parted(observation)[1]))
+        observation = await self._connection.step(action)
+        if prompt := observation.prompt:
+            self._asked = replace(self._asked, questions=(*self._asked.questions, prompt))
         return observation
 
     def asked(self) -> Asked:
@@ -42,7 +43,7 @@ class _ConnectedEpisode:
 
 async def serve_stdio(connection: Connection, options: Mapping[str, Any]) -> None:
     """Serve until stdin closes. `options` are reset's, and a wrong one raises at once."""
-    tools = StandaloneTools(_ConnectedEpisode(connection), options)
+    tools = StandaloneTools(ConnectedEpisode(connection), options)
     await tools.start()
     server: Server = Server(SERVER.name, SERVER.version, tools.instructions)
     turn = asyncio.Lock()  # models call tools in parallel

@@ -15,11 +15,9 @@ from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import SQLAction, SQLObservation
 from sql_env.server.actions.table import BASIC_ACTIONS, Action, ToolText
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
-from sql_env.server.episode import prompts
 from sql_env.server.episode.resources import Resources
-from sql_env.server.episode.state import Episode, messages_of
+from sql_env.server.episode.state import Episode
 from sql_env.server.host.failures import validated
-from sql_env.server.kinds import kind_of
 from sql_env.vocabulary import Difficulty, EngineName, TaskKind
 
 
@@ -38,14 +36,8 @@ class Asked:
     def of(cls, resources: Resources, episode: Episode) -> Self:
         task, options = resources.catalogue.get(episode.task_id), episode.options
         engine = options.engine or task.database.engine.dialect
-        task = resources.task_of(episode) if episode.turn else task
-        _, first = messages_of(episode.segments[:1])
-        later = [
-            prompts.next_question(resources.styles[options.style], turn, options)
-            for turn in kind_of(resources.prepared, task).turns()[1 : episode.turn + 1]
-        ]
         names_engine = len({*resources.engines(), ENGINES[engine]}) > 1
-        return cls(task.kind, engine, episode.turn_count, (first["content"], *later), names_engine)
+        return cls(task.kind, engine, episode.turn_count, tuple(episode.prompts), names_engine)
 
     @property
     def text(self) -> str:

@@ -108,13 +108,6 @@ const withoutVerdict = (step) => ({
   observation: { ...step.observation, correct: null, miss: null, reward_breakdown: null },
 });
 
-/** The last message as what the step gave, and the text that asks the observation's question. */
-export function parted({ messages, task_description }) {
-  const text = messages.at(-1).content;
-  const start = text.lastIndexOf(`\n\nNext question: ${task_description}`);
-  return start < 0 ? ["", text] : [text.slice(0, start), text.slice(start)];
-}
-
 async function send(action, task, earlier) {
   const [number, turn] = [earlier.length + 1, earlier.at(-1)?.observation.turn ?? 0];
   const { observation } = await post("step", { action, episode_id }).catch((error) => {
@@ -125,9 +118,10 @@ async function send(action, task, earlier) {
   if (replies.length !== number || observation.task_id !== task.task_id) {
     throw Object.assign(new Error("The server holds other steps. Try again."), { mayPass: true });
   }
-  const { reward_breakdown: score, miss, kind, faulty_query, messages } = observation;
-  const review = score && (await get("web/review", { ...score, miss, kind, is_repair: faulty_query !== null }));
-  const response = observation.turn > turn ? parted(observation)[0] : messages.at(-1).content;
+  const { reward_breakdown, overlap, correct, miss, kind, faulty_query } = observation;
+  const graded = { reward_breakdown, overlap, correct, miss, kind, faulty_query };
+  const review = reward_breakdown && (await post("web/review", graded));
+  const response = observation.feedback ?? observation.messages.at(-1).content;
   return { number, turn, action, reply: replies.at(-1).content, response, observation, review };
 }
 

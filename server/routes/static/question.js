@@ -2,7 +2,6 @@
 
 import { SQL, coloured } from "./colour.js";
 import { byId, counted, element, fill } from "./dom.js";
-import { parted } from "./episode.js";
 import { GAIN_RULE, rulesOf } from "./rules.js";
 import { stepSquares } from "./score.js";
 
@@ -46,8 +45,8 @@ function showAsked(asked) {
   byId("question").replaceChildren(question, element("span", {}, rest));
   byId("hint-text").textContent = asked.hint ?? "";
   Object.assign(byId("hint"), { hidden: !asked.hint, open: false });
-  // An observation has the date and BIRD's evidence only in its prompt.
-  const evidence = (parted(asked)[1].match(/^(Current date|Evidence): .*/gm) ?? []).join(" · ");
+  const notes = [asked.now && `Current date: ${asked.now}`, asked.evidence && `Evidence: ${asked.evidence}`];
+  const evidence = notes.filter(Boolean).join(" · ");
   Object.assign(byId("evidence"), { hidden: !evidence, textContent: evidence });
 }
 

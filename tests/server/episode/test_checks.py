@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from sql_env import SQLEnvironment
+from sql_env import SQLEnvironment, SQLObservation
 from sql_env.server.episode.checks import checks_of
 from sql_env.server.episode.steps import breakdown_of
 from sql_env.server.grading.compare.credit import (
@@ -18,6 +18,11 @@ from sql_env.server.grading.compare.credit import (
 from sql_env.vocabulary import Miss
 
 
+def graded(score, miss, **more):
+    breakdown, correct = breakdown_of(score), score == FULL_MARKS
+    return SQLObservation(reward_breakdown=breakdown, correct=correct, miss=miss, **more)
+
+
 def test_the_shares_are_recovered_from_any_partial_score():
     random = Random(0)
     for _ in range(200):
@@ -27,9 +32,9 @@ def test_the_shares_are_recovered_from_any_partial_score():
 
 
 def test_each_miss_blames_one_bar():
-    score = breakdown_of(partial_credit(Overlap(1, 1, 0.5)))
+    score = partial_credit(Overlap(1, 1, 0.5))
     blamed = {
-        miss: [check.name for check in checks_of(score, miss) if check.state == "wrong"]
+        miss: [check.name for check in checks_of(graded(score, miss)) if check.state == "wrong"]
         for miss in get_args(Miss)
     }
     assert blamed == {
@@ -39,12 +44,12 @@ def test_each_miss_blames_one_bar():
         **{miss: ["Rows"] for miss in ("duplicates", "row_count")},
         **{miss: ["Values"] for miss in ("rounding", "values")},
     }
-    assert [check.share for check in checks_of(score, "values")] == [1, 1, 0.5]
+    assert [check.share for check in checks_of(graded(score, "values"))] == [1, 1, 0.5]
 
 
 def test_a_query_with_no_miss_is_either_right_or_did_not_run():
     for score, remark in ((FULL_MARKS, "right"), (NO_MARKS, "did not run")):
-        assert {check.remark for check in checks_of(breakdown_of(score), None)} == {remark}
+        assert {check.remark for check in checks_of(graded(score, None))} == {remark}
 
 
 @pytest.mark.parametrize(
@@ -61,13 +66,14 @@ def test_only_what_is_right_in_a_write_is_green(make_tasks, sql, green, blamed):
     env = SQLEnvironment(data=data, return_tensors=None)
     env.reset(task_id="own/0", verifier="spider")
     step = env.step(sql)
-    checks = checks_of(step.reward_breakdown, step.miss, step.kind)
+    checks = checks_of(step)
     assert [check.name for check in checks if check.state == "right"] == green
     assert [check.name for check in checks if check.state == "wrong"] == [blamed]
 
 
 def test_a_repairs_bars_claim_no_match_that_its_scaled_score_cannot_tell():
-    score = breakdown_of(gain_over(partial_credit(Overlap(0.5, 1, 0.9)), 0.4))
-    _, rows, values = checks_of(score, "missing_columns", "write", is_repair=True)
-    assert (rows.state, values.remark) == ("right", f"{score.value_score / 0.4:.0%} credit")
-    assert checks_of(score, "missing_columns", "repair")[2] == values
+    score = gain_over(partial_credit(Overlap(0.5, 1, 0.9)), 0.4)
+    step = graded(score, "missing_columns", kind="write", faulty_query="DELETE FROM t")
+    _, rows, values = checks_of(step)
+    assert (rows.state, values.remark) == ("right", f"{score.value / 0.4:.0%} credit")
+    assert checks_of(step.model_copy(update={"kind": "repair"}))[2] == values

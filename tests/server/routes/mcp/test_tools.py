@@ -1,9 +1,9 @@
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
 from sql_env.agents.connect import Target
+from sql_env.server.routes.mcp.stdio import ConnectedEpisode
 from sql_env.server.routes.mcp.tools import StandaloneTools
 
 
@@ -11,9 +11,25 @@ from sql_env.server.routes.mcp.tools import StandaloneTools
 def test_a_client_is_told_to_explore_only_if_it_has_the_steps(style, may_explore):
     async def instructions():
         async with Target().connect() as connection:
-            episode = SimpleNamespace(reset=lambda options: connection.reset(**options))
+            episode = ConnectedEpisode(connection)
             tools = StandaloneTools(episode, {"task_id": "ecommerce/1", "style": style})
             await tools.start()
             return tools.instructions
 
     assert ("`sample`" in asyncio.run(instructions())) == may_explore
+
+
+def test_a_question_that_a_style_asks_in_the_system_prompt_is_shown(tmp_path):
+    style = tmp_path / "ahead.toml"
+    style.write_text('system = "Asked: {question}"\nquestion = "{schema}"')
+
+    async def question():
+        async with Target(styles=style).connect() as connection:
+            options = {"task_id": "ecommerce/1", "style": "ahead"}
+            tools = StandaloneTools(ConnectedEpisode(connection), options)
+            await tools.start()
+            return (await tools.call("question", {})).content[0].text
+
+    text = asyncio.run(question())
+    assert text.startswith("Asked: How many orders")
+    assert "order_date" in text
