@@ -13,7 +13,7 @@ from sql_env.startup import skip_stock_web_ui
 
 if __name__ == "__main__":
     skip_stock_web_ui()
-    from sql_env.agents.baseline import main
+    from sql_env.agents.evaluation.baseline import main
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main())

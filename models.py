@@ -1,8 +1,6 @@
-"""What crosses the wire: reset options, actions, observations and state, and their tensors."""
+"""What crosses the wire: actions, observations and state, and their tensors."""
 
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,79 +8,29 @@ from typing import Annotated, Any, Literal, Protocol
 
 from openenv.core.env_server.types import Action, Observation, State
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
-    ConfigDict,
-    Discriminator,
     Field,
     PlainSerializer,
-    StrictBool,
-    StrictInt,
-    Tag,
     WithJsonSchema,
 )
 from typing_extensions import TypedDict
 
 from sql_env.errors import UsageError
+from sql_env.options import Name as Name
+from sql_env.options import Natural
+from sql_env.options import ResetOptions as ResetOptions
+from sql_env.options import Splits as Splits
 from sql_env.vocabulary import (
-    DEFAULT_SCHEMA_CHARS,
     ENGINE_NAMES,
-    MAX_DECIMALS,
-    MAX_EXAMPLE_VALUES,
-    MIN_SCHEMA_CHARS,
     ActionType,
     BuiltInStyle,
-    Difficulty,
     EngineName,
     ErrorKind,
     Miss,
-    Mode,
-    RewardKind,
-    Rule,
-    SchemaDetail,
     StopReason,
     TaskKind,
-    View,
-    parse_time,
-    time_text,
 )
-
-# `schema` is this environment's word, and shadows only a deprecated method of pydantic's.
-warnings.filterwarnings("ignore", 'Field name "schema" in "(SQLObservation|ResetOptions)"')
-
-Name = Annotated[str, Field(min_length=1, max_length=255)]
-Natural = Annotated[StrictInt, Field(ge=0)]
-Count = Annotated[StrictInt, Field(ge=1)]
-Penalty = Annotated[float, Field(ge=0, le=1, strict=True)]
-Time = Annotated[
-    datetime,
-    BeforeValidator(parse_time),
-    PlainSerializer(time_text),
-    WithJsonSchema({"type": "string", "pattern": r"^\d{4}-\d\d-\d\d", "examples": ["2025-01-31"]}),
-]
-
-
-def _form_of(split: Any) -> str:
-    if isinstance(split, Mapping):
-        return "weights"
-    return "list" if isinstance(split, (list, tuple)) else "name"
-
-
-def _not_all_zero(weights: dict[str, float]) -> dict[str, float]:
-    if not any(weights.values()):
-        raise ValueError("at least one weight must be above 0")
-    return weights
-
-
-_Weight = Annotated[float, Field(strict=True, ge=0, le=1e12, allow_inf_nan=False)]
-_Weights = Annotated[dict[Name, _Weight], Field(max_length=1000), AfterValidator(_not_all_zero)]
-Splits = Annotated[
-    Annotated[Name, Tag("name")]
-    | Annotated[tuple[Name, ...], Field(min_length=1, max_length=1000), Tag("list")]
-    | Annotated[_Weights, Tag("weights")],
-    Discriminator(_form_of),  # An error then speaks of the form that was given, and not of all.
-]
 
 
 def _as_list(ids: Any) -> Any:
@@ -112,44 +60,6 @@ class Message(TypedDict):
 
     role: str
     content: str
-
-
-class ResetOptions(BaseModel):
-    """Which task to play, and how."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    task_id: Name | StrictInt | None = Field(None, description="A task's id, or a difficulty")
-    task_name: Name | StrictInt | None = Field(None, description="Another name for task_id")
-    split: Splits | None = Field(None, description="Draw from a split, a list, or by weights")
-    index: Natural | None = Field(None, description="The task at this position in the split")
-    difficulty: Difficulty | None = Field(None, description="Draw a task of this difficulty")
-    db_id: Name | None = Field(None, description="Draw a task on this database")
-    seed: Natural | None = Field(None, description="The same seed draws the same task")
-    episode_id: Name | None = Field(None, description="Names the episode. Random by default")
-    engine: EngineName | None = Field(None, description="Where SQL runs. By default the task's own")
-    now: Time | None = Field(None, description="The date or time that queries see, in UTC")
-    mode: Mode | None = Field(None, description="Practice grades every query; an exam, the answer")
-    reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
-    verifier: Rule = Field("robust", description="The rule by which a query is correct")
-    decimals: StrictInt | None = Field(
-        None, ge=0, le=MAX_DECIMALS, description="Compare numbers rounded to this many places"
-    )
-    allow_extra_columns: StrictBool = Field(False, description="Ignore columns beside the gold's")
-    schema: SchemaDetail = Field("full", description="What the prompt shows of the tables")  # type: ignore[assignment]
-    example_values: Natural = Field(
-        0, le=MAX_EXAMPLE_VALUES, description="How many values of each column the schema shows"
-    )
-    max_schema_chars: StrictInt = Field(
-        DEFAULT_SCHEMA_CHARS, ge=MIN_SCHEMA_CHARS, description="A longer schema is shown in part"
-    )
-    style: Name = Field("commands", description="What the environment says, and what it expects")
-    format_penalty: Penalty = Field(0.0, description="For each reply that breaks the style's form")
-    step_penalty: Penalty = Field(0.0, description="For each step before the last")
-    hints: StrictBool = Field(True, description="Show the task's hint")
-    max_steps: StrictInt = Field(10, ge=1, le=1000, description="The most actions for a question")
-    max_tokens: Count | None = Field(None, description="The most tokens in the transcript")
-    view: View = Field("full", description="How much of the transcript an observation carries")
 
 
 class SQLAction(Action):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sql_env.cli import options
-from sql_env.cli.options import EpisodeFlags, plays_episodes
+from sql_env.cli.options import episode_options
 from sql_env.cli.terminal import progress_bar
 from sql_env.errors import UsageError
 from sql_env.vocabulary import PolicyKind
@@ -119,9 +119,8 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-@plays_episodes()
 def evaluate(
-    flags: EpisodeFlags,
+    context: typer.Context,
     split: Annotated[
         list[str] | None,
         typer.Option(
@@ -247,8 +246,8 @@ def evaluate(
         timeout,
         retries,
     ).policy(samples)
-    shared = flags.options()
-    target = options.target_of(url, data, flags.styles)
+    shared, styles = episode_options(context)
+    target = options.target_of(url, data, styles)
     splits = list(dict.fromkeys(split or ["ecommerce"]))
     if task or tasks_from:
         if difficulty:

@@ -11,10 +11,9 @@ import typer
 from sql_env.cli.options import (
     DataOption,
     EngineOption,
-    EpisodeFlags,
     ForceOption,
     JsonOption,
-    plays_episodes,
+    episode_options,
 )
 from sql_env.cli.terminal import console, progress_bar
 from sql_env.errors import UsageError
@@ -143,12 +142,8 @@ def _print(tally: "Tally", skipped: int, *, has_faulty: bool) -> None:
         )
 
 
-_GRADING = {"engine", "now", "verifier", "decimals", "allow_extra_columns"}
-
-
-@plays_episodes(without=set(EpisodeFlags.__dataclass_fields__) - _GRADING)
 def explain(
-    flags: EpisodeFlags,
+    context: typer.Context,
     task_id: Annotated[str, typer.Argument(metavar="TASK", help="Its id, such as ecommerce/1.")],
     sql: Annotated[
         str,
@@ -170,7 +165,8 @@ def explain(
 
     resources = load_resources(settings_for(data))
     task = resources.catalogue.get(f"ecommerce/{task_id}" if task_id.isdigit() else task_id)
-    task = resources.on_engine(task, flags.engine, flags.now)
+    shared, _ = episode_options(context)
+    task = resources.on_engine(task, shared.engine, shared.now)
     turns, position = task.turns(), (turn or 1) - 1
     if turn is None and len(turns) > 1:
         raise UsageError(
@@ -182,9 +178,9 @@ def explain(
     if not reply.strip():
         raise UsageError("The answer is empty. Give a query, in quotes")
     query = typed_command("answer", reply.strip()).argument
-    leniency = Leniency(flags.decimals, flags.allow_extra_columns)
+    leniency = Leniency(shared.decimals, shared.allow_extra_columns)
     found = explanation.explain(
-        resources.prepared, turns[position], query, flags.verifier, leniency
+        resources.prepared, turns[position], query, shared.verifier, leniency
     )
     text = explanation.findings_text(task, query, found, position)
     if as_json:

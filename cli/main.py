@@ -17,10 +17,13 @@ from sql_env.cli.data_generate import data_generate
 from sql_env.cli.data_import import data_import
 from sql_env.cli.eval import evaluate
 from sql_env.cli.grade import explain, grade, report
+from sql_env.cli.options import with_episode_flags
 from sql_env.cli.play import mcp, play
 from sql_env.cli.training_data import data_export, data_select, demos
 from sql_env.errors import DataError, ReplayError, ServerError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
+
+_EXPLAIN_OPTIONS = ("verifier", "decimals", "allow_extra_columns", "engine", "now")
 
 
 class _Commands(TyperGroup):
@@ -55,20 +58,20 @@ app = typer.Typer(
 data_app = typer.Typer(help="Get, make and inspect tasks and databases.", no_args_is_help=True)
 app.add_typer(data_app, name="data")
 
-app.command()(play)
-app.command()(mcp)
+app.command(cls=with_episode_flags(mode="practice"))(play)
+app.command(cls=with_episode_flags())(mcp)
 data_app.command("list")(data_list)
 data_app.command("check")(data_check)
 data_app.command("prepare")(data_prepare)
 app.command()(grade)
-app.command()(explain)
+app.command(cls=with_episode_flags(only=_EXPLAIN_OPTIONS))(explain)
 data_app.command("fetch")(data_fetch)
 data_app.command("import")(data_import)
 data_app.command("generate")(data_generate)
 data_app.command("select")(data_select)
-data_app.command("export")(data_export)
-app.command("demos")(demos)
-app.command("eval")(evaluate)
+data_app.command("export", cls=with_episode_flags())(data_export)
+app.command("demos", cls=with_episode_flags(without=["mode"]))(demos)
+app.command("eval", cls=with_episode_flags())(evaluate)
 app.command()(report)
 
 

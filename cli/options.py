@@ -1,34 +1,34 @@
-"""Options that several commands share."""
+"""Flags that several commands share, among them one for each option of an episode."""
 
-import inspect
 import os
-from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, replace
-from functools import wraps
+from collections.abc import Collection
+from functools import cached_property
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import BadParameter, Option
+from typer.core import TyperCommand
+from typer.main import get_command
 
 from sql_env.vocabulary import (
-    DEFAULT_SCHEMA_CHARS,
-    MAX_DECIMALS,
-    MAX_EXAMPLE_VALUES,
-    MIN_SCHEMA_CHARS,
     Difficulty,
     EngineName,
     Mode,
-    RewardKind,
-    Rule,
-    SchemaDetail,
     parse_time,
     time_text,
 )
 
 if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
+
     from sql_env.agents.connect import Target
-    from sql_env.agents.evaluation.records import EpisodeOptions
+    from sql_env.options import EpisodeOptions
+
+_STYLE_HELP = (
+    "How the agent writes: commands, tags, tools, single_turn, or your own style's name or "
+    ".toml file."
+)
 
 
 def _or_from_environment(paths: list[Path] | None) -> list[Path]:
@@ -82,7 +82,7 @@ UrlOption = Annotated[
 def target_of(
     url: str | None, data: list[Path] | None, styles: list[Path] | None = None
 ) -> "Target":
-    """Where --url, --data and --style say that episodes are played."""
+    """Return where --url, --data and --style say that episodes are played."""
     from sql_env.agents.connect import Target
 
     if url and data == _or_from_environment(None):
@@ -92,105 +92,85 @@ def target_of(
     return Target(url, os.getenv("SQL_ENV_API_KEY"), paths, styles=styles)
 
 
-Command = Callable[..., None]
+def with_episode_flags(
+    *, mode: Mode = "exam", only: Collection[str] = (), without: Collection[str] = ()
+) -> type[TyperCommand]:
+    """Make a class of command that also has a flag for each field of `EpisodeOptions`.
+
+    The command's function reads them with `episode_options`.
+    """
+
+    class EpisodeCommand(TyperCommand):
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            super().__init__(*args, **settings)
+            self._own = vars(self).pop("params")
+
+        @cached_property
+        def params(self) -> list[Any]:  # type: ignore[override]
+            """Derive the flags on first use, so that `sql-env --help` does not import pydantic."""
+            flags = (flag for flag in _episode_flags(mode) if flag.name not in without)
+            return [*self._own, *(flag for flag in flags if not only or flag.name in only)]
+
+        def invoke(self, ctx: Any) -> Any:
+            ctx.obj = {p.name: ctx.params.pop(p.name) for p in self.params if p not in self._own}
+            return super().invoke(ctx)
+
+    return EpisodeCommand
 
 
-def _number(least: float, most: float | None, help: str, metavar: str = "N") -> Any:
-    return Option(min=least, max=most, metavar=metavar, help=help)
+def episode_options(context: typer.Context) -> tuple["EpisodeOptions", list[Path] | None]:
+    """Return the options that the flags give, and the file that --style names, if it names one."""
+    from sql_env.options import EpisodeOptions
+    from sql_env.server.host.failures import validated
+
+    flags, style = context.obj, context.obj.get("style", "")
+    if not style.lower().endswith(".toml") and "/" not in style:
+        return validated(EpisodeOptions, flags), None
+    file = Path(style).expanduser().absolute()  # A Ray worker needs its whole path.
+    return validated(EpisodeOptions, flags | {"style": file.stem}), [file]
+
+
+def _episode_flags(mode: Mode) -> list[Any]:
+    """Have Typer make the flags, from a function whose signature has a parameter for each."""
+    from sql_env.options import EpisodeOptions
+
+    fields = EpisodeOptions.model_fields
+    defaults = {name: field.default for name, field in fields.items()} | {"mode": mode}
+
+    def command() -> None: ...
+
+    command.__annotations__ = {name: _annotation(name, field) for name, field in fields.items()}
+    command.__signature__ = Signature(  # type: ignore[attr-defined]
+        [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation)
+            for name, annotation in command.__annotations__.items()
+        ]
+    )
+    app = typer.Typer(add_completion=False)
+    app.command()(command)
+    return get_command(app).params
+
+
+def _annotation(name: str, field: "FieldInfo") -> Any:
+    """Turn an option's type, bounds and description into those of a flag."""
+    if name == "engine":
+        return EngineOption
+    if name == "style":
+        return Annotated[str, typer.Option(metavar="NAME", help=_STYLE_HELP)]
+    help = f"{field.description}."
+    if name == "now":
+        return Annotated[str | None, typer.Option(parser=_time, metavar="TIME", help=help)]
+    # What is off by default needs no --no- flag.
+    names = [f"--{name.replace('_', '-')}"] if field.default is False else []
+    least = next((limit.ge for limit in field.metadata if hasattr(limit, "ge")), None)
+    most = next((limit.le for limit in field.metadata if hasattr(limit, "le")), None)
+    metavar = None if least is None else "X" if field.annotation is float else "N"
+    option = typer.Option(*names, min=least, max=most, metavar=metavar, help=help)
+    return Annotated[field.annotation, option]
 
 
 def _time(text: str) -> str:
     try:
         return time_text(parse_time(text))
     except ValueError as error:
-        raise BadParameter(str(error)) from None
-
-
-@dataclass(frozen=True, slots=True)
-class EpisodeFlags:
-    """Each is the reset option of the same name, except that `style` may be a file."""
-
-    mode: Annotated[
-        Mode, Option(help="In practice every query is scored. In an exam only the answer is.")
-    ] = "exam"
-    style: Annotated[
-        str,
-        Option(
-            metavar="NAME",
-            help="How the agent writes: commands, tags, tools, single_turn, or your own style's "
-            "name or .toml file.",
-        ),
-    ] = "commands"
-    schema: Annotated[
-        SchemaDetail,
-        Option(help="Show a line for each table, their names alone, or CREATE TABLE statements."),
-    ] = "full"
-    example_values: Annotated[
-        int, _number(0, MAX_EXAMPLE_VALUES, "Show this many real values of each column.")
-    ] = 0
-    max_schema_chars: Annotated[
-        int, _number(MIN_SCHEMA_CHARS, None, "Show only part of a schema that is longer than this.")
-    ] = DEFAULT_SCHEMA_CHARS
-    hints: Annotated[bool, Option(help="Show each task's hint in its prompt.")] = True
-    max_steps: Annotated[int, _number(1, 1000, "End an episode after this many actions.")] = 10
-    verifier: Annotated[Rule, Option(help="The rule that sets the score.")] = "robust"
-    reward: Annotated[RewardKind, Option(help="Binary gives no partial credit.")] = "shaped"
-    decimals: Annotated[
-        int | None, _number(0, MAX_DECIMALS, "Compare numbers rounded to this many places.")
-    ] = None
-    allow_extra_columns: Annotated[
-        bool, Option("--allow-extra-columns", help="Ignore columns beside the gold's.")
-    ] = False
-    format_penalty: Annotated[
-        float, _number(0, 1, "Take this off for each reply that breaks the style's form.", "X")
-    ] = 0.0
-    step_penalty: Annotated[
-        float, _number(0, 1, "Take this off for each step before the last.", "X")
-    ] = 0.0
-    engine: EngineOption = None
-    now: Annotated[
-        str | None,
-        Option(
-            parser=_time,
-            metavar="TIME",
-            help="The ISO date or time that queries see, in place of each task's own.",
-        ),
-    ] = None
-
-    @property
-    def styles(self) -> list[Path] | None:
-        """The file that --style names, if it names one. A Ray worker needs its whole path."""
-        is_file = self.style.lower().endswith(".toml") or "/" in self.style
-        return [Path(self.style).expanduser().absolute()] if is_file else None
-
-    def options(self) -> "EpisodeOptions":
-        from sql_env.agents.evaluation.records import EpisodeOptions
-
-        name = self.styles[0].stem if self.styles else self.style
-        return EpisodeOptions(**asdict(replace(self, style=name)))
-
-
-def plays_episodes(
-    *, mode: Mode = "exam", without: Collection[str] = ()
-) -> Callable[[Command], Command]:
-    """Give a command these options, in place of its parameter `flags: EpisodeFlags`."""
-    shared = {
-        name: parameter.replace(default=mode) if name == "mode" else parameter
-        for name, parameter in inspect.signature(EpisodeFlags).parameters.items()
-        if name not in without
-    }
-
-    def decorate(command: Command) -> Command:
-        @wraps(command)
-        def run(**given: Any) -> None:
-            flags = EpisodeFlags(**{name: given.pop(name) for name in shared})
-            command(flags=flags, **given)
-
-        # Typer reads a command's options from its signature and annotations.
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
-        parameters = [*own, *shared.values()]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
-
-    return decorate
+        raise typer.BadParameter(str(error)) from None

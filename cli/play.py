@@ -1,12 +1,13 @@
 """`sql-env play` and `sql-env mcp`: episodes for a person in a terminal, or for an MCP client."""
 
+import typer
+
 from sql_env.cli import options
-from sql_env.cli.options import EpisodeFlags, plays_episodes
+from sql_env.cli.options import episode_options
 
 
-@plays_episodes(mode="practice")
 def play(
-    flags: EpisodeFlags,
+    context: typer.Context,
     task: options.TaskOption = None,
     split: options.DrawSplitOption = None,
     difficulty: options.DifficultyOption = None,
@@ -19,18 +20,18 @@ def play(
 
     from sql_env.cli.game import Game
 
+    shared, styles = episode_options(context)
     draw = {"split": split, "difficulty": difficulty, "seed": seed}
 
     async def run() -> None:
-        async with options.target_of(url, data, flags.styles).connect() as connection:
-            await Game(connection, draw | flags.options().for_reset()).run(task)
+        async with options.target_of(url, data, styles).connect() as connection:
+            await Game(connection, draw | shared.for_reset()).run(task)
 
     asyncio.run(run())
 
 
-@plays_episodes()
 def mcp(
-    flags: EpisodeFlags,
+    context: typer.Context,
     task: options.TaskOption = None,
     split: options.DrawSplitOption = None,
     difficulty: options.DifficultyOption = None,
@@ -43,10 +44,11 @@ def mcp(
 
     from sql_env.server.routes.mcp.stdio import serve_stdio
 
+    shared, styles = episode_options(context)
     draw = {"task_id": task, "split": split, "difficulty": difficulty, "seed": seed}
 
     async def serve() -> None:
-        async with options.target_of(url, data, flags.styles).connect() as connection:
-            await serve_stdio(connection, draw | flags.options().for_reset())
+        async with options.target_of(url, data, styles).connect() as connection:
+            await serve_stdio(connection, draw | shared.for_reset())
 
     asyncio.run(serve())

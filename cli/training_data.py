@@ -16,9 +16,8 @@ from sql_env.cli import options
 from sql_env.cli.options import (
     DataOption,
     DifficultyOption,
-    EpisodeFlags,
     ForceOption,
-    plays_episodes,
+    episode_options,
 )
 from sql_env.cli.terminal import progress_bar
 from sql_env.errors import UsageError
@@ -139,9 +138,8 @@ def db_field(database: "DatabaseRef", folder: Path) -> str:
     return database.name
 
 
-@plays_episodes()
 def data_export(
-    flags: EpisodeFlags,
+    context: typer.Context,
     split: SplitsOption = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The Parquet file to write.")] = Path(
         "train.parquet"
@@ -158,32 +156,30 @@ def data_export(
     force: options.ForceOption = False,
 ) -> None:
     """Write tasks as the Parquet file that verl and SkyRL train on. It holds no gold query."""
-    from sql_env.agents.evaluation.records import EpisodeOptions
     from sql_env.datatools.export import require_pyarrow, trainer_rows, write_parquet
     from sql_env.datatools.selection import Criteria, Selection
     from sql_env.server.episode.resources import load_resources, settings_for
     from sql_env.server.files import new_file
 
     require_pyarrow()
-    out, defaults = out.expanduser(), asdict(EpisodeOptions())
-    resources = load_resources(settings_for(data, flags.styles))
+    shared, styles = episode_options(context)
+    out = out.expanduser()
+    resources = load_resources(settings_for(data, styles))
     # The prompts name the engine of this shell's settings, which the trainer's may not share.
-    played = replace(flags.options(), engine=flags.engine or resources.settings.engine)
-    chosen = {k: v for k, v in asdict(played).items() if v != defaults[k]}
+    played = shared.model_copy(update={"engine": shared.engine or resources.settings.engine})
     criteria = Criteria(
         split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
     )
-    selection = Selection(resources, replace(criteria, engine=flags.engine, now=flags.now))
+    selection = Selection(resources, replace(criteria, engine=shared.engine, now=shared.now))
     with (
         reported(selection, out) as tasks,
         new_file(out, force=force, suffix=".parquet", sources=selection.sources) as draft,
     ):
-        write_parquet(draft, trainer_rows(resources, tasks, chosen))
+        write_parquet(draft, trainer_rows(resources, tasks, played.changed()))
 
 
-@plays_episodes(without=["mode"])
 def demos(
-    flags: EpisodeFlags,
+    context: typer.Context,
     split: Annotated[
         list[str],
         typer.Option(
@@ -213,14 +209,15 @@ def demos(
     They are built from the gold queries, so never evaluate on a split that you demonstrate.
     """
     from sql_env.datatools.export import FORMAT_VERSION, Demonstrator
-    from sql_env.models import ResetOptions
+    from sql_env.options import ResetOptions
     from sql_env.server.engines.render import counted
     from sql_env.server.files import new_file, write_json_lines
     from sql_env.server.host.failures import validated
 
+    shared, styles = episode_options(context)
     out, sources = out.expanduser(), [path.expanduser() for path in data or ()]
-    options = validated(ResetOptions, flags.options().for_reset())
-    demonstrator = Demonstrator(data, system_prompt, options, flags.styles)
+    options = validated(ResetOptions, shared.for_reset())
+    demonstrator = Demonstrator(data, system_prompt, options, styles)
     tasks = demonstrator.catalogue.select(dict.fromkeys(split), difficulty, db_id)
     left_out = []
 

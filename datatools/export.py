@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sql_env.errors import UsageError
-from sql_env.models import ResetOptions
+from sql_env.options import ResetOptions
 from sql_env.server.actions.reading import as_reply, with_tool_calls
 from sql_env.server.actions.table import Command
 from sql_env.server.engines.syntax import parse, tables_read

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from random import Random
 
-from sql_env.agents.evaluation.records import EpisodeOptions
 from sql_env.agents.evaluation.run_file import read_run
 from sql_env.errors import DataError, NotFoundError, UsageError
-from sql_env.models import ResetOptions
+from sql_env.options import EpisodeOptions, ResetOptions
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
@@ -38,7 +38,7 @@ class Criteria:
     seed: int | None = None
     quick: bool = False
     engine: EngineName | None = None
-    now: str | None = None
+    now: datetime | None = None
 
 
 class Selection:

@@ -15,9 +15,10 @@ from sql_env.startup import skip_stock_web_ui
 # An actor imports this module before it can skip OpenEnv's web page, so these imports wait.
 if TYPE_CHECKING:
     from sql_env.agents.connect import Target
-    from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord
+    from sql_env.agents.evaluation.records import EpisodeRecord
     from sql_env.agents.evaluation.runner import Job, Play
     from sql_env.agents.policies import Policy
+    from sql_env.options import EpisodeOptions
 
 logger = logging.getLogger(__name__)
 

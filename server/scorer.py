@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from sql_env.errors import RefusedError, ServerError, UsageError
+from sql_env.options import ScoreOptions
 from sql_env.server.chat.endpoint import LOOPBACK_HOSTS
 from sql_env.server.episode.resources import Paths, load_resources, settings_for
 from sql_env.server.host.failures import validated
@@ -22,7 +23,6 @@ from sql_env.server.scoring import (
     Grades,
     Item,
     LocalItem,
-    ScoreOptions,
     blaming,
     grade_all,
     renumbering,
@@ -79,7 +79,9 @@ class RemoteGrader:
     def _grade(self, texts: Sequence[bytes], part: range, options: ScoreOptions) -> list[Grade]:
         # The options' object, with `items` put in as its first member.
         listed = b",".join(texts[position] for position in part)
-        response = self._post(b'{"items":[%b],%b' % (listed, to_json(options)[1:]))
+        response = self._post(
+            b'{"items":[%b],%b' % (listed, to_json(options, exclude_none=True)[1:])
+        )
         if response.status_code != 413:
             with renumbering(part):
                 return self._grades_in(response)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,7 +19,9 @@ from pydantic import (
 )
 
 from sql_env.errors import DataError, NotFoundError, UsageError
-from sql_env.models import Name, Natural, ResetOptions, RewardBreakdown, StepError, Time
+from sql_env.models import RewardBreakdown, StepError
+from sql_env.options import Name, Natural, ResetOptions, Time
+from sql_env.options import ScoreOptions as ScoreOptions
 from sql_env.server import blocking
 from sql_env.server.actions.reading import final_query, typed_command
 from sql_env.server.engines.registry import ENGINES
@@ -35,7 +36,7 @@ from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.fields import MAX_ALTERNATIVES
 from sql_env.server.tasks.task import DatabaseRef, Task
-from sql_env.vocabulary import DIFFICULTIES, MAX_DECIMALS, EngineName, Miss, RewardKind, Rule
+from sql_env.vocabulary import DIFFICULTIES, EngineName, Miss
 
 MAX_REQUEST_ITEMS = 1024
 """The most items in one `POST /score`."""
@@ -50,29 +51,6 @@ def _whole_characters(text: Any) -> Any:
 _Wording = Annotated[str, Field(max_length=100_000)]
 # Whatever a model writes gets a grade, even half a character.
 _Reply = Annotated[str, Field(max_length=1_000_000), BeforeValidator(_whole_characters)]
-
-
-class ScoreOptions(BaseModel):
-    """How replies are read and graded. All but `thinking` are reset's options too."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    # An older server refuses a field that it does not know.
-    engine: EngineName | None = Field(
-        None, exclude_if=not_, description="Where SQL runs. By default the task's own"
-    )
-    now: Time | None = Field(
-        None, exclude_if=not_, description="The time that queries see. By default the task's own"
-    )
-    verifier: Rule = Field("robust", description="The rule by which a query is correct")
-    reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
-    decimals: StrictInt | None = Field(
-        None, ge=0, le=MAX_DECIMALS, description="Compare numbers rounded to this many places"
-    )
-    allow_extra_columns: StrictBool = Field(False, description="Ignore columns beside the gold's")
-    thinking: StrictBool = Field(
-        False, description="The prompt opened a <think> block, which a reply must close"
-    )
 
 
 class Item(BaseModel):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import jinja2
 
 from sql_env.agents.evaluation.comparison import Comparison, p_text
-from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord, TurnRecord
+from sql_env.agents.evaluation.records import EpisodeRecord, TurnRecord
 from sql_env.agents.evaluation.run_file import RunRecord, natural_order
 from sql_env.agents.evaluation.text_report import (
     REASONS,
@@ -26,6 +26,7 @@ from sql_env.agents.evaluation.text_report import (
     setting_text,
 )
 from sql_env.errors import DataError, NotFoundError, UsageError
+from sql_env.options import EpisodeOptions
 from sql_env.server.episode.resources import Resources
 from sql_env.server.explanation import Findings, explain
 from sql_env.server.grading.compare.expected import Leniency

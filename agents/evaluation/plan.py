@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from sql_env.agents.connect import Target
-from sql_env.agents.evaluation.records import EpisodeOptions
 from sql_env.errors import DataError, NotFoundError, UsageError
+from sql_env.options import EpisodeOptions
 from sql_env.server.chat.endpoint import LOOPBACK_HOSTS
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import load_resources, settings_for
@@ -134,7 +134,7 @@ async def check_options(
     target: Target, options: EpisodeOptions, tasks: Sequence[ListedTask] = ()
 ) -> None:
     """Raise now if the target refuses the options, or task after task would seem unplayable."""
-    if not options.additions():
+    if not options.changed():
         return
     async with target.connect() as connection:
         seen = await connection.reset(task_id="ecommerce/1", view="text", **options.for_reset())

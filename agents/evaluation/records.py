@@ -1,7 +1,6 @@
 """What is kept of a run. docs/evaluation.md describes each field."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
 from operator import not_
 from typing import Annotated, Any, Self
 
@@ -9,18 +8,14 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 
 from sql_env.agents.policies import PolicyInfo
 from sql_env.models import Message
+from sql_env.options import EpisodeOptions
 from sql_env.server.actions.reading import final_command, parse_reply
 from sql_env.server.chat.endpoint import CutShort, Usage
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import (
-    DEFAULT_SCHEMA_CHARS,
     RULES,
-    EngineName,
     Miss,
-    Mode,
-    RewardKind,
     Rule,
-    SchemaDetail,
     StopReason,
     TaskKind,
 )
@@ -32,38 +27,6 @@ UNPLAYABLE = "unplayable"
 
 OUTDATED = "outdated"
 """The kind of failure of a stored episode whose replies do not fit its task any more."""
-
-_ALWAYS_SENT = ("mode", "verifier", "schema", "hints", "max_steps")
-
-
-@dataclass(frozen=True, slots=True)
-class EpisodeOptions:
-    """The reset options that every episode of a run shares."""
-
-    mode: Mode = "exam"
-    verifier: Rule = "robust"
-    schema: SchemaDetail = "full"
-    hints: bool = True
-    max_steps: int = 10
-    style: str = "commands"
-    example_values: int = 0
-    max_schema_chars: int = DEFAULT_SCHEMA_CHARS
-    reward: RewardKind = "shaped"
-    decimals: int | None = None
-    allow_extra_columns: bool = False
-    format_penalty: float = 0.0
-    step_penalty: float = 0.0
-    engine: EngineName | None = None
-    now: str | None = None
-
-    def additions(self) -> dict[str, Any]:
-        """The options, beyond those that every server knows, that are not at their defaults."""
-        defaults = {field.name: field.default for field in fields(self)}
-        changed = {name: value for name, value in asdict(self).items() if value != defaults[name]}
-        return {name: value for name, value in changed.items() if name not in _ALWAYS_SENT}
-
-    def for_reset(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _ALWAYS_SENT} | self.additions()
 
 
 class RunConfig(BaseModel, frozen=True):

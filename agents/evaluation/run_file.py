@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeVar
@@ -68,7 +68,7 @@ class RunRecord:
 
     def summary(self, rule: Rule | None = None) -> Summary:
         """Under the run's own rule, unless another is given."""
-        options = replace(self.config.options, verifier=rule or self.config.options.verifier)
+        options = self.config.options.model_copy(update={"verifier": rule} if rule else None)
         planned = self.config.tasks * self.config.samples
         return summarize(self.episodes.values(), options, planned)
 
@@ -230,7 +230,7 @@ def _header(line: str, path: Path) -> _Header:
 
 def _parse(model: type[Model], line: str, where: str) -> Model:
     try:
-        return model.model_validate_json(line)
+        return model.model_validate_json(line, extra="ignore")
     except ValidationError as error:
         raise DataError(f"{where} is damaged: {summary(error.errors())}") from None
 

@@ -14,7 +14,6 @@ from sql_env.agents.connect import Target
 from sql_env.agents.evaluation.records import (
     OUTDATED,
     UNPLAYABLE,
-    EpisodeOptions,
     EpisodeRecord,
     Problem,
     Step,
@@ -24,6 +23,7 @@ from sql_env.agents.evaluation.records import (
 from sql_env.agents.policies import Policy, Reply
 from sql_env.errors import DataError, NotFoundError, ReplayError, ServerError, UsageError
 from sql_env.models import Connection, Message, SQLObservation
+from sql_env.options import EpisodeOptions
 from sql_env.server.actions.replies import END_OF_REASONING
 from sql_env.server.chat.endpoint import CutShort, EndpointError, ModelReply, Usage
 from sql_env.server.engines.registry import ENGINES

@@ -1,17 +1,14 @@
 import json
-from dataclasses import asdict
 
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
 from sql_env import SQLEnvironment
-from sql_env.agents.baseline import main as inference
-from sql_env.agents.evaluation.records import EpisodeOptions
+from sql_env.agents.evaluation.baseline import main as inference
 from sql_env.agents.evaluation.run_file import read_run
 from sql_env.cli.main import app
-from sql_env.cli.options import EpisodeFlags
-from sql_env.models import ResetOptions
+from sql_env.options import EpisodeOptions, ResetOptions
 from sql_env.vocabulary import BUILT_IN_STYLES
 
 RIGHT = "SELECT count(*) FROM orders WHERE status = 'completed' AND order_date LIKE '2024%'"
@@ -51,12 +48,10 @@ def scripted(model_server, style):
 
 
 def test_every_command_that_plays_has_every_flag_with_resets_default():
-    defaults = asdict(EpisodeFlags())
-    assert defaults == asdict(EpisodeOptions())
-    assert defaults == ResetOptions(mode="exam").model_dump(include=set(defaults))
-    for name in ("eval", "demos", "play", "mcp"):
-        flags = {parameter.name for parameter in get_command(app).commands[name].params}
-        assert set(defaults) - flags == ({"mode"} if name == "demos" else set())
+    defaults = ResetOptions(mode="exam").model_dump(include=set(EpisodeOptions.model_fields))
+    for name, mode in {"eval": "exam", "demos": None, "play": "practice", "mcp": "exam"}.items():
+        flags = {flag.name: flag.default for flag in get_command(app).commands[name].params}
+        assert {option: flags.get(option) for option in defaults} == defaults | {"mode": mode}
 
 
 @pytest.mark.parametrize("style", SCRIPTS)

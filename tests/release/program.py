@@ -30,7 +30,6 @@ IMPORTS = {
     "sql_env.integrations.ray_cluster": "ray_cluster",
     "sql_env.integrations.ray_serve": "application",
     "sql_env.agents.heuristic": "heuristic_reply",
-    "sql_env.agents.baseline": "main",
     "sql_env.agents.local_server": "local_server",
     "sql_env.agents.log_lines": "start_line step_line end_line",
     "sql_env.cli.main": "main",

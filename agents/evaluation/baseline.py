@@ -6,14 +6,14 @@ import os
 import signal
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
 from sql_env.agents.connect import Target
-from sql_env.agents.evaluation.records import EpisodeOptions, EpisodeRecord, Problem, Step
+from sql_env.agents.evaluation.records import EpisodeRecord, Problem, Step
 from sql_env.agents.evaluation.runner import Job, open_player
 from sql_env.agents.evaluation.summary import summarize
 from sql_env.agents.evaluation.text_report import summary_text
@@ -22,7 +22,8 @@ from sql_env.agents.log_lines import end_line, start_line, step_line
 from sql_env.agents.policies import EndpointPolicy, HeuristicPolicy, Policy
 from sql_env.data import BUILT_IN
 from sql_env.errors import DataError, ServerError, UsageError
-from sql_env.models import ResetOptions, SQLObservation
+from sql_env.models import SQLObservation
+from sql_env.options import EpisodeOptions
 from sql_env.server.chat.endpoint import Endpoint
 from sql_env.server.host.failures import summary as problem_of
 from sql_env.server.host.failures import validated
@@ -45,10 +46,6 @@ class _Variables(BaseModel, frozen=True, alias_generator=str.upper, str_strip_wh
     max_new_tokens: int = Field(default=1024, ge=1, le=1_000_000)
     env_url: str | None = None
     sql_env_api_key: str | None = None
-
-
-class _OptionVariables(EpisodeOptions):
-    __pydantic_config__ = ConfigDict(alias_generator=lambda name: f"SQL_ENV_{name.upper()}")
 
 
 def main() -> int:
@@ -97,14 +94,15 @@ def main() -> int:
 
 
 def _options(variables: dict[str, str], given: _Variables) -> EpisodeOptions:
-    """Each is a variable, such as SQL_ENV_STYLE for `style`."""
-    defaults = {"SQL_ENV_MODE": "practice", "SQL_ENV_MAX_STEPS": given.max_steps}
+    """Read each option from its variable, such as SQL_ENV_STYLE for `style`."""
+    names = {f"SQL_ENV_{name.upper()}": name for name in EpisodeOptions.model_fields}
+    values = {name: variables[key] for key, name in names.items() if key in variables}
+    defaults = {"mode": "practice", "max_steps": given.max_steps}
     try:
-        read = TypeAdapter(_OptionVariables).validate_python(defaults | variables)
+        return EpisodeOptions.model_validate(defaults | values, strict=False)
     except ValidationError as error:
-        raise UsageError(problem_of(error.errors())) from None
-    validated(ResetOptions, asdict(read))
-    return EpisodeOptions(**asdict(read))
+        problems = [{**p, "loc": [f"SQL_ENV_{p['loc'][0]}".upper()]} for p in error.errors()]
+        raise UsageError(problem_of(problems)) from None
 
 
 def _interrupt(*_: object) -> None:

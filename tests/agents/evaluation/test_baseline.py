@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from sql_env.agents import baseline
+from sql_env.agents.evaluation import baseline
 
-SCRIPT = Path(__file__).parents[2] / "inference.py"
+SCRIPT = Path(__file__).parents[3] / "inference.py"
 EPISODES = re.compile(
     r"(\[START\] task=\S+ env=sql_env model=\S+\n"
     r"(\[STEP\] step=\d+ action=.+ reward=\d\.\d\d done=(true|false) error=.+\n)*"

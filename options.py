@@ -1,0 +1,160 @@
+"""The options of grading, of an episode and of a reset. Each is declared here and nowhere else.
+
+The command-line flags, the variables of inference.py and the scorer's arguments derive from these.
+"""
+
+import warnings
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PlainSerializer,
+    StrictBool,
+    StrictInt,
+    Tag,
+    WithJsonSchema,
+)
+
+from sql_env.vocabulary import (
+    DEFAULT_SCHEMA_CHARS,
+    MAX_DECIMALS,
+    MAX_EXAMPLE_VALUES,
+    MIN_SCHEMA_CHARS,
+    Difficulty,
+    EngineName,
+    Mode,
+    RewardKind,
+    Rule,
+    SchemaDetail,
+    View,
+    parse_time,
+    time_text,
+)
+
+# `schema` is this environment's word, and shadows only a deprecated method of pydantic's.
+warnings.filterwarnings("ignore", 'Field name "schema" in "(SQLObservation|EpisodeOptions)"')
+
+Name = Annotated[str, Field(min_length=1, max_length=255)]
+Natural = Annotated[StrictInt, Field(ge=0)]
+Count = Annotated[StrictInt, Field(ge=1)]
+Penalty = Annotated[float, Field(ge=0, le=1, strict=True)]
+Time = Annotated[
+    datetime,
+    BeforeValidator(parse_time),
+    PlainSerializer(time_text),
+    WithJsonSchema({"type": "string", "pattern": r"^\d{4}-\d\d-\d\d", "examples": ["2025-01-31"]}),
+]
+
+
+class Grading(BaseModel):
+    """How an answer is compared with the gold, and what it earns."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    verifier: Rule = Field("robust", description="The rule by which a query is correct")
+    reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
+    decimals: int | None = Field(
+        None,
+        strict=True,
+        ge=0,
+        le=MAX_DECIMALS,
+        description="Compare numbers rounded to this many places",
+    )
+    allow_extra_columns: StrictBool = Field(False, description="Ignore columns beside the gold's")
+
+
+class AnswerOptions(Grading):
+    """Where and when an answer runs, besides how it is graded."""
+
+    engine: EngineName | None = Field(None, description="Where SQL runs. By default the task's own")
+    now: Time | None = Field(
+        None, description="The ISO date or time that queries see, in UTC. By default the task's own"
+    )
+
+
+class ScoreOptions(AnswerOptions):
+    """How a reply is read and graded with no episode."""
+
+    thinking: StrictBool = Field(
+        False, description="The prompt opened a <think> block, which a reply must close"
+    )
+
+
+class EpisodeOptions(AnswerOptions):
+    """How an episode is played, whichever its task. Every episode of a run shares these."""
+
+    mode: Mode = Field("exam", description="Practice grades every query; an exam, only the answer")
+    schema: SchemaDetail = Field(  # type: ignore[assignment]
+        "full",
+        description="Show a line for each table, their names alone, or CREATE TABLE statements",
+    )
+    hints: StrictBool = Field(True, description="Show the task's hint in its prompt")
+    max_steps: StrictInt = Field(10, ge=1, le=1000, description="The most actions for a question")
+    style: Name = Field("commands", description="What the environment says, and what it expects")
+    example_values: Natural = Field(
+        0, le=MAX_EXAMPLE_VALUES, description="Show this many real values of each column"
+    )
+    max_schema_chars: StrictInt = Field(
+        DEFAULT_SCHEMA_CHARS,
+        ge=MIN_SCHEMA_CHARS,
+        description="Show only part of a schema that is longer than this",
+    )
+    format_penalty: Penalty = Field(
+        0.0, description="Take this off for each reply that breaks the style's form"
+    )
+    step_penalty: Penalty = Field(0.0, description="Take this off for each step before the last")
+
+    def changed(self) -> dict[str, Any]:
+        """Return the options that are not at their defaults."""
+        return self.model_dump(exclude_defaults=True)
+
+    def for_reset(self) -> dict[str, Any]:
+        """Return reset's arguments. The mode is always one, since a server has its own default."""
+        return {"mode": self.mode, **self.changed()}
+
+
+def _form_of(split: Any) -> str:
+    if isinstance(split, Mapping):
+        return "weights"
+    return "list" if isinstance(split, (list, tuple)) else "name"
+
+
+def _not_all_zero(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("at least one weight must be above 0")
+    return weights
+
+
+_Weight = Annotated[float, Field(strict=True, ge=0, le=1e12, allow_inf_nan=False)]
+_Weights = Annotated[dict[Name, _Weight], Field(max_length=1000), AfterValidator(_not_all_zero)]
+Splits = Annotated[
+    Annotated[Name, Tag("name")]
+    | Annotated[tuple[Name, ...], Field(min_length=1, max_length=1000), Tag("list")]
+    | Annotated[_Weights, Tag("weights")],
+    Discriminator(_form_of),  # An error then speaks of the form that was given, and not of all.
+]
+
+
+class ResetOptions(EpisodeOptions):
+    """Which task to play, and how."""
+
+    mode: Mode | None = Field(  # type: ignore[assignment]
+        None, description="Practice grades every query; an exam, only the answer"
+    )
+    task_id: Name | StrictInt | None = Field(None, description="A task's id, or a difficulty")
+    task_name: Name | StrictInt | None = Field(None, description="Another name for task_id")
+    split: Splits | None = Field(None, description="Draw from a split, a list, or by weights")
+    index: Natural | None = Field(None, description="The task at this position in the split")
+    difficulty: Difficulty | None = Field(None, description="Draw a task of this difficulty")
+    db_id: Name | None = Field(None, description="Draw a task on this database")
+    seed: Natural | None = Field(None, description="The same seed draws the same task")
+    episode_id: Name | None = Field(None, description="Names the episode. Random by default")
+    max_tokens: Count | None = Field(None, description="The most tokens in the transcript")
+    view: View = Field("full", description="How much of the transcript an observation carries")
