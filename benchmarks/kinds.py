@@ -22,7 +22,7 @@ from sqlglot import exp
 from sql_env.server.engines.quoting import sql_literal
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 
@@ -34,7 +34,7 @@ prepared = PreparedTasks()
 
 def score(task: Task, sql: str) -> float:
     kind = kind_of(prepared, task)
-    return kind.verify(sql, kind.run(sql), Grading()).score.total
+    return kind.verify(sql, kind.run(sql)).score.total
 
 
 def golds(tasks: Sequence[Task]) -> None:
@@ -98,7 +98,7 @@ def writes(tasks: Sequence[Task]) -> None:
     golds(tasks)
 
     def untouched(task: Task) -> str:
-        table = next(iter(prepared.writes.key(task).expected.gold.tables))
+        table = next(iter(prepared.key(task).expected.gold.tables))
         return f"DELETE FROM {task.database.engine.name_text(table)} WHERE 0"
 
     report("changing nothing", tasks, untouched)

@@ -33,7 +33,7 @@ from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.audit import NEVER_DRAWN
 from sql_env.server.grading.prepared.played import on_engine
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.server.verifier import Verdict
@@ -48,7 +48,7 @@ _prepared = PreparedTasks()
 
 def _grade(task: Task, sql: str) -> Verdict:
     kind = kind_of(_prepared, task)
-    return kind.verify(sql, kind.run(sql), Grading())
+    return kind.verify(sql, kind.run(sql))
 
 
 def _spelt_out(gold: Result) -> str:

@@ -16,10 +16,12 @@ from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
+from sql_env.options import Grading
 from sql_env.server import verifier
 from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import RULES, Rule
@@ -48,7 +50,9 @@ class Bench:
 
     def grade(self, task: Task, sql: str, rule: Rule = "robust", seed: int = 0) -> verifier.Verdict:
         prepared = self.by_seed[seed]
-        return verifier.verify(prepared, task, sql, verifier.run(prepared, task, sql), rule)
+        return verifier.verify(
+            prepared, task, sql, verifier.run(prepared, task, sql), Grading(verifier=rule)
+        )
 
     def gold(self, task: Task) -> Result:
         return self.prepared.key(task).expected.gold
@@ -205,7 +209,7 @@ def golds(bench: Bench) -> None:
                 tally["do not run"] += 1
                 continue
             tally["score 1.0" if perfect else "SCORE LESS"] += 1
-            tally["are never drawn"] += not bench.prepared.can_be_drawn(task)
+            tally["are never drawn"] += not kind_of(bench.prepared, task).can_be_drawn()
         print(f"{split}:", ", ".join(f"{count} {what}" for what, count in tally.items()))
 
 

@@ -161,7 +161,6 @@ def explain(
     from sql_env.server.actions.reading import typed_command
     from sql_env.server.episode.resources import load_resources, settings_for
     from sql_env.server.files import without_surrogates
-    from sql_env.server.grading.compare.expected import Leniency
 
     resources = load_resources(settings_for(data))
     task = resources.catalogue.get(f"ecommerce/{task_id}" if task_id.isdigit() else task_id)
@@ -178,10 +177,7 @@ def explain(
     if not reply.strip():
         raise UsageError("The answer is empty. Give a query, in quotes")
     query = typed_command("answer", reply.strip()).argument
-    leniency = Leniency(shared.decimals, shared.allow_extra_columns)
-    found = explanation.explain(
-        resources.prepared, turns[position], query, shared.verifier, leniency
-    )
+    found = explanation.explain(resources.prepared, turns[position], query, shared)
     text = explanation.findings_text(task, query, found, position)
     if as_json:
         text = json.dumps({"task_id": task.id, **asdict(found), "explanation": text}, indent=2)

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from sql_env.options import Grading
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import RULES, Rule
 
@@ -53,7 +54,7 @@ class Tally:
             answer = asked.run(sql)
             if isinstance(answer, QueryError):
                 self.failed[answer.message].append(task.index)
-            verdicts = {rule: asked.verify(sql, answer, Grading(rule)) for rule in RULES}
+            verdicts = {rule: asked.verify(sql, answer, Grading(verifier=rule)) for rule in RULES}
             passes.append({rule for rule in RULES if verdicts[rule].correct})
             is_lucky |= verdicts["robust"].miss == "hidden_data"
             if task.kind == "dialogue":

@@ -15,9 +15,8 @@ from sql_env.options import EpisodeOptions, ResetOptions
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
-from sql_env.server.grading.compare.expected import Leniency
 from sql_env.server.host.failures import validated
-from sql_env.server.kinds import Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import EngineName
@@ -158,8 +157,7 @@ def _are_correct(
     resources: Resources, options: EpisodeOptions, task: Task, answers: Sequence[str | None]
 ) -> bool:
     kind = kind_of(resources.prepared, resources.on_engine(task, options.engine, options.now))
-    leniency = Leniency(options.decimals, options.allow_extra_columns)
-    grading = Grading(options.verifier, "binary", leniency)
+    grading = options.model_copy(update={"reward": "binary"})
     try:
         kind.check()
     except QueryError:

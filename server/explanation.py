@@ -5,14 +5,14 @@ import textwrap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from sqlglot import exp
 
+from sql_env.options import Grading
 from sql_env.server import verifier
 from sql_env.server.engines import render
 from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.contract import Database, ScratchDatabase, TableRows
+from sql_env.server.engines.contract import ScratchDatabase, TableRows
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.render import changes_shown
@@ -20,147 +20,22 @@ from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.syntax import parse, tables_read
 from sql_env.server.grading.compare.changes import ExpectedChanges
-from sql_env.server.grading.compare.expected import STRICT, Leniency, is_blank
+from sql_env.server.grading.compare.expected import Expected, is_blank
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.compare.miss import explanation_of
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.writes import Fairness, ParsedWrite
+from sql_env.server.grading.prepared.graders import Answer
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Answer, Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.task import Task
-from sql_env.server.verifier import Trial, WriteTrial
-from sql_env.vocabulary import Miss, Rule
-
-AnyTrial = TypeVar("AnyTrial", Trial, WriteTrial)
-
-
-def shrink(
-    prepared: PreparedTasks,
-    task: Task,
-    sql: str,
-    trial: Trial,
-    tables: Collection[str],
-    leniency: Leniency,
-) -> Trial:
-    """Take rows out of these tables, one at a time, while the answer to `task.gold` stays wrong.
-
-    What is left must convince a reader. So no table is emptied, no row loses one that it refers
-    to, and the gold's result stays definite, and is not made blank.
-    """
-    variant, facts = trial.hidden, prepared.open_for(task).facts
-    if variant is None or not isinstance(trial.answer, Result):
-        return trial
-    gold = Gold(task.gold, task.database.engine, task.ordered)
-    was_blank = is_blank(trial.expected.gold)
-
-    def exposure(scratch: ScratchDatabase) -> Trial | None:
-        smaller = _trial(scratch, gold, sql)
-        if smaller is None or (is_blank(smaller.expected.gold) and not was_blank):
-            return None
-        return None if verifier.passes(smaller, task.gold, leniency) else smaller
-
-    return _smallest(facts, _rows(variant, facts, tables), tables, exposure) or trial
-
-
-def shrink_write(
-    prepared: PreparedTasks,
-    task: Task,
-    sql: str,
-    trial: WriteTrial,
-    tables: Collection[str],
-    decimals: int | None,
-) -> WriteTrial:
-    """As `shrink`. Keys and triggers may reach the other tables, which lose what they can."""
-    opened, engine = prepared.open_for(task), task.database.engine
-    assert trial.hidden is not None
-    probes = ParsedWrite(task.gold, engine, opened.tables).probes()
-    real, budget = prepared.writes.key(task).expected, prepared.writes.budget(task)
-    fairness = Fairness(task.gold, real, [Gold(probe, engine, ordered=False) for probe in probes])
-
-    def exposure(scratch: ScratchDatabase) -> WriteTrial | None:
-        if not fairness.admits(scratch):
-            return None
-        expected = ExpectedChanges(scratch.write(task.gold), real.numbered)
-        database = scratch.snapshot()
-        try:
-            answer = database.write(sql, budget)
-        except QueryError as error:  # It counts only if the whole variant refused it likewise.
-            is_same = isinstance(trial.answer, QueryError) and str(error) == str(trial.answer)
-            return WriteTrial(expected, error, database) if is_same else None
-        is_wrong = isinstance(trial.answer, Changes) and not expected.accepts(answer, decimals)
-        return WriteTrial(expected, answer, database) if is_wrong else None
-
-    rows = _rows(trial.hidden, opened.facts, opened.facts.tables)
-    return _smallest(opened.facts, rows, tables, exposure) or trial
-
-
-def _rows(variant: Database, facts: Facts, tables: Collection[str]) -> dict[str, list[Row]]:
-    return {
-        name: variant.run_trusted(table.all_rows_sql).rows
-        for name, table in facts.tables.items()
-        if name in tables
-    }
-
-
-def _smallest(
-    facts: Facts,
-    rows: dict[str, list[Row]],
-    never_empty: Collection[str],
-    exposure: Callable[[ScratchDatabase], AnyTrial | None],
-) -> AnyTrial | None:
-    """The trial on the fewest rows that still give one. None if no row can go."""
-    orphans, trial, before = _orphans(facts, rows), None, None
-    with closing(facts.database.empty_copy()) as scratch:
-        while rows != before:  # A parent can go only once its children have.
-            before = rows
-            for name in before:
-                for position in reversed(range(len(rows[name]))):
-                    fewer = rows | {name: rows[name][:position] + rows[name][position + 1 :]}
-                    is_emptied = name in never_empty and not fewer[name]
-                    if is_emptied or _orphans(facts, fewer) > orphans:
-                        continue
-                    with suppress(QueryError), scratch.holding(fewer):
-                        if smaller := exposure(scratch):
-                            rows, trial = fewer, smaller
-    return trial
-
-
-def _trial(scratch: ScratchDatabase, gold: Gold, sql: str) -> Trial | None:
-    """None if another right query could fairly give another result on the rows that are held."""
-    expected = gold.expect(scratch.run)
-    others = [scratch.run_reversed(gold.sql), *map(scratch.run, gold.readings)]
-    database = scratch.snapshot()
-    is_open = expected.cuts_tie or (expected.ties is not None and expected.ties.picks_null)
-    if is_open or not all(map(expected.accepts, others)):
-        return None
-    return Trial(expected, database.run(sql), database)
-
-
-def _orphans(facts: Facts, rows: TableRows) -> int:
-    """How many foreign keys, among these tables, refer to no row."""
-
-    def keys(table: str, columns: tuple[str, ...]) -> list[Row]:
-        positions = [list(facts.tables[table].columns).index(column) for column in columns]
-        return [
-            tuple(str(row[p]) for p in positions) for row in rows[table] if _has(row, positions)
-        ]
-
-    count = 0
-    for link in facts.links:
-        if link.child in rows and link.parent in rows:
-            parents = set(keys(link.parent, link.referred))
-            count += sum(key not in parents for key in keys(link.child, link.columns))
-    return count
-
-
-def _has(row: Row, positions: list[int]) -> bool:
-    return all(row[position] is not None for position in positions)
-
+from sql_env.server.verifier import DEFAULT_GRADING, Trial
+from sql_env.vocabulary import Miss
 
 _SHOWN = Limits(max_shown_rows=40)
 _WIDTH = 88
 
-_Shown = list[tuple[str, Answer]]
+_Tables = Iterator[tuple[str, Result]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,45 +48,44 @@ class Findings:
     score: float = 0.0
     sections: tuple[tuple[str, str], ...] = ()
     """Each is a title, and a table as text."""
+    meant: str | None = None
+    """The repaired reading of a gold, if the verdict is against that."""
 
 
 def explain(
-    prepared: PreparedTasks,
-    task: Task,
-    sql: str,
-    rule: Rule = "robust",
-    leniency: Leniency = STRICT,
+    prepared: PreparedTasks, task: Task, sql: str, grading: Grading = DEFAULT_GRADING
 ) -> Findings:
-    """`task` is one of `Task.turns`."""
+    """Grade an answer to one of `Task.turns`, and find the rows that show why it is wrong."""
     asked = kind_of(prepared, task)
-    leniency |= Leniency(task.decimals, task.allow_extra_columns)
     try:
         answer = asked.run(sql)
     except QueryError as error:
         return Findings(f"The gold does not run: {error}")
-    verdict = asked.verify(sql, answer, Grading(rule, leniency=leniency))
-    trial = verdict.mismatch
+    grading = verifier.with_allowances(grading.model_copy(update={"reward": "shaped"}), task)
+    verdict = asked.verify(sql, answer, grading)
+    trial, against, score = verdict.mismatch, verdict.against, verdict.score.total
+    meant = None if against.gold in (task.gold, *task.alternatives) else against.gold
     if trial is None:
-        where = f"under the {rule} rule"
-        if rule == "robust":
-            hidden = (prepared.writes if task.kind == "write" else prepared).hidden(task)
-            where = f"on the real database and {render.counted(len(hidden), 'hidden variant')}"
-        return Findings(f"Correct, {where}.", correct=True, score=verdict.score.total)
+        where = f"under the {grading.verifier} rule"
+        if grading.verifier == "robust":
+            variants = render.counted(len(prepared.hidden(against)), "hidden variant")
+            where = f"on the real database and {variants}"
+        return Findings(f"Correct, {where}.", correct=True, score=score, meant=meant)
 
-    if isinstance(trial, WriteTrial):
-        shown = _of_write(prepared, task, sql, trial, leniency)
-    else:
-        shown = _of_query(prepared, task, sql, trial, leniency)
-    said = "Wrong on the real database."
+    said, shown = "Wrong on the real database.", []
     if trial.hidden is not None:
         said = "Right on the real database, but not on this one."
+        counterexample = _Counterexample(prepared, against, sql, grading, trial)
+        # On fewer rows, the answer might match another of the golds.
+        trial, shown = counterexample.shown(task, shrinks=not task.alternatives)
     tables = prepared.open_for(task).tables
-    sections = tuple((title, _text(each, tables)) for title, each in shown)
-    return Findings(said, miss=verdict.miss, score=verdict.score.total, sections=sections)
+    outcomes = zip(_titles(task, trial), (trial.expected.gold, trial.answer), strict=True)
+    sections = tuple((title, _text(each, tables)) for title, each in (*shown, *outcomes))
+    return Findings(said, miss=verdict.miss, score=score, sections=sections, meant=meant)
 
 
 def findings_text(task: Task, sql: str, found: Findings, turn: int = 0) -> str:
-    """A dialogue's turn comes with the questions before it, on which it may build."""
+    """Write findings out. A dialogue's turn comes with the questions on which it may build."""
     turns, lines = task.turns(), [f"{task.id}: {task.question}"]
     if task.kind == "dialogue":
         lines = [f"{task.id}, turn {turn + 1} of {len(turns)}:"]
@@ -219,7 +93,9 @@ def findings_text(task: Task, sql: str, found: Findings, turn: int = 0) -> str:
     if task.faulty_query:
         lines.append(f"Faulty: {task.faulty_query}")
     lines.append(f"Gold:   {turns[turn].gold}")
-    lines += [*(f"Or:     {gold}" for gold in turns[turn].alternatives), f"Answer: {sql}", ""]
+    lines += [f"Or:     {gold}" for gold in turns[turn].alternatives]
+    lines += [f"Meant:  {found.meant}"] if found.meant else []
+    lines += [f"Answer: {sql}", ""]
     if found.miss:
         why = explanation_of(found.miss, task.kind)
         lines += [textwrap.fill(f"{why.title} ({found.miss}). {why.text}", _WIDTH), ""]
@@ -229,46 +105,138 @@ def findings_text(task: Task, sql: str, found: Findings, turn: int = 0) -> str:
     return "\n".join(lines)
 
 
-def _of_query(
-    prepared: PreparedTasks, task: Task, sql: str, trial: Trial, leniency: Leniency
-) -> _Shown:
-    shown: _Shown = []
-    if trial.hidden is not None:
-        facts = prepared.open_for(task).facts
-        golds = task.for_each_gold()
-        trees = [parse(query, task.database.engine) for query in (*(g.gold for g in golds), sql)]
-        names = _tables_of(trees, facts)
-        if len(golds) == 1:  # On fewer rows, the answer might match another of the golds.
-            trial = shrink(prepared, task, sql, trial, names, leniency)
+def _titles(task: Task, trial: Trial) -> tuple[str, str]:
+    if task.kind == "write":
+        return "The gold changes", "The answer changes"
+    return "The gold returns" + ", in this order" * trial.expected.ordered, "The answer returns"
+
+
+def _text(shown: Answer, tables: Mapping[str, Table]) -> str:
+    if isinstance(shown, QueryError):
+        return f"Error: {shown}"
+    if isinstance(shown, Changes):
+        return changes_shown(shown, tables, _SHOWN)[1]
+    return render.result_text(shown, _SHOWN)
+
+
+class _Counterexample:
+    """The few rows of a hidden variant on which an answer still goes wrong."""
+
+    def __init__(
+        self, prepared: PreparedTasks, task: Task, sql: str, grading: Grading, trial: Trial
+    ) -> None:
+        """`task` has the one gold whose variant `trial` is on."""
+        self._prepared, self._task, self._sql, self._grading = prepared, task, sql, grading
+        self._trial, self._facts = trial, prepared.open_for(task).facts
+
+    def shown(self, asked: Task, *, shrinks: bool) -> tuple[Trial, list[tuple[str, Result]]]:
+        """Return the trial, on fewer rows if it `shrinks`, and the tables that bear on it."""
+        facts, texts = self._facts, [self._task.gold, *asked.alternatives, self._sql]
+        if asked.kind == "write":
+            named = _names_in_text(" ".join(texts).lower(), facts)
+            # Keys and triggers may reach the other tables, which lose what they can.
+            trial = self._shrunk(facts.tables, named) if shrinks else self._trial
+            return trial, list(_reached(trial, facts, named))
+        trees = [parse(text, asked.database.engine) for text in texts]
+        tables = _tables_of(trees, facts)
+        can_shrink = shrinks and isinstance(self._trial.answer, Result)
+        trial = self._shrunk(tables, tables) if can_shrink else self._trial
+        return trial, list(_contents(trial, facts, tables, _names_in(trees, facts)))
+
+    def _shrunk(self, tables: Collection[str], never_empty: Collection[str]) -> Trial:
+        """Take rows out of these tables, one at a time, while the answer stays wrong.
+
+        What is left must convince a reader. So no row loses one that it refers to, and the gold's
+        result stays definite.
+        """
+        facts, trial, expect = self._facts, self._trial, self._definite_result()
         assert trial.hidden is not None
-        shown += _contents(trial.hidden, facts, names, _names_in(trees, facts))
-    order = ", in this order" if trial.expected.ordered else ""
-    gold = f"The gold returns{order}", trial.expected.gold
-    return [*shown, gold, ("The answer returns", trial.answer)]
-
-
-def _of_write(
-    prepared: PreparedTasks, task: Task, sql: str, trial: WriteTrial, leniency: Leniency
-) -> _Shown:
-    shown: _Shown = []
-    if trial.hidden is not None:
-        facts = prepared.open_for(task).facts
-        text = " ".join([task.gold, *task.alternatives, sql]).lower()
-        columns = [column for table in facts.tables.values() for column in table.columns]
-        named = {
-            name
-            for name in (*facts.tables, *facts.views, *columns)
-            if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)
+        rows = {
+            name: trial.hidden.run_trusted(facts.tables[name].all_rows_sql).rows for name in tables
         }
-        if not task.alternatives:
-            trial = shrink_write(prepared, task, sql, trial, named, leniency.decimals)
-        shown += _reached(trial, facts, named)
-    return [*shown, ("The gold changes", trial.expected.gold), ("The answer changes", trial.answer)]
+        orphans, before = _orphans(facts, rows), None
+        with closing(facts.database.empty_copy()) as scratch:
+            while rows != before:  # A parent can go only once its children have.
+                before = rows
+                for name in before:
+                    for position in reversed(range(len(rows[name]))):
+                        fewer = rows | {name: rows[name][:position] + rows[name][position + 1 :]}
+                        is_emptied = name in never_empty and not fewer[name]
+                        if is_emptied or _orphans(facts, fewer) > orphans:
+                            continue
+                        with suppress(QueryError), scratch.holding(fewer):
+                            if smaller := self._exposure(scratch, expect(scratch)):
+                                rows, trial = fewer, smaller
+        return trial
+
+    def _definite_result(self) -> Callable[[ScratchDatabase], Expected | ExpectedChanges | None]:
+        """Make a function that gives what the gold gives on some rows, if that is definite."""
+        task, engine = self._task, self._task.database.engine
+        if task.kind == "write":
+            real = self._prepared.key(task).expected
+            probes = ParsedWrite(task.gold, engine, self._prepared.open_for(task).tables).probes()
+            fair = Fairness(task.gold, real, [Gold(sql, engine, ordered=False) for sql in probes])
+            return lambda scratch: (
+                ExpectedChanges(scratch.write(task.gold), real.numbered)
+                if fair.admits(scratch)
+                else None
+            )
+        gold, was_blank = Gold(task.gold, engine, task.ordered), is_blank(self._trial.expected.gold)
+
+        def expect(scratch: ScratchDatabase) -> Expected | None:
+            expected = _firm(scratch, gold)
+            return expected if expected and (was_blank or not is_blank(expected.gold)) else None
+
+        return expect
+
+    def _exposure(
+        self, scratch: ScratchDatabase, expected: Expected | ExpectedChanges | None
+    ) -> Trial | None:
+        """Return the trial on the rows held, if the answer fails there as on the whole variant."""
+        if expected is None:
+            return None
+        task, database, before = self._task, scratch.snapshot(), self._trial.answer
+        budget = self._prepared.budget(task)
+        answer = verifier.attempt(task, database, self._sql, budget, [expected], is_real=False)
+        trial = Trial(expected, answer, database)
+        if isinstance(answer, QueryError) or isinstance(before, QueryError):
+            return trial if str(answer) == str(before) else None
+        binary = self._grading.model_copy(update={"reward": "binary"})
+        return None if verifier.judge(task, [trial], binary).correct else trial
 
 
-def _reached(trial: WriteTrial, facts: Facts, named: set[str]) -> Iterator[tuple[str, Result]]:
-    """The tables that are named, and those in which a trigger or a key changes rows."""
-    assert trial.hidden is not None
+def _firm(scratch: ScratchDatabase, gold: Gold) -> Expected | None:
+    expected = gold.expect(scratch.run)
+    others = [scratch.run_reversed(gold.sql), *map(scratch.run, gold.readings)]
+    is_open = expected.cuts_tie or (expected.ties is not None and expected.ties.picks_null)
+    return None if is_open or not all(map(expected.accepts, others)) else expected
+
+
+def _orphans(facts: Facts, rows: TableRows) -> int:
+    """Count the foreign keys, among these tables, that refer to no row."""
+
+    def keys(table: str, columns: tuple[str, ...]) -> list[Row]:
+        positions = [list(facts.tables[table].columns).index(column) for column in columns]
+        found = ([row[position] for position in positions] for row in rows[table])
+        return [tuple(map(str, key)) for key in found if None not in key]
+
+    count = 0
+    for link in facts.links:
+        if link.child in rows and link.parent in rows:
+            parents = set(keys(link.parent, link.referred))
+            count += sum(key not in parents for key in keys(link.child, link.columns))
+    return count
+
+
+def _names_in_text(text: str, facts: Facts) -> set[str]:
+    """Find the tables, views and columns that some lower-cased SQL names."""
+    columns = [column for table in facts.tables.values() for column in table.columns]
+    names = (*facts.tables, *facts.views, *columns)
+    return {name for name in names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)}
+
+
+def _reached(trial: Trial, facts: Facts, named: set[str]) -> _Tables:
+    """Yield the tables that are named, and those in which a trigger or a key changes rows."""
     writes = [each for each in (trial.expected.gold, trial.answer) if isinstance(each, Changes)]
     reached = named | {name.lower() for each in writes for name in each.tables}
     has_view = not named.isdisjoint(facts.views)
@@ -277,12 +245,12 @@ def _reached(trial: WriteTrial, facts: Facts, named: set[str]) -> Iterator[tuple
     for link in facts.links:
         if link.child in tables and link.parent in tables:
             keys.update(link.columns)
-    contents = _contents(trial.hidden, facts, tables, None if has_view else named | keys)
+    contents = _contents(trial, facts, tables, None if has_view else named | keys)
     return ((name, held) for name, held in contents if held.rows or name.lower() in named)
 
 
 def _tables_of(trees: Sequence[exp.Query | None], facts: Facts) -> list[str]:
-    """Those that the queries read, or all where a view or an unparsed query hides which."""
+    """List the tables that the queries read, or all if a view or unparsed SQL hides which."""
     named = {name for tree in trees if tree for name in tables_read(tree)}
     if None in trees or named & set(facts.views):
         return list(facts.tables)
@@ -290,7 +258,7 @@ def _tables_of(trees: Sequence[exp.Query | None], facts: Facts) -> list[str]:
 
 
 def _names_in(trees: Sequence[exp.Query | None], facts: Facts) -> set[str] | None:
-    """Every name that the queries use. None if they may read a column without naming it."""
+    """Return every name that the queries use, or None if they may read an unnamed column."""
     nodes = [node for tree in trees if tree for node in tree.walk()]
     names = {node.name.lower() for node in nodes if isinstance(node, exp.Identifier)}
     reads_unnamed = any(
@@ -301,21 +269,13 @@ def _names_in(trees: Sequence[exp.Query | None], facts: Facts) -> set[str] | Non
     return None if reads_unnamed or None in trees or names & set(facts.views) else names
 
 
-def _contents(
-    database: Database, facts: Facts, tables: Sequence[str], used: set[str] | None
-) -> Iterator[tuple[str, Result]]:
+def _contents(trial: Trial, facts: Facts, tables: Sequence[str], used: set[str] | None) -> _Tables:
+    """Yield each table's rows in the trial's variant, with only its `used` columns, if any."""
+    assert trial.hidden is not None
     for name in tables:
-        whole = database.run_trusted(f"SELECT * FROM {quote(facts.tables[name].name)}")
+        whole = trial.hidden.run_trusted(f"SELECT * FROM {quote(facts.tables[name].name)}")
         kept = [n for n, column in enumerate(whole.columns) if column.lower() in (used or ())]
         if kept:
             columns, *rows = (tuple(row[n] for n in kept) for row in (whole.columns, *whole.rows))
             whole = Result(tuple(map(str, columns)), rows)
         yield facts.tables[name].name, whole
-
-
-def _text(shown: Answer, tables: Mapping[str, Table]) -> str:
-    if isinstance(shown, QueryError):
-        return f"Error: {shown}"
-    if isinstance(shown, Changes):
-        return changes_shown(shown, tables, _SHOWN)[1]
-    return render.result_text(shown, _SHOWN)

@@ -2,50 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
-from sql_env.server import verifier, write_verifier
+from sql_env.options import Grading
+from sql_env.server import verifier
 from sql_env.server.engines import render
 from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.render import changes_shown, clip
 from sql_env.server.engines.result import Excerpt, QueryError, Result
-from sql_env.server.grading.audit import CANNOT_RUN, Finding, audit, audit_write, weakness
+from sql_env.server.grading import audit
+from sql_env.server.grading.audit import CANNOT_RUN, Finding
 from sql_env.server.grading.compare.credit import gain_over
-from sql_env.server.grading.compare.expected import STRICT, Leniency
-from sql_env.server.grading.compare.values import changes_key
 from sql_env.server.grading.prepared.database import OpenDatabase
-from sql_env.server.grading.prepared.tasks import PreparedTasks, PreparedWrites
+from sql_env.server.grading.prepared.graders import Answer, grader_of
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
-from sql_env.server.verifier import Verdict
-from sql_env.vocabulary import RewardKind, Rule, TaskKind, time_text
+from sql_env.server.verifier import DEFAULT_GRADING, Verdict
+from sql_env.vocabulary import TaskKind, time_text
 
 MESSAGE_CHARS = 1000
-
-
-def shown(answer: Result | Changes | QueryError, opened: OpenDatabase) -> tuple[Result | None, str]:
-    """Its first rows, unless it is an error, and its text."""
-    limits = opened.database.limits
-    if isinstance(answer, Result):
-        return answer, render.result_text(answer, limits)
-    if isinstance(answer, Changes):
-        return changes_shown(answer, opened.tables, limits)
-    return None, f"Error: {render.clip(answer.message, MESSAGE_CHARS)}"
-
-
-Answer = Result | Changes | QueryError
-"""What an agent's SQL gave on the real database."""
-
-
-class Grading(NamedTuple):
-    """How a caller wants answers graded."""
-
-    rule: Rule = "robust"
-    reward: RewardKind = "shaped"
-    leniency: Leniency = STRICT
+_SHOWN_SQL_CHARS = 20_000
+# This is said with the request, since a client with tools of its own shows no system prompt.
+_HOW_TO_WRITE = (
+    "Do this with INSERT, UPDATE or DELETE statements. A query may hold those too: it shows what "
+    "would change, and is then undone."
+)
 
 
 class Question:
-    """The agent may run one read-only query, and is graded on its result."""
+    """The agent may run one read-only query, and is graded on its result.
+
+    Every other kind changes a part of this one.
+    """
 
     # What the agent is told. Models are trained on these words.
     purpose = "You answer a question by writing SQL for a {engine} database."
@@ -57,187 +44,79 @@ class Question:
         self.prepared, self.task = prepared, task
 
     def turns(self) -> Sequence["Question"]:
-        """What is asked and graded, one after another."""
+        """List what is asked and graded, one after another."""
         return (self,)
 
     def statement(self) -> str:
-        """What a style shows as `{question}`. A dialogue states its date with the first turn."""
+        """Write what a style shows as `{question}`. A dialogue states its date only once."""
         task = self.task
         if task.now is None or task.asked_before:
             return task.question
         return f"{task.question}\nCurrent date: {time_text(task.now)}"
 
     def symptom(self) -> str | None:
-        """What the task's faulty query gives, if it has one."""
+        """Show what the task's faulty query gives, if it has one."""
         return None
 
-    # What it may run.
+    # What the agent may run, and how that is graded.
 
     def run(self, sql: str) -> Answer:
+        """Run an answer on the real database."""
         return verifier.run(self.prepared, self.task, sql)
 
     def look(self, sql: str) -> Answer | None:
-        """What a `query` gives if it only looks around, and so is never graded. Otherwise None."""
+        """Run a `query` that only looks around, and so is never graded. Any other gives None."""
         return None
 
-    # How it is graded.
-
-    def verify(self, sql: str, answer: Answer, grading: Grading) -> Verdict:
+    def verify(self, sql: str, answer: Answer, grading: Grading = DEFAULT_GRADING) -> Verdict:
         """Grade SQL, given what `run` made of it."""
-        assert not isinstance(answer, Changes)
-        return verifier.verify(self.prepared, self.task, sql, answer, *grading)
+        return verifier.verify(self.prepared, self.task, sql, answer, grading)
 
-    def result_key(self, sql: str, answer: Result | Changes) -> str:
-        assert isinstance(answer, Result)
-        return verifier.key_of(self.prepared, self.task, sql, answer)
+    def result_key(self, sql: str, answer: Any) -> str:
+        """Name all that an answer gives, by a key that is equal for equal results."""
+        database, budget = (
+            self.prepared.open_for(self.task).database,
+            self.prepared.budget(self.task),
+        )
+        return grader_of(self.task).result_key(database, sql, budget, answer)
 
-    @property
-    def _keys(self) -> PreparedTasks | PreparedWrites:
-        return self.prepared
+    # Whether the task is sound. A dialogue is as sound as its worst turn.
 
     def check(self) -> None:
         """Raise QueryError if a gold does not run."""
-        self._keys.budget(self.task)
+        for turn in self.task.turns():
+            self.prepared.budget(turn)
 
     def prepare(self) -> None:
-        """Make all that grading needs. Raises as `check` does."""
-        for one in self.prepared.right_readings(self.task, "robust"):
-            self._keys.hidden(one)
+        """Make all that grading one turn needs. Raises as `check` does."""
+        for one in self.prepared.right_readings(self.task):
+            self.prepared.hidden(one)
 
     def is_stored(self) -> bool:
-        return all(map(self._keys.is_stored, self.task.for_each_gold()))
+        """Whether another process would find all that `prepare` makes."""
+        return all(map(self.prepared.is_stored, self.prepared.right_readings(self.task)))
 
     def is_playable(self) -> bool:
-        return self.prepared.is_playable(self.task)
+        """Whether its golds can tell a right answer from a wrong one at all."""
+        return all(audit.is_playable(self.prepared, turn) for turn in self.task.turns())
 
     def has_wrong_gold(self) -> bool:
         """Whether the data shows that a gold does not give what it means. Raises as `check`."""
-        return any(self.prepared.has_wrong_gold(turn.task) for turn in self.turns())
+        return any(audit.has_wrong_gold(self.prepared, turn) for turn in self.task.turns())
 
     def can_be_drawn(self) -> bool:
         """Whether a random draw may give it: playable, right, and passed by no blind answer."""
-        return self.prepared.can_be_drawn(self.task)
+        golds = (one for turn in self.task.turns() for one in turn.for_each_gold())
+        is_telling = self.is_playable() and all(map(self.prepared.is_telling, golds))
+        return is_telling and not self.has_wrong_gold()
 
     def audit(self) -> list[Finding]:
-        return audit(self.prepared, self.task)
-
-
-_SHOWN_SQL_CHARS = 20_000
-
-
-class Repair(Question):
-    """A wrong answer earns only what it gains over the faulty query, which the agent was given."""
-
-    purpose = "You repair faulty SQL for a {engine} database, so that it does what is asked."
-
-    def statement(self) -> str:
-        faulty = clip(self._faulty, _SHOWN_SQL_CHARS)
-        return f"{super().statement()}\nThis SQL is faulty:\n{faulty}\nIt gives:\n{self.symptom()}"
-
-    def symptom(self) -> str:
-        opened = self.prepared.open_for(self.task)
-        return self.prepared.noted(self.task, "shown", lambda: shown(self._run_faulty(), opened)[1])
-
-    def verify(self, sql: str, answer: Answer, grading: Grading) -> Verdict:
-        verdict = super().verify(sql, answer, grading)
-        if verdict.correct or not verdict.score.total:
-            return verdict
-        score = gain_over(verdict.score, self._faulty_score(grading))
-        return Verdict(score, verdict.mismatch, verdict.miss)
-
-    def is_playable(self) -> bool:
-        return super().is_playable() and self._is_faulty()
-
-    def can_be_drawn(self) -> bool:
-        return super().can_be_drawn() and self._is_faulty()
-
-    def audit(self) -> list[Finding]:
-        findings = super().audit()
-        if not any(finding.fault in CANNOT_RUN for finding in findings) and not self._is_faulty():
-            findings.append(Finding("not_faulty", "its faulty query is graded as right"))
-        return findings
-
-    @property
-    def _faulty(self) -> str:
-        return self.task.faulty_query or ""
-
-    def _run_faulty(self) -> Answer:
-        return self.run(self._faulty)
-
-    def _is_faulty(self) -> bool:
-        return self._faulty_score(Grading()) < 1
-
-    def _faulty_score(self, grading: Grading) -> float:
-        def score() -> float:
-            verdict = super(Repair, self).verify(self._faulty, self._run_faulty(), grading)
-            return verdict.score.total
-
-        return self.prepared.noted(self.task, grading, score)
-
-
-# It is said with the request, since a client with tools of its own shows no system prompt.
-_HOW = (
-    "Do this with INSERT, UPDATE or DELETE statements. A query may hold those too: it shows what "
-    "would change, and is then undone."
-)
-
-
-class Write(Question):
-    """The agent may also run statements that write, and is graded on the state that they leave."""
-
-    purpose = "You change the data in a {engine} database by writing SQL."
-    practice_rule = "Each query that writes is scored, and a correct one ends the episode."
-    hidden_rule = "Your SQL is also checked on other data, so copied ids or values will not pass."
-
-    def statement(self) -> str:
-        return f"{super().statement()}\n{_HOW}"
-
-    def run(self, sql: str) -> Answer:
-        return write_verifier.run(self.prepared, self.task, sql)
-
-    def look(self, sql: str) -> Answer | None:
-        database = self.prepared.open_for(self.task).database
-        excerpt = Excerpt(database.limits.max_shown_rows, cells=0)
-        try:
-            return database.run(sql, self._keys.budget(self.task), excerpt)
-        except QueryError as error:
-            # The engine tells a write from a query, by refusing it.
-            return None if error.kind == "forbidden" else error
-
-    def verify(self, sql: str, answer: Answer, grading: Grading) -> Verdict:
-        assert not isinstance(answer, Result)
-        rule, reward, leniency = grading
-        places = (leniency | Leniency(self.task.decimals)).decimals
-        return write_verifier.verify(self.prepared, self.task, sql, answer, rule, reward, places)
-
-    def result_key(self, sql: str, answer: Result | Changes) -> str:
-        assert isinstance(answer, Changes)
-        return changes_key(answer)
-
-    @property
-    def _keys(self) -> PreparedWrites:
-        return self.prepared.writes
-
-    def is_playable(self) -> bool:
-        return not any(each.fault in (*CANNOT_RUN, "always_empty") for each in self._faults())
-
-    def can_be_drawn(self) -> bool:
-        return not any(finding.keeps_from_draws for finding in self._faults())
-
-    def audit(self) -> list[Finding]:
-        return audit_write(self.prepared, self.task)
-
-    def _faults(self) -> list[Finding]:
-        golds = self.task.for_each_gold()
-        return [finding for one in golds for finding in weakness(self.prepared, one)]
-
-
-class RepairOfWrite(Repair, Write):
-    """A write that comes with faulty statements."""
+        """List every fault of its golds."""
+        return audit.audit(self.prepared, self.task)
 
 
 class Dialogue(Question):
-    """It is as sound as its worst turn."""
+    """Questions come one after another, and each is graded as a question is."""
 
     purpose = (
         "You answer questions by writing SQL for a {engine} database. They come one at a time, "
@@ -249,22 +128,78 @@ class Dialogue(Question):
     def turns(self) -> list[Question]:
         return [Question(self.prepared, turn) for turn in self.task.turns()]
 
-    def check(self) -> None:
-        for turn in self.turns():
-            turn.check()
-
-    def is_playable(self) -> bool:
-        return all(turn.is_playable() for turn in self.turns())
-
-    def can_be_drawn(self) -> bool:
-        return all(turn.can_be_drawn() for turn in self.turns())
-
     def audit(self) -> list[Finding]:
         return [
             replace(finding, message=f"turn {number}: {finding.message}")
             for number, turn in enumerate(self.turns(), 1)
             for finding in turn.audit()
         ]
+
+
+class Repair(Question):
+    """A wrong answer earns only what it gains over the faulty query, which the agent was given."""
+
+    purpose = "You repair faulty SQL for a {engine} database, so that it does what is asked."
+
+    def statement(self) -> str:
+        faulty = render.clip(self._faulty, _SHOWN_SQL_CHARS)
+        return f"{super().statement()}\nThis SQL is faulty:\n{faulty}\nIt gives:\n{self.symptom()}"
+
+    def symptom(self) -> str:
+        def text() -> str:
+            return shown(self.run(self._faulty), self.prepared.open_for(self.task))[1]
+
+        return self.prepared.noted(self.task, "shown", text)
+
+    def verify(self, sql: str, answer: Answer, grading: Grading = DEFAULT_GRADING) -> Verdict:
+        verdict = super().verify(sql, answer, grading)
+        if verdict.correct or not verdict.score.total:
+            return verdict
+        return replace(verdict, score=gain_over(verdict.score, self._faulty_score(grading)))
+
+    def is_playable(self) -> bool:
+        return super().is_playable() and self._faulty_score() < 1
+
+    def audit(self) -> list[Finding]:
+        findings = super().audit()
+        if not any(each.fault in CANNOT_RUN for each in findings) and self._faulty_score() == 1:
+            findings.append(Finding("not_faulty", "its faulty query is graded as right"))
+        return findings
+
+    @property
+    def _faulty(self) -> str:
+        return self.task.faulty_query or ""
+
+    def _faulty_score(self, grading: Grading = DEFAULT_GRADING) -> float:
+        def score() -> float:
+            return Question.verify(self, self._faulty, self.run(self._faulty), grading).score.total
+
+        options = tuple([getattr(grading, name) for name in Grading.model_fields])
+        return self.prepared.noted(self.task, options, score)
+
+
+class Write(Question):
+    """The agent may also run statements that write, and is graded on the state that they leave."""
+
+    purpose = "You change the data in a {engine} database by writing SQL."
+    practice_rule = "Each query that writes is scored, and a correct one ends the episode."
+    hidden_rule = "Your SQL is also checked on other data, so copied ids or values will not pass."
+
+    def statement(self) -> str:
+        return f"{super().statement()}\n{_HOW_TO_WRITE}"
+
+    def look(self, sql: str) -> Answer | None:
+        database = self.prepared.open_for(self.task).database
+        excerpt = Excerpt(database.limits.max_shown_rows, cells=0)
+        try:
+            return database.run(sql, self.prepared.budget(self.task), excerpt)
+        except QueryError as error:
+            # The engine tells a write from a query, by refusing it.
+            return None if error.kind == "forbidden" else error
+
+
+class RepairOfWrite(Repair, Write):
+    """A write that comes with faulty statements."""
 
 
 _KINDS: dict[TaskKind, type[Question]] = {
@@ -276,6 +211,16 @@ _KINDS: dict[TaskKind, type[Question]] = {
 
 
 def kind_of(prepared: PreparedTasks, task: Task) -> Question:
-    """A task's kind, bound to the task. One that is not a dialogue is its own only turn."""
+    """Bind a task to its kind. One that is not a dialogue is its own only turn."""
     is_both = task.kind == "write" and task.faulty_query
     return (RepairOfWrite if is_both else _KINDS[task.kind])(prepared, task)
+
+
+def shown(answer: Answer, opened: OpenDatabase) -> tuple[Result | None, str]:
+    """Return an answer's first rows, unless it is an error, and its text as the agent sees it."""
+    limits = opened.database.limits
+    if isinstance(answer, Result):
+        return answer, render.result_text(answer, limits)
+    if isinstance(answer, Changes):
+        return render.changes_shown(answer, opened.tables, limits)
+    return None, f"Error: {render.clip(answer.message, MESSAGE_CHARS)}"

@@ -29,7 +29,6 @@ from sql_env.errors import DataError, NotFoundError, UsageError
 from sql_env.options import EpisodeOptions
 from sql_env.server.episode.resources import Resources
 from sql_env.server.explanation import Findings, explain
-from sql_env.server.grading.compare.expected import Leniency
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import DIFFICULTIES, Rule, TaskKind
 
@@ -78,9 +77,9 @@ def with_gold(
             return GoldNote(
                 caution=f"No gold is shown, as the task has changed. It now asks: {asks}"
             )
-        leniency = Leniency(options.decimals, options.allow_extra_columns)
+        grading = options.model_copy(update={"verifier": rule})
         findings = [
-            explained(asked, turn.answer, rule, leniency)
+            explained(asked, turn.answer, grading)
             if turn.answer is not None and turn.verdicts
             else None
             for asked, turn in zip(task.turns(), episode.each_turn(), strict=True)

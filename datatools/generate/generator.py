@@ -17,11 +17,12 @@ from sql_env.datatools.generate.entities import EntityModel
 from sql_env.datatools.generate.faults import ERRORS, FAULTS, Fault, Spelling
 from sql_env.datatools.generate.picks import WriteDraft, WriteDraw
 from sql_env.datatools.generate.survey import find_links, survey
+from sql_env.options import Grading
 from sql_env.server.engines.changes import Change, Changes
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Grading, Question, kind_of
+from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.statements import statements_in
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, TaskKind
@@ -354,5 +355,6 @@ def _is_wrong(repair: Question, sql: str, *, must_fail: bool) -> bool:
             return False
     elif must_fail:
         return False
-    verdicts = (repair.verify(sql, answer, Grading(rule, "binary")) for rule in RULES)
+    gradings = (Grading(verifier=rule, reward="binary") for rule in RULES)
+    verdicts = (repair.verify(sql, answer, grading) for grading in gradings)
     return not any(verdict.correct or verdict.miss == "hidden_data" for verdict in verdicts)

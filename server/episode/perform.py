@@ -12,8 +12,8 @@ from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.schemas import show_schema
-from sql_env.server.grading.compare.expected import Leniency
-from sql_env.server.kinds import MESSAGE_CHARS, Answer, Grading, Question, shown
+from sql_env.server.grading.prepared.graders import Answer
+from sql_env.server.kinds import MESSAGE_CHARS, Question, shown
 from sql_env.server.verifier import Verdict
 from sql_env.vocabulary import ErrorKind
 
@@ -153,11 +153,9 @@ class Performer:
         return self._show(self._asked.run(sql))
 
     def _grade(self, sql: str) -> Outcome:
-        answer, options = self._asked.run(sql), self._options
+        answer = self._asked.run(sql)
         seen = self._show(answer)
-        leniency = Leniency(options.decimals, options.allow_extra_columns)
-        grading = Grading(options.verifier, options.reward, leniency)
-        verdict = self._asked.verify(sql, answer, grading)
+        verdict = self._asked.verify(sql, answer, self._options)
         return Outcome(seen.text, seen.result, seen.error, sql, verdict, answer)
 
     def _show(self, answer: Answer) -> Outcome:

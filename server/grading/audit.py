@@ -1,49 +1,26 @@
-"""Find what is wrong with a task's gold query."""
+"""Finding what is wrong with a task's gold, and so whether the task is fit to be drawn."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Literal
-
-from sqlglot import exp
+from typing import Literal, get_args
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.grading.compare.expected import Expected, is_blank
+from sql_env.server.grading.compare.expected import Expected
 from sql_env.server.grading.compare.gold import Gold
-from sql_env.server.grading.hidden.search import Variant, gives_one_result
 from sql_env.server.grading.hidden.writes import ParsedWrite
-from sql_env.server.grading.prepared.database import OpenDatabase
+from sql_env.server.grading.prepared.graders import grader_of
+from sql_env.server.grading.prepared.meant import Slip
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
 
-Fault = Literal[
-    "broken",
-    "untranslated",
-    "random",
-    "always_empty",
-    "empty",
-    "zero",
-    "null",
-    "tie",
-    "null_minimum",
-    "arbitrary",
-    "text_numbers",
-    "misspelt",
-    "no_variants",
-    "constant",
-    "not_faulty",
+_Unfit = Literal[
+    "broken", "untranslated", "random", "always_empty", "not_faulty", "no_variants", "constant"
 ]
+Fault = _Unfit | Slip | Literal["empty", "zero", "null", "tie", "arbitrary"]
 CANNOT_RUN: tuple[Fault, ...] = ("broken", "untranslated")
-NEVER_DRAWN: tuple[Fault, ...] = (
-    *CANNOT_RUN,
-    "random",
-    "always_empty",
-    "not_faulty",
-    "no_variants",
-    "constant",
-)
+NEVER_DRAWN: tuple[Fault, ...] = get_args(_Unfit)
 """A draw passes over these. It takes one of the last two only if nothing else matches."""
 
 
@@ -62,67 +39,59 @@ class Finding:
 
 
 def audit(prepared: PreparedTasks, task: Task) -> list[Finding]:
-    """Every fault of the task's golds. A sound task has none."""
-    return of_each_gold(task, partial(_audit_gold, prepared))
-
-
-def of_each_gold(task: Task, find: Callable[[Task], list[Finding]]) -> list[Finding]:
+    """List every fault of the task's golds. A sound task has none."""
     return [
         replace(finding, message=f"alternative {n}: {finding.message}") if n else finding
         for n, one in enumerate(task.for_each_gold())
-        for finding in dict.fromkeys(find(one))
+        for finding in dict.fromkeys(_faults(prepared, one))
     ]
 
 
-def failure(task: Task, error: QueryError) -> Finding:
-    if task.originals:
-        return Finding("untranslated", f"{error}. Its translation is: {task.gold}")
-    return Finding("broken", f"it does not run: {error}")
+def is_playable(prepared: PreparedTasks, task: Task) -> bool:
+    """Whether each gold runs, is not random, and finds or changes something somewhere."""
+    try:
+        golds = task.for_each_gold()
+        return not any(prepared.key(g).is_random or _is_always_empty(prepared, g) for g in golds)
+    except QueryError:
+        return False
 
 
-def _audit_gold(prepared: PreparedTasks, task: Task) -> list[Finding]:
+def has_wrong_gold(prepared: PreparedTasks, task: Task) -> bool:
+    """Whether the data shows that a gold does not give what it means. Raises QueryError."""
+    return any(prepared.meant(one).is_wrong for one in task.for_each_gold())
+
+
+def _faults(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
     try:
         key = prepared.key(task)
     except QueryError as error:
-        return [failure(task, error)]
-    findings = list(_blank(key.expected.gold))
-    if key.is_random:
-        findings.append(Finding("random", "it calls a random function, which no answer may"))
-    findings += [*open_choices(prepared, task), *slips(prepared, task)]
-    return [*findings, *_weakness(key.expected.gold, prepared.hidden(task), task.decimals)]
-
-
-def slips(prepared: PreparedTasks, task: Task) -> list[Finding]:
-    """Ways in which the gold says something else than it means. Raises QueryError."""
+        if task.originals:
+            yield Finding("untranslated", f"{error}. Its translation is: {task.gold}")
+        else:
+            yield Finding("broken", f"it does not run: {error}")
+        return
+    if task.kind == "write":
+        yield from _faults_of_write(prepared, task)
+    else:
+        yield from _blank(key.expected.gold)
+        if key.is_random:
+            yield Finding("random", "it calls a random function, which no answer may")
+        yield from _open_choices(prepared, task)
     meant = prepared.meant(task)
-    sql = meant.task.gold if meant.task and meant.is_wrong else None
-    return [Finding(fault, message, sql) for fault, message in meant.slips]
+    repaired = meant.task.gold if meant.task and meant.is_wrong else None
+    yield from (Finding(fault, message, repaired) for fault, message in meant.slips)
+    yield from _weakness(prepared, task)
 
 
-def open_choices(prepared: PreparedTasks, task: Task) -> list[Finding]:
-    """Ways in which another right query could give another result. Raises QueryError."""
-    opened, tree = prepared.open_for(task), syntax.parse(task.gold, task.database.engine)
-    key, findings = prepared.key(task), []
-    for expected in (key.expected, *_inner_limits(opened, tree)):
-        if expected.cuts_tie:
-            findings.append(Finding("tie", "a LIMIT cuts through rows that tie"))
-    if key.expected.any_choice:
-        findings.append(Finding("tie", "a window numbers rows that tie"))
-    if key.expected.readings and not any(finding.fault == "tie" for finding in findings):
-        is_bare = task.database.engine.has_bare_columns
-        cause = "a column is neither grouped nor aggregated" if is_bare else "it may pick any row"
-        findings.append(Finding("arbitrary", cause))
-    return findings
-
-
-def _weakness(real: Result, hidden: Sequence[Variant], decimals: int | None) -> Iterator[Finding]:
-    """Ways in which an answer that reads nothing could pass."""
-    if all(is_blank(variant.expected.gold) for variant in hidden):
-        if is_blank(real):
-            yield Finding("always_empty", "no hidden variant gives it a result either")
-        yield Finding("no_variants", "only the real database gives it a firm result")
-    elif gives_one_result(hidden, decimals):
-        yield Finding("constant", "it gives the same result on every hidden variant")
+def _faults_of_write(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
+    if prepared.key(task).expected.changes_nothing:
+        yield Finding("empty", "it changes no row")
+    # A tie among the rows that a statement picks is one in the query that selects them.
+    write = ParsedWrite(task.gold, task.database.engine, prepared.open_for(task).tables)
+    for probe in write.probes():
+        with suppress(QueryError):
+            query = replace(task, kind="question", gold=probe, originals=())
+            yield from _open_choices(prepared, query)
 
 
 def _blank(result: Result) -> Iterator[Finding]:
@@ -135,40 +104,46 @@ def _blank(result: Result) -> Iterator[Finding]:
         yield Finding("zero", "it returns only zero")
 
 
-def _inner_limits(opened: OpenDatabase, tree: exp.Query | None) -> Iterator[Expected]:
-    engine = opened.database.engine
+def _open_choices(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
+    """Find ways in which another right query could give another result."""
+    expected = prepared.key(task).expected
+    cuts_tie = any(each.cuts_tie for each in (expected, *_inner_limits(prepared, task)))
+    if cuts_tie:
+        yield Finding("tie", "a LIMIT cuts through rows that tie")
+    if expected.any_choice:
+        yield Finding("tie", "a window numbers rows that tie")
+    elif expected.readings and not cuts_tie:
+        is_bare = task.database.engine.has_bare_columns
+        cause = "a column is neither grouped nor aggregated" if is_bare else "it may pick any row"
+        yield Finding("arbitrary", cause)
+
+
+def _inner_limits(prepared: PreparedTasks, task: Task) -> Iterator[Expected]:
+    database = prepared.open_for(task).database
+    tree = syntax.parse(task.gold, database.engine)
     for query in syntax.limited_queries(tree) if tree else ():
         if query is not tree:
             with suppress(QueryError):  # A correlated subquery cannot run alone.
-                inner = Gold(syntax.text(query.copy(), engine), engine)
-                yield inner.expect(opened.database.run_trusted)
+                inner = Gold(syntax.text(query.copy(), database.engine), database.engine)
+                yield inner.expect(database.run_trusted)
 
 
-def audit_write(prepared: PreparedTasks, task: Task) -> list[Finding]:
-    return of_each_gold(task, lambda one: [*weakness(prepared, one), *_choices(prepared, one)])
-
-
-def weakness(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
-    """Whether it fails or has a slip, or an answer that reads nothing could pass."""
-    try:
-        real = prepared.writes.key(task).expected
-    except QueryError as error:
-        yield failure(task, error)
-        return
-    yield from slips(prepared, task)
-    if real.changes_nothing:
-        yield Finding("empty", "it changes no row")
-    if not prepared.writes.is_telling(task):
-        if real.changes_nothing:
-            yield Finding("always_empty", "it changes no row of a hidden variant either")
+def _weakness(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
+    """Find ways in which an answer that reads nothing could pass."""
+    if _is_always_empty(prepared, task):
+        of_write = "it changes no row of a hidden variant either"
+        of_query = "no hidden variant gives it a result either"
+        yield Finding("always_empty", of_write if task.kind == "write" else of_query)
+    if _has_blank_variants(prepared, task):
         yield Finding("no_variants", "only the real database gives it a firm result")
+    elif not prepared.is_telling(task):
+        yield Finding("constant", "it gives the same result on every hidden variant")
 
 
-def _choices(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
-    """A tie among the rows that a statement picks is one in its probe."""
-    opened = prepared.open_for(task)
-    for probe in ParsedWrite(task.gold, task.database.engine, opened.tables).probes():
-        with suppress(QueryError):
-            yield from open_choices(
-                prepared, replace(task, kind="question", gold=probe, originals=())
-            )
+def _is_always_empty(prepared: PreparedTasks, task: Task) -> bool:
+    is_blank = grader_of(task).is_blank(prepared.key(task).expected)
+    return is_blank and _has_blank_variants(prepared, task)
+
+
+def _has_blank_variants(prepared: PreparedTasks, task: Task) -> bool:
+    return all(grader_of(task).is_blank(variant.expected) for variant in prepared.hidden(task))

@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env.cli.main import app
-from sql_env.server.grading.prepared import tasks as prepared
+from sql_env.server.grading.prepared import graders
 from sql_env.server.grading.prepared.cache import Store
 from sql_env.server.tasks.catalogue import load_catalogue
 
@@ -34,7 +34,7 @@ def test_it_leaves_nothing_to_make_and_a_second_run_makes_only_what_is_missing(
     assert lost.exists()
     assert sum(path.stat().st_ino != inode for path, inode in files.items() if path != lost) <= 1
 
-    monkeypatch.delattr(prepared, "make_variants")
+    monkeypatch.delattr(graders, "make_variants")
     ready = prepared.PreparedTasks(store=Store(tmp_path / "prepared", 10**8))
     task = load_catalogue([file]).get("own/2")
     assert all(ready.hidden(one) for one in task.for_each_gold())

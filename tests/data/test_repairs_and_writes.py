@@ -3,8 +3,9 @@ import re
 import pytest
 
 from sql_env.data import BUILT_IN
+from sql_env.options import Grading
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.vocabulary import DIFFICULTIES
 
@@ -15,7 +16,7 @@ def splits():
 
 
 def verdict(kind, sql, rule="robust"):
-    return kind.verify(sql, kind.run(sql), Grading(rule))
+    return kind.verify(sql, kind.run(sql), Grading(verifier=rule))
 
 
 @pytest.mark.parametrize(("name", "kind"), [("repairs", "repair"), ("writes", "write")])

@@ -13,7 +13,9 @@ from sql_env.server.grading.compare.columns import likely_pairs
 from sql_env.server.grading.compare.credit import overlap
 from sql_env.server.grading.compare.expected import Expected
 from sql_env.server.grading.compare.values import result_key
+from sql_env.server.grading.prepared import graders
 from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 
 
@@ -24,8 +26,8 @@ def numbers(count):
 
 @pytest.fixture
 def small_excerpts(monkeypatch):
-    monkeypatch.setattr(verifier, "_REAL_CELLS", 1)
-    monkeypatch.setattr(verifier, "_VARIANT_CELLS", 1)
+    monkeypatch.setattr(graders, "_REAL_CELLS", 1)
+    monkeypatch.setattr(graders, "_VARIANT_CELLS", 1)
 
 
 def only_task(path):
@@ -48,7 +50,7 @@ def test_a_huge_answer_is_counted_and_keyed_whole_but_not_carried(make_tasks, sm
     assert (len(answer.rows), answer.row_count) == (2500, 6000)
 
     whole = DEFAULT_ENGINE.open(path.with_name("db.sqlite")).run(sql)
-    assert verifier.key_of(PreparedTasks(), only_task(path), sql, answer) == result_key(whole)
+    assert kind_of(PreparedTasks(), only_task(path)).result_key(sql, answer) == result_key(whole)
 
 
 @pytest.mark.usefixtures("small_excerpts")

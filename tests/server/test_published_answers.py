@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from sql_env.options import Grading
 from sql_env.server import verifier
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
@@ -32,7 +33,9 @@ def dev(spider):
 def accepts():
     prepared = PreparedTasks()
     return lambda task, sql, rule: (
-        verifier.verify(prepared, task, sql, verifier.run(prepared, task, sql), rule).correct
+        verifier.verify(
+            prepared, task, sql, verifier.run(prepared, task, sql), Grading(verifier=rule)
+        ).correct
     )
 
 

@@ -141,24 +141,6 @@ class Expected:
         return sure <= Counter(zip(*columns, strict=True))
 
 
-@dataclass(frozen=True, slots=True)
-class Leniency:
-    """By default, nothing is allowed."""
-
-    decimals: int | None = None
-    allow_extra_columns: bool = False
-
-    def __or__(self, other: "Leniency") -> "Leniency":
-        """All that either allows."""
-        places = [n for n in (self.decimals, other.decimals) if n is not None]
-        return Leniency(
-            min(places, default=None), self.allow_extra_columns or other.allow_extra_columns
-        )
-
-
-STRICT = Leniency()
-
-
 def round_result(result: Result, places: int) -> Result:
     return replace(result, rows=_round_rows(result.rows, places))
 

@@ -1,7 +1,7 @@
-"""What is prepared for a task, kept in memory and in a folder that processes share.
+"""Where prepared values are kept: in memory, and in a folder that processes share.
 
-A value that is missing or damaged reads as absent, and one that cannot be written is dropped.
-Each is a file, named by a digest of all that it was made from, and renamed into place when whole.
+The folder is only a cache. A value that is missing or damaged reads as absent, and one that cannot
+be written is dropped. Each is a file, named by a digest of all that it was made from.
 """
 
 import errno
@@ -19,7 +19,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -27,12 +27,14 @@ from typing import Any, NamedTuple, TypeVar
 import sqlglot
 
 from sql_env.server.blocking import fork_safe_lock, may_block, stop_if_abandoned
-from sql_env.server.engines.contract import Database
+from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.limits import Budget
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import Result, Row
 from sql_env.server.engines.schema import Column, ForeignKey, Table
+from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.expected import Expected, Ties
-from sql_env.server.grading.hidden.search import Variant
+
+logger = logging.getLogger(__name__)
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -41,7 +43,31 @@ V = TypeVar("V")
 ENTRY_BYTES = 3000
 _CELL_BYTES = 150
 
+_BLOCK_BYTES = 4096
+_BRIEF_BYTES = 200_000
+_KEPT_SHARE = 0.8
+_FRESH_SECONDS = 600
+_CLAIM_SECONDS = 60
+_POLL_SECONDS = 0.01
+_OUR_FILE = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32}\.draft)?")
+_RECORDS = {
+    kind.__name__: kind
+    for kind in (
+        Table,
+        Column,
+        ForeignKey,
+        Result,
+        Changes,
+        Expected,
+        ExpectedChanges,
+        Ties,
+        Budget,
+    )
+}
+"""The only classes that a stored value may hold, beside numbers, text, bytes and containers."""
+
 _lock = fork_safe_lock()
+_claims: dict[Path, int] = {}
 
 
 class Memory:
@@ -53,9 +79,9 @@ class Memory:
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 
     def memoize(
-        self, make: Callable[[K], V], key: Callable[[K], Hashable], size: Callable[[V], int]
+        self, make: Callable[[K], V], key: Callable[[K], Hashable], size: Callable[[K, V], int]
     ) -> Callable[[K], V]:
-        """`make`, behind this cache. No other function of the cache may have the same keys."""
+        """Put `make` behind this cache. No other function of it may have the same keys."""
         kept = self._kept
 
         def get(of: K) -> V:
@@ -65,7 +91,7 @@ class Memory:
                     kept.move_to_end(name)
                     return found[0]
             value = make(of)
-            return self._keep(name, value, size(value))
+            return self._keep(name, value, size(of, value))
 
         return get
 
@@ -88,22 +114,44 @@ def rows_size(rows: Sequence[Row]) -> int:
     return _CELL_BYTES * sum(map(len, rows)) + text_size(rows)
 
 
-logger = logging.getLogger(__name__)
+class Entry(NamedTuple):
+    """A value that has just been made, packed."""
 
-_BLOCK_BYTES = 4096
-_BRIEF_BYTES = 200_000
-_KEPT_SHARE = 0.8
-_FRESH_SECONDS = 600
-_CLAIM_SECONDS = 60
-_POLL_SECONDS = 0.01
-_OUR_FILE = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32}\.draft)?")
+    packed: bytes
+    lasts: bool
+    """Making it again would give the same. It might not if a query ran out of time."""
 
 
-class _PlainReader(pickle.Unpickler):
-    """Reads numbers, text, bytes and containers. It can call nothing, and make no other object."""
+def pack(value: object) -> bytes:
+    """Turn a value into the bytes that a store or a pipe carries."""
+    file = io.BytesIO()
+    _Packer(file, protocol=5).dump(value)
+    return file.getvalue()
 
+
+def unpack(packed: bytes) -> Any:
+    """Read what `pack` wrote. Other bytes raise UnpicklingError, and can run no code."""
+    return _Unpacker(io.BytesIO(packed)).load()
+
+
+def _record(name: str, *values: object) -> object:
+    return _RECORDS[name](*values)
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not is_dataclass(value):
+            return NotImplemented
+        # A field that is not compared, such as a column's SQLAlchemy type, is not kept either.
+        values = (getattr(value, f.name) if f.compare else None for f in fields(value))
+        return _record, (type(value).__name__, *values)
+
+
+class _Unpacker(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+        if (module, name) != (__name__, _record.__name__):
+            raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+        return _record
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +162,7 @@ class Store:
     capacity: int
 
     def read(self, name: str) -> Any:
-        """None if there is no such value."""
+        """Return the value of this name, or None if there is none."""
         try:
             with open(self._path(name), "rb", buffering=0) as file:
                 status = os.fstat(file.fileno())
@@ -129,13 +177,25 @@ class Store:
         if content[:4] != _checksum(name, content[4:]):
             return None
         try:
-            return _PlainReader(io.BytesIO(content[4:])).load()
+            return unpack(content[4:])
         except (pickle.UnpicklingError, EOFError):
             return None
 
+    def read_or_make(self, name: str, make: Callable[[], Entry]) -> tuple[Any, bool]:
+        """Return a value and whether it lasts. Of processes that want it together, one makes it."""
+        with self.claim(name):
+            if (value := self.read(name)) is not None:
+                return value, True
+            packed, lasts = make()
+            if lasts:
+                self._write(name, packed)
+            return unpack(packed), lasts
+
     def write(self, name: str, value: object) -> bool:
-        """Whether the value was kept."""
-        body = pickle.dumps(value, protocol=5)
+        """Keep a value if there is room for it, and say whether there was."""
+        return self._write(name, pack(value))
+
+    def _write(self, name: str, body: bytes) -> bool:
         if len(body) > self.capacity * (1 - _KEPT_SHARE):
             return False
         path = Path(self._path(name))
@@ -179,7 +239,7 @@ class Store:
             yield
 
     def size(self) -> int:
-        """The bytes of disk that it takes."""
+        """Count the bytes of disk that the store takes."""
         return _BLOCK_BYTES * sum(blocks for _, blocks, _ in self._files())
 
     def _path(self, name: str) -> str:
@@ -202,7 +262,7 @@ class Store:
         os.truncate(self.folder / "tally", used)
 
     def _files(self) -> Iterator[tuple[int, int, str]]:
-        """When each was last used, its blocks and its path. A killed writer's draft is one too."""
+        """List each file's last use, blocks and path. A killed writer's draft is listed too."""
         for path in self.folder.glob("??/*"):
             if _OUR_FILE.fullmatch(path.name):
                 with suppress(FileNotFoundError):
@@ -224,11 +284,8 @@ def _raise_if_interrupt(error: OSError) -> None:
         raise error
 
 
-_claims: dict[Path, int] = {}
-
-
 def _claims_file(folder: Path) -> int:
-    """It stays open, since closing a file ends all of the process's locks on it."""
+    """Open the file of claims for good: closing it would end all of the process's locks on it."""
     if folder not in _claims:
         folder.mkdir(parents=True, exist_ok=True)
         _claims.setdefault(folder, os.open(folder / "claims", os.O_RDWR | os.O_CREAT, 0o666))
@@ -245,30 +302,8 @@ def _warn_once(folder: Path, cause: str | None) -> None:
     )
 
 
-Plain = Any
-"""Numbers, text, bytes and None, in tuples, lists and dicts."""
-
-
-class Entry(NamedTuple):
-    """A value that has just been made."""
-
-    value: Plain
-    lasts: bool
-    """Making it again would give the same. It might not if a query ran out of time."""
-
-
-@dataclass(frozen=True, slots=True)
-class AnswerKey:
-    """The gold's result on the real database."""
-
-    expected: Expected
-    budget: Budget
-    is_random: bool
-    """The gold calls a random function."""
-
-
 def _makers_version() -> str:
-    """A change to the code that makes entries outdates them all, with no number to forget."""
+    """Digest the code that makes entries, so that a change to it outdates them all."""
     server = Path(__file__).parents[2]
     patterns = ("grading/**/*.py", "engines/**/*.py", "engines/**/*.sql", "files.py")
     sources = sorted(path for pattern in patterns for path in server.glob(pattern))
@@ -283,100 +318,12 @@ VERSION = _makers_version()
 
 
 def name_of(*made_from: object) -> str:
-    return hashlib.sha256(ascii((VERSION, made_from)).encode()).hexdigest()[:32]
+    """Name an entry by all that it was made from."""
+    return hashlib.sha256(ascii((VERSION, *map(_ordered, made_from))).encode()).hexdigest()[:32]
 
 
-def stored_or_made(store: Store | None, name: str, make: Callable[[], Entry]) -> Entry:
-    """Of processes that want the same entry, one makes it and the others then find it."""
-    if store is None:
-        return make()
-    with store.claim(name):
-        if (value := store.read(name)) is not None:
-            return Entry(value, lasts=True)
-        entry = make()
-        if entry.lasts:
-            store.write(name, entry.value)
-        return entry
-
-
-def plain_schema(tables: Sequence[Table]) -> Plain:
-    return [
-        _fields(
-            table,
-            columns=[_fields(column, reflected_type=None) for column in table.columns],
-            foreign_keys=list(map(_fields, table.foreign_keys)),
-        )
-        for table in tables
-    ]
-
-
-def schema_from(plain: Plain) -> tuple[Table, ...]:
-    return tuple(
-        _restored(
-            Table,
-            table,
-            columns=tuple(Column(**column) for column in table["columns"]),
-            foreign_keys=tuple(ForeignKey(**key) for key in table["foreign_keys"]),
-        )
-        for table in plain
-    )
-
-
-def plain_key(key: AnswerKey | QueryError) -> Plain:
-    if isinstance(key, QueryError):
-        return {"failure": (key.kind, key.message)}
-    return _fields(key, expected=_plain_expected(key.expected), budget=_fields(key.budget))
-
-
-def key_from(plain: Plain) -> AnswerKey | QueryError:
-    if "failure" in plain:
-        return QueryError(*plain["failure"])
-    expected, budget = _expected_from(plain["expected"]), Budget(**plain["budget"])
-    return _restored(AnswerKey, plain, expected=expected, budget=budget)
-
-
-def plain_variants(variants: Sequence[Variant]) -> Plain:
-    return [
-        _fields(one, database=one.database.source, expected=_plain_expected(one.expected))
-        for one in variants
-    ]
-
-
-def variants_from(plain: Plain, real: Database) -> tuple[Variant, ...]:
-    return tuple(
-        _restored(
-            Variant,
-            one,
-            database=real.open_snapshot(one["database"]),
-            expected=_expected_from(one["expected"]),
-        )
-        for one in plain
-    )
-
-
-def _plain_expected(expected: Expected) -> Plain:
-    return _fields(
-        expected,
-        gold=_fields(expected.gold),
-        ties=expected.ties and _fields(expected.ties),
-        readings=list(map(_fields, expected.readings)),
-    )
-
-
-def _expected_from(plain: Plain) -> Expected:
-    return _restored(
-        Expected,
-        plain,
-        gold=Result(**plain["gold"]),
-        ties=plain["ties"] and Ties(**plain["ties"]),
-        readings=tuple(Result(**reading) for reading in plain["readings"]),
-    )
-
-
-def _fields(value: Any, **nested: Plain) -> dict[str, Plain]:
-    """A dataclass's fields. `nested` stands in for those that are not plain."""
-    return {field.name: getattr(value, field.name) for field in fields(value)} | nested
-
-
-def _restored(kind: type, plain: dict[str, Plain], **nested: object) -> Any:
-    return kind(**plain | nested)
+def _ordered(value: Any) -> object:
+    """Sort the sets in a value, since their order differs between processes."""
+    if is_dataclass(value):
+        return [_ordered(getattr(value, field.name)) for field in fields(value)]
+    return sorted(value) if isinstance(value, frozenset) else value

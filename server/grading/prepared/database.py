@@ -1,13 +1,13 @@
 """A database, opened once for every episode on it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from datetime import datetime
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from sql_env.errors import DataError
 from sql_env.server import blocking
@@ -22,21 +22,13 @@ from sql_env.server.engines.schema import Table
 from sql_env.server.files import stamp
 from sql_env.server.grading.hidden.facts import Facts, gather_facts, sample_tables
 from sql_env.server.grading.hidden.relations import TableRules, mine_rules
-from sql_env.server.grading.prepared.cache import (
-    Entry,
-    Plain,
-    Store,
-    name_of,
-    plain_schema,
-    schema_from,
-    stored_or_made,
-    text_size,
-)
+from sql_env.server.grading.prepared.cache import Entry, Store, name_of, pack, text_size, unpack
 from sql_env.server.processes import FOR_SERVING
 from sql_env.server.tasks.descriptions import read_descriptions
 from sql_env.server.tasks.task import DatabaseRef
 
-_Make = Callable[..., Entry]
+Make = Callable[..., object]
+"""Makes a value that is never None, from an `OpenDatabase` and more arguments."""
 
 _OPEN_IN_A_PREPARER = 256
 _SAMPLE_ROWS = 5
@@ -98,8 +90,8 @@ class OpenDatabase:
         self._identity = store and name_of(
             ref.engine.dialect, ref.engine.version, self._fingerprint(store), deciding, now
         )
-        plain, self._is_certain = self.entry(("schema",), self._read_schema)
-        self._schema = schema = schema_from(plain)
+        self._schema, self._is_certain = self._shared(self._name(_reflect), self._read_schema)
+        schema = self._schema
         descriptions = read_descriptions(ref.descriptions, schema) if ref.descriptions else {}
         tables = [_described(table, descriptions) for table in schema] if descriptions else schema
         self.tables = {table.name: table for table in tables}
@@ -112,7 +104,7 @@ class OpenDatabase:
         self._known: tuple[Facts, dict[str, TableRules]] | None = None
 
     def sample(self, table: str) -> tuple[Result, str]:
-        """A table's first rows, and their text. Raises QueryError if they are past a limit."""
+        """Return a table's first rows, and their text. Raises QueryError past a limit."""
         if table in self._samples:
             return self._samples[table]
         result = self.database.run(f"SELECT * FROM {quote(table)} LIMIT {_SAMPLE_ROWS}")
@@ -126,9 +118,9 @@ class OpenDatabase:
         return self.known()[0]
 
     def known(self) -> tuple[Facts, dict[str, TableRules]]:
-        """What is evidently true of its data, and each table's rules."""
+        """Return what is evidently true of the data, and each table's rules."""
         if self._known is None:
-            with self.learning():
+            with self._learning():
                 schema = list(self._schema)
                 samples = sample_tables(self.database, schema)
                 facts = gather_facts(self.database, schema, samples)
@@ -136,76 +128,97 @@ class OpenDatabase:
             self._known = facts, rules
         return self._known
 
+    def cached(
+        self,
+        make: Make,
+        *inputs: Hashable,
+        derived: tuple[object, ...] = (),
+        private: bool = False,
+        in_worker: bool = True,
+    ) -> Any:
+        """Return `make(self, *inputs, *derived)` from the store, or make it once for all who ask.
+
+        The entry is named by `make` and its `inputs`, from which `derived` must follow. A `private`
+        one is never stored. A server leaves `make` to another process, unless not `in_worker`.
+        """
+        arguments = (*inputs, *derived)
+        if not in_worker:
+            work = partial(_timed, make, self, *arguments)
+        elif blocking.is_serving():
+            work = partial(
+                FOR_SERVING.call, _learn_there, self.address, self._store, make, arguments
+            )
+        else:
+            work = partial(self._learn, make, arguments)
+        return self._shared(self._name(make, *inputs), work, make.__name__, private=private)[0]
+
+    def is_stored(self, make: Make, *inputs: Hashable) -> bool:
+        """Whether another process would find this entry."""
+        return self._store is not None and self._store.read(self._name(make, *inputs)) is not None
+
+    def _name(self, make: Make, *inputs: Hashable) -> str:
+        return name_of(self._identity, make.__name__, *inputs)
+
+    def _shared(
+        self, name: str, make: Callable[[], Entry], queue: str = "schema", *, private: bool = False
+    ) -> tuple[Any, bool]:
+        """Return a value and whether it lasts. Work in one `queue` never waits for another's."""
+        store = None if private else self._store
+        if store and (value := store.read(name)) is not None:
+            return value, True
+        work = partial(store.read_or_make, name, make) if store else partial(_unpacked, make)
+        return blocking.shared((self.address, store, name), work, queue)
+
+    def _learn(self, make: Make, arguments: tuple[object, ...]) -> Entry:
+        """Make a value that may rest on `known`, and so lasts only while that is certain."""
+        with self._learning():
+            value = make(self, *arguments)
+        return Entry(pack(value), self._is_certain)
+
     @contextmanager
-    def learning(self) -> Iterator[None]:
-        """Goes around work that adds to `known`, which is in doubt once a query has timed out."""
+    def _learning(self) -> Iterator[None]:
+        """Put `known` in doubt if a query times out, since another process might learn more."""
         before = timeouts()
         try:
             yield
         finally:
             self._is_certain &= timeouts() == before
 
-    @property
-    def is_certain(self) -> bool:
-        """Whether `known` is what any other process would find."""
-        return self._is_certain
-
-    def stored(self, made_from: tuple[object, ...]) -> Plain:
-        """What the store has that was made from this database and `made_from`, or None."""
-        return self._store and self._store.read(name_of(self._identity, made_from))
-
-    def entry(
-        self, made_from: tuple[object, ...], make: Callable[[], Entry], *, private: bool = False
-    ) -> Entry:
-        """From the store, or else made once for all who ask. A `private` one is never stored."""
-        if not private and (value := self.stored(made_from)) is not None:
-            return Entry(value, lasts=True)
-        store = None if private else self._store
-        name = name_of(self._identity, made_from)
-        work = partial(stored_or_made, store, name, make)
-        return blocking.shared((self.address, store, name), work, queue=str(made_from[0]))
-
-    def run_in_worker(self, make: _Make, *what: object) -> Entry:
-        """`make(self, *what)`, which a server leaves to another process."""
-        if blocking.is_serving():
-            return FOR_SERVING.call(_make_there, self.address, self._store, make, *what)
-        return make(self, *what)
-
     def _read_schema(self) -> Entry:
-        if not blocking.is_serving():
-            return _reflect(self.database)
-        return FOR_SERVING.call(_reflect_there, self.address)
+        if blocking.is_serving():
+            return FOR_SERVING.call(_reflect_there, self.address)
+        return _timed(_reflect, self.database)
 
     def _fingerprint(self, store: Store) -> str:
-        """Hashing takes seconds a gigabyte, so a large file's digest is kept under its version."""
+        """Digest the content. That takes seconds a gigabyte, so a large file's digest is stored."""
         path = self.address.source
-        if not isinstance(path, Path):
-            return self.database.fingerprint()
-        stamps = list(filter(None, map(stamp, (path, Path(f"{path}-wal")))))
+        files = (path, Path(f"{path}-wal")) if isinstance(path, Path) else ()
+        stamps = list(filter(None, map(stamp, files)))
         if sum(found.size for found in stamps) <= _QUICKLY_HASHED_BYTES:
             return self.database.fingerprint()
 
         def hashed() -> Entry:
             is_settled = time.time_ns() - max(found.changed for found in stamps) > _STAMP_STEP_NS
-            return Entry(self.database.fingerprint(), is_settled)
+            return Entry(pack(self.database.fingerprint()), is_settled)
 
         name = name_of("fingerprint", str(path), self.address.version)
-        make = partial(stored_or_made, store, name, hashed)
-        return store.read(name) or blocking.shared((store, name), make, "hashing").value
+        return self._shared(name, hashed, "hashing")[0]
 
 
-def _reflect(database: Database) -> Entry:
+def _timed(make: Make, *arguments: object) -> Entry:
+    """Make a value, which lasts unless one of its queries runs out of time."""
     before = timeouts()
-    schema = database.read_schema()
-    return Entry(plain_schema(schema), lasts=timeouts() == before)
+    value = make(*arguments)
+    return Entry(pack(value), lasts=timeouts() == before)
 
 
-def _reflect_there(address: DatabaseAddress) -> Entry:
-    ref = address.ref()
-    database = ref.engine.open(address.source, address.limits, address.now)
-    entry = _reflect(database)
-    address.check_unchanged()
-    return entry
+def _unpacked(make: Callable[[], Entry]) -> tuple[Any, bool]:
+    packed, lasts = make()
+    return unpack(packed), lasts
+
+
+def _reflect(database: Database) -> tuple[Table, ...]:
+    return database.read_schema()
 
 
 def _described(table: Table, descriptions: dict[tuple[str, str], str]) -> Table:
@@ -218,12 +231,22 @@ def _described(table: Table, descriptions: dict[tuple[str, str], str]) -> Table:
     return replace(table, columns=tuple(columns))
 
 
+def _reflect_there(address: DatabaseAddress) -> Entry:
+    entry = _timed(
+        _reflect, ENGINES[address.dialect].open(address.source, address.limits, address.now)
+    )
+    address.check_unchanged()
+    return entry
+
+
 @lru_cache(_OPEN_IN_A_PREPARER)
 def _opened_there(address: DatabaseAddress, store: Store | None) -> OpenDatabase:
     return OpenDatabase(address.ref(), address.limits, store, address.now)
 
 
-def _make_there(address: DatabaseAddress, store: Store | None, make: _Make, *what: object) -> Entry:
-    entry = make(_opened_there(address, store), *what)
+def _learn_there(
+    address: DatabaseAddress, store: Store | None, make: Make, arguments: tuple[object, ...]
+) -> Entry:
+    entry = _opened_there(address, store)._learn(make, arguments)
     address.check_unchanged()
     return entry

@@ -21,7 +21,6 @@ from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.hidden.cells import number
 from sql_env.server.grading.hidden.facts import folded
 from sql_env.server.grading.hidden.names import Names
-from sql_env.server.grading.prepared.cache import Entry
 from sql_env.server.grading.prepared.database import OpenDatabase
 
 Slip = Literal["text_numbers", "misspelt", "null_minimum"]
@@ -32,22 +31,23 @@ _CODE = re.compile(r"0\d")  # A number with a leading zero is a code, and sorts 
 _NULLS_FIRST = re.compile(r"\bNULLS\s+FIRST\b", re.IGNORECASE)
 
 
-def meant_entry(opened: OpenDatabase, sql: str, as_written: str) -> Entry:
-    """Make the gold's slips, each with a sentence, and its repaired SQL if they can be repaired.
+def proofread(
+    opened: OpenDatabase, sql: str, as_written: str
+) -> tuple[list[tuple[Slip, str]], str | None]:
+    """Return the gold's slips, each with a sentence, and its SQL with those repaired that can be.
 
     `as_written` is the gold before any translation, which spells out where NULLs sort.
     """
     engine = opened.database.engine
     trees = syntax.statements(sql, engine)
-    with opened.learning():
-        proofreader = _Proofreader(opened, trees)
-        for tree in trees:
-            proofreader.respell(tree)
-            proofreader.cast_numbers(tree)
-            if not _NULLS_FIRST.search(as_written):
-                proofreader.pass_over_nulls(tree)
+    proofreader = _Proofreader(opened, trees)
+    for tree in trees:
+        proofreader.respell(tree)
+        proofreader.cast_numbers(tree)
+        if not _NULLS_FIRST.search(as_written):
+            proofreader.pass_over_nulls(tree)
     meant = ";\n".join(syntax.text(tree, engine) for tree in trees) if proofreader.edits else None
-    return Entry((list(proofreader.slips), meant), lasts=opened.is_certain)
+    return list(proofreader.slips), meant
 
 
 class _Proofreader:

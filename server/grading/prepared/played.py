@@ -5,28 +5,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.limits import DEFAULT_NOW
 from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
+from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.snapshot_time import snapshot_time
 from sql_env.server.grading.hidden.cells import day_of
 from sql_env.server.grading.hidden.names import Names
-from sql_env.server.grading.prepared.cache import Entry
 from sql_env.server.grading.prepared.database import OpenDatabase
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import FollowUp, Task
 from sql_env.vocabulary import EngineName, parse_time
-
-if TYPE_CHECKING:
-    from sql_env.server.grading.prepared.tasks import PreparedTasks
 
 # Every way to read the clock has one of these, so most golds need no parsing.
 _MAY_READ_CLOCK = re.compile(
@@ -34,9 +30,40 @@ _MAY_READ_CLOCK = re.compile(
 )
 # A date such as 9999-12-31 stands for "never", and says nothing of when the data was current.
 _NEVER = datetime(2099, 1, 1, tzinfo=UTC)
+_CALL = re.compile(r"\w+(?=\()")
+_WORD = re.compile(r"\w+")
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.?!])\s+")
 
 
-def with_clock(prepared: "PreparedTasks", task: Task, now: datetime | None = None) -> Task:
+def can_move(task: Task, engine: EngineName | None) -> bool:
+    return engine is None or task.database.can_be_on(ENGINES[engine])
+
+
+def on_engine(
+    prepared: PreparedTasks,
+    task: Task,
+    engine: EngineName | None,
+    now: datetime | None = None,
+    *,
+    refresh: bool = False,
+) -> Task:
+    """Return the task as it is played: with its time, and its SQL translated if need be.
+
+    `refresh` first looks at its file again. Whether a translated gold is right is found when its
+    answer key is made.
+    """
+    if refresh:
+        prepared.refresh(task.database)
+    task = _with_clock(prepared, task, now)
+    if engine is None or engine == task.database.engine.dialect:
+        return task
+    task = _moved(task, engine)
+    if refresh:
+        prepared.refresh(task.database)
+    return prepared.noted(task, "translated", lambda: _translated(prepared.open_for(task), task))
+
+
+def _with_clock(prepared: PreparedTasks, task: Task, now: datetime | None = None) -> Task:
     """Give a task this time, or else keep its own. One that needs a time and has none gets one."""
     if now or task.now:
         return replace(task, now=now) if now else task
@@ -47,21 +74,14 @@ def with_clock(prepared: "PreparedTasks", task: Task, now: datetime | None = Non
         return task
 
     def timed() -> Task:
-        make = partial(opened.run_in_worker, _time_entry, golds)
-        text = opened.entry(("clock", golds), make, private=not task.trusted).value
+        text = opened.cached(_time_for, golds, private=not task.trusted)
         return replace(task, now=parse_time(text)) if text else task
 
     return prepared.noted(task, "clock", timed)
 
 
-def _time_entry(opened: OpenDatabase, golds: tuple[str, ...]) -> Entry:
-    with opened.learning():
-        now = _time_for(opened, golds)
-    return Entry(now.isoformat() if now else "", lasts=opened.is_certain)
-
-
-def _time_for(opened: OpenDatabase, golds: tuple[str, ...]) -> datetime | None:
-    """None if no gold reads the clock, in its own text or through a view."""
+def _time_for(opened: OpenDatabase, golds: tuple[str, ...]) -> str:
+    """Choose a time, as text. It is empty if no gold reads the clock, itself or through a view."""
     engine, source = opened.database.engine, opened.address.source
     trees, views = [tree for gold in golds for tree in syntax.statements(gold, engine)], set()
     for tree in trees:  # The list grows as views are found.
@@ -71,16 +91,16 @@ def _time_for(opened: OpenDatabase, golds: tuple[str, ...]) -> datetime | None:
                 trees += filter(None, [syntax.parse(opened.views[name], engine)])
     clocks = [node for tree in trees for node in tree.walk() if syntax.reads_clock(node)]
     if not clocks:
-        return None
+        return ""
     if isinstance(source, Path) and (taken := snapshot_time(source)):
-        return parse_time(taken)
+        return str(taken)
     names = Names.for_trees(opened.facts, trees)
     compared = {place for clock in clocks for place in _compared_with(clock, names)}
-    return max([DEFAULT_NOW, *(time for place in compared for time in _newest(opened, place))])
+    return str(max([DEFAULT_NOW, *(time for place in compared for time in _newest(opened, place))]))
 
 
 def _compared_with(clock: exp.Expr, names: Names) -> list[ColumnRef]:
-    """The columns of the smallest expression around the clock that has any."""
+    """Find the columns of the smallest expression around the clock that has any."""
     around: exp.Expr | None = clock
     while around is not None and not names.places_in(around):
         around = around.parent
@@ -88,7 +108,7 @@ def _compared_with(clock: exp.Expr, names: Names) -> list[ColumnRef]:
 
 
 def _newest(opened: OpenDatabase, place: ColumnRef) -> Iterator[datetime]:
-    """The latest value in a column of ISO dates or of Unix times, if it is one."""
+    """Yield the latest value in a column of ISO dates or of Unix times, if it is one."""
     if not opened.facts.has(place):
         return
     column = opened.facts.column(place)
@@ -109,56 +129,6 @@ def _newest(opened: OpenDatabase, place: ColumnRef) -> Iterator[datetime]:
             yield parse_time(datetime.fromtimestamp(seconds + 0.999, UTC))
 
 
-_CALL = re.compile(r"\w+(?=\()")
-_WORD = re.compile(r"\w+")
-_BETWEEN_SENTENCES = re.compile(r"(?<=[.?!])\s+")
-
-
-def can_move(task: Task, engine: EngineName | None) -> bool:
-    return engine is None or task.database.can_be_on(ENGINES[engine])
-
-
-def on_engine(
-    prepared: "PreparedTasks",
-    task: Task,
-    engine: EngineName | None,
-    now: datetime | None = None,
-    *,
-    refresh: bool = False,
-) -> Task:
-    """The task as it is played: with its time, and its SQL translated if need be.
-
-    `refresh` first looks at its file again. Whether a translated gold is right is found when its
-    answer key is made.
-    """
-    if refresh:
-        prepared.refresh(task.database)
-    task = with_clock(prepared, task, now)
-    if engine is None or engine == task.database.engine.dialect:
-        return task
-    task = _moved(task, engine)
-    if refresh:
-        prepared.refresh(task.database)
-    return prepared.noted(task, "translated", lambda: _translated(prepared.open_for(task), task))
-
-
-def original_of(prepared: "PreparedTasks", task: Task) -> Task | None:
-    """One gold's task as it was before it was translated, or None if it was not."""
-    if not task.originals:
-        return None
-    database = replace(task.database, engine=DEFAULT_ENGINE)
-    prepared.refresh(database)
-    return replace(task, database=database, gold=dict(task.originals)[task.gold], originals=())
-
-
-def mistranslation(task: Task) -> QueryError:
-    return QueryError(
-        "sql",
-        f"translated for {task.database.engine.name}, it does not give what it gives on "
-        + DEFAULT_ENGINE.name,
-    )
-
-
 @lru_cache(4096)  # Every step asks.
 def _moved(task: Task, engine: EngineName) -> Task:
     return replace(task, database=task.database.on(ENGINES[engine]))
@@ -167,8 +137,7 @@ def _moved(task: Task, engine: EngineName) -> Task:
 def _translated(opened: OpenDatabase, task: Task) -> Task:
     golds = [one.gold for turn in task.turns() for one in turn.for_each_gold()]
     texts = (*golds, *filter(None, [task.faulty_query]))
-    make = partial(opened.run_in_worker, _translations, texts)
-    new = opened.entry(("translation", texts), make, private=not task.trusted).value
+    new = opened.cached(_translations, texts, private=not task.trusted)
 
     def changes(turn: Task | FollowUp) -> dict:
         return {
@@ -186,12 +155,12 @@ def _translated(opened: OpenDatabase, task: Task) -> Task:
     )
 
 
-def _translations(opened: OpenDatabase, texts: tuple[str, ...]) -> Entry:
-    return Entry({sql: opened.database.translate(sql) for sql in texts}, lasts=True)
+def _translations(opened: OpenDatabase, texts: tuple[str, ...]) -> dict[str, str]:
+    return {sql: opened.database.translate(sql) for sql in texts}
 
 
 def _still_true(hint: str, gold: str, translation: str) -> str | None:
-    """A hint, less its advice to call a function that this engine lacks."""
+    """Drop from a hint its advice to call a function that this engine lacks."""
     gone = {*_CALL.findall(gold.lower())} - {*_WORD.findall(translation.lower())}
     sentences = _BETWEEN_SENTENCES.split(hint)
     kept = [each for each in sentences if gone.isdisjoint(_WORD.findall(each.lower()))]

@@ -1,44 +1,25 @@
-"""Databases and answer keys, each prepared on first use and kept within a memory bound.
+"""What grading needs for each task: its open database, its answer key and its hidden databases.
 
-What is not in memory is looked for in the store, and only then made.
+Each is made on first use. What is not in memory is looked for in the store, and only then made.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
 
 from sql_env.server.blocking import may_block, uninterrupted
-from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.contract import Database, Version
-from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits, timeouts
-from sql_env.server.engines.result import QueryError, Result, Row
-from sql_env.server.grading.compare.changes import ExpectedChanges
-from sql_env.server.grading.compare.expected import Expected, is_blank
-from sql_env.server.grading.compare.gold import Gold
-from sql_env.server.grading.compare.values import as_number
+from sql_env.server.engines.contract import Database, Source, Version
+from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits
+from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.hidden.names import Wording, wording_of
-from sql_env.server.grading.hidden.search import Variant, gives_one_result, make_variants
-from sql_env.server.grading.hidden.writes import WriteVariant, expect, make_write_variants
-from sql_env.server.grading.prepared.cache import (
-    ENTRY_BYTES,
-    AnswerKey,
-    Entry,
-    Memory,
-    Plain,
-    Store,
-    key_from,
-    plain_key,
-    plain_variants,
-    rows_size,
-    variants_from,
-)
+from sql_env.server.grading.prepared.cache import ENTRY_BYTES, Memory, Store, rows_size
 from sql_env.server.grading.prepared.database import OpenDatabase
-from sql_env.server.grading.prepared.meant import Slip, meant_entry
-from sql_env.server.grading.prepared.played import mistranslation, original_of
+from sql_env.server.grading.prepared.graders import GoldSql, grader_for, grader_of
+from sql_env.server.grading.prepared.meant import Slip, proofread
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import Rule
 
@@ -47,6 +28,25 @@ _DatabaseId = tuple[DatabaseRef, Version, datetime]
 
 _OPEN_DATABASES = 512
 _MEANT_BYTES = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerKey:
+    """What the gold gives on the real database, and the work that an answer may do."""
+
+    expected: Any
+    """An `Expected` for a query, and an `ExpectedChanges` for a write."""
+    budget: Budget
+    is_random: bool
+    """The gold calls a random function."""
+
+
+@dataclass(frozen=True, slots=True)
+class HiddenDatabase:
+    """A variant of the real database, and what the gold gives on it."""
+
+    database: Database
+    expected: Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +62,10 @@ class Meant:
 
 
 class PreparedTasks:
-    """What grading needs for each task, made on first use. Threads may share one.
+    """Prepares tasks, and keeps them within a bound on memory. Threads may share one.
 
-    `open_for` gives a task's database, `key` the gold's result on it, and `hidden` its variants.
-    `meant` gives the gold as it was meant. `writes` has the same for a gold that changes the data.
+    `open_for` gives a task's database, `key` what its first gold gives there, `hidden` that gold's
+    variants, and `meant` its repaired reading. The last three raise QueryError if it does not run.
     """
 
     def __init__(
@@ -81,22 +81,11 @@ class PreparedTasks:
         self.store = store
         self._versions: dict[DatabaseRef, Version] = {}
         keys, variants = Memory(cache_bytes // 2), Memory(cache_bytes // 2)
-        self._opened = Memory(_OPEN_DATABASES).memoize(self._open, lambda key: key, lambda _: 1)
-        self.hidden = variants.memoize(self._load_hidden, self.variants_id, _hidden_size)
-        self._key = keys.memoize(self._load_key, self.gold_id, _key_size)
+        self._opened = Memory(_OPEN_DATABASES).memoize(self._open, lambda key: key, lambda *_: 1)
+        self._key = keys.memoize(self._load_key, self._gold_id, _key_size)
+        self.hidden = variants.memoize(self._load_hidden, self._variants_id, _hidden_size)
+        self.meant = keys.memoize(self._load_meant, self._meant_id, lambda *_: _MEANT_BYTES)
         self._noted = keys.memoize(lambda note: note[1](), itemgetter(0), _note_size)
-        self.meant = keys.memoize(self._load_meant, self._meant_id, lambda _: _MEANT_BYTES)
-        self.writes = PreparedWrites(self, keys, variants)
-
-    def refresh(self, ref: DatabaseRef) -> Version:
-        """Look at a database's file again. If it has changed, all is prepared anew from now on."""
-        version = self._versions[ref] = ref.version()
-        return version
-
-    def version(self, ref: DatabaseRef) -> Version:
-        """The state of a database's file when it was last looked at."""
-        version = self._versions.get(ref)
-        return self.refresh(ref) if version is None else version
 
     def open(self, ref: DatabaseRef, now: datetime | None = None) -> OpenDatabase:
         """Open a database with its clock at `now`, or else at the default time."""
@@ -106,26 +95,15 @@ class PreparedTasks:
         """Open a task's database, with its clock at the task's time."""
         return self._opened(self._database_id(task.database, task.now))
 
-    def _database_id(self, ref: DatabaseRef, now: datetime | None) -> _DatabaseId:
-        return ref, self.version(ref), now or DEFAULT_NOW
+    def refresh(self, ref: DatabaseRef) -> Version:
+        """Look at a database's file again. If it has changed, all is prepared anew from now on."""
+        version = self._versions[ref] = ref.version()
+        return version
 
-    def gold_id(self, task: Task) -> tuple[Hashable, ...]:
-        database = self._database_id(task.database, task.now)
-        return database, task.gold, task.ordered, task.trusted, task.originals
-
-    def variants_id(self, task: Task) -> tuple[Hashable, ...]:
-        return self.gold_id(task), wording_of(task)
-
-    def _meant_id(self, task: Task) -> tuple[Hashable, ...]:
-        return *self.variants_id(task), task.kind == "write", task.decimals, "meant"
-
-    def noted(self, task: Task, what: Hashable, make: Callable[[], T]) -> T:
-        """A small value that depends on a task and its data. It is kept only in memory."""
-        return self._noted(((task, self.version(task.database), what), make))
-
-    def _open(self, database: _DatabaseId) -> OpenDatabase:
-        ref, _, now = database
-        return uninterrupted(lambda: OpenDatabase(ref, self.limits, self.store, now))
+    def version(self, ref: DatabaseRef) -> Version:
+        """Return the state of a database's file when it was last looked at."""
+        version = self._versions.get(ref)
+        return self.refresh(ref) if version is None else version
 
     def key(self, task: Task) -> AnswerKey:
         """Raises QueryError if the gold does not run, or has lost its meaning in translation."""
@@ -135,278 +113,130 @@ class PreparedTasks:
         return key
 
     def budget(self, task: Task) -> Budget:
-        """The work that an answer may do. Raises QueryError if any of the golds does not run."""
+        """Return the work that an answer may do. Raises QueryError if any gold does not run."""
         if not task.alternatives:
             return self.key(task).budget
         return Budget.largest([self.key(one).budget for one in task.for_each_gold()])
 
-    def right_readings(self, task: Task, rule: Rule) -> Iterator[Task]:
-        """The task with each gold alone. Under `robust`, what each was meant to say comes next."""
+    def right_readings(self, task: Task, rule: Rule = "robust") -> Iterator[Task]:
+        """Yield the task with each gold alone. Under `robust`, their repaired readings follow."""
         golds = task.for_each_gold()
         yield from golds
         if rule == "robust":
             yield from filter(None, (self.meant(one).task for one in golds))
 
-    def has_wrong_gold(self, task: Task) -> bool:
-        """Raises QueryError if a gold does not run."""
-        return any(self.meant(one).is_wrong for one in task.for_each_gold())
+    def is_telling(self, task: Task) -> bool:
+        """Whether the first gold's variants fail every answer that reads nothing."""
+        return grader_of(task).is_telling(self.hidden(task), task.decimals)
 
-    def is_playable(self, task: Task) -> bool:
-        """Whether each gold runs, is not random, and finds something somewhere."""
-        try:
-            return not any(map(self._is_random_or_empty, task.for_each_gold()))
-        except QueryError:
-            return False
+    def noted(self, task: Task, what: Hashable, make: Callable[[], T]) -> T:
+        """Return a small value that depends on a task and its data. It is kept only in memory."""
+        return self._noted(((task, self.version(task.database), what), make))
 
-    def _is_random_or_empty(self, task: Task) -> bool:
-        key = self.key(task)
-        if key.is_random or not is_blank(key.expected.gold):
-            return key.is_random
-        return all(is_blank(variant.expected.gold) for variant in self.hidden(task))
+    def is_stored(self, task: Task) -> bool:
+        """Whether another process would find all that it needs for the first gold."""
+        opened, gold = self.open_for(task), GoldSql.of(task)
+        needed: list[tuple[Any, ...]] = [(_run_gold, gold), (proofread, *_spellings(task))]
+        if not self.key(task).is_random:
+            needed.append((_make_variants, gold, wording_of(task), self.seed))
+        return all(opened.is_stored(*entry) for entry in needed)
 
-    def can_be_drawn(self, task: Task) -> bool:
-        """Whether a random draw may give it: it is playable and right, and no constant passes."""
-        telling = map(self.is_telling, task.for_each_gold())
-        return self.is_playable(task) and all(telling) and not self.has_wrong_gold(task)
+    def _database_id(self, ref: DatabaseRef, now: datetime | None) -> _DatabaseId:
+        return ref, self.version(ref), now or DEFAULT_NOW
+
+    def _gold_id(self, task: Task) -> Hashable:
+        database = self._database_id(task.database, task.now)
+        return database, task.gold, task.ordered, task.trusted, task.kind == "write", task.originals
+
+    def _variants_id(self, task: Task) -> Hashable:
+        return self._gold_id(task), wording_of(task)
+
+    def _meant_id(self, task: Task) -> Hashable:
+        return self._variants_id(task), task.decimals
+
+    def _open(self, database: _DatabaseId) -> OpenDatabase:
+        ref, _, now = database
+        return uninterrupted(lambda: OpenDatabase(ref, self.limits, self.store, now))
 
     def _load_key(self, task: Task) -> AnswerKey | QueryError:
-        opened = self.open_for(task)
-        make = partial(_key_entry, opened.database, task)
-        entry = opened.entry(self.key_made_from(task), make, private=not task.trusted)
-        key = key_from(entry.value)
-        if original := original_of(self, task):
-            may_block()  # The results may be large.
-            meant = self._key(original)
-            if isinstance(meant, QueryError):
-                return meant
-            if not isinstance(key, QueryError) and not meant.expected.accepts(key.expected.gold):
-                return mistranslation(task)
-        return key
+        found, failure = self.open_for(task).cached(
+            _run_gold, GoldSql.of(task), private=not task.trusted, in_worker=False
+        )
+        key = QueryError(*failure) if failure else AnswerKey(*found)
+        return self._checked_translation(task, key) if task.originals else key
 
-    def _load_hidden(self, task: Task) -> tuple[Variant, ...]:
+    def _checked_translation(
+        self, task: Task, key: AnswerKey | QueryError
+    ) -> AnswerKey | QueryError:
+        """Return a translated gold's key only if the gold as it was written gives the same."""
+        may_block()  # The results may be large.
+        database = replace(task.database, engine=DEFAULT_ENGINE)
+        self.refresh(database)
+        written = dict(task.originals)[task.gold]
+        original = self._key(replace(task, database=database, gold=written, originals=()))
+        if isinstance(original, QueryError) or isinstance(key, QueryError):
+            return original if isinstance(original, QueryError) else key
+        if grader_of(task).survives_translation(original.expected, key.expected):
+            return key
+        engines = task.database.engine.name, DEFAULT_ENGINE.name
+        message = "translated for {}, it does not give what it gives on {}".format(*engines)
+        return QueryError("sql", message)
+
+    def _load_hidden(self, task: Task) -> tuple[HiddenDatabase, ...]:
         opened, key = self.open_for(task), self.key(task)
         if key.is_random:
             return ()
-        wording = wording_of(task)
-        what = task.gold, task.ordered, wording, key.expected.gold, self.seed
-        make = partial(opened.run_in_worker, _variants_entry, *what)
-        entry = opened.entry(self.variants_made_from(task), make, private=not task.trusted)
-        return variants_from(entry.value, opened.database)
+        inputs = GoldSql.of(task), wording_of(task), self.seed
+        found = opened.cached(
+            _make_variants, *inputs, derived=(key.expected,), private=not task.trusted
+        )
+        snapshot = opened.database.open_snapshot
+        return tuple(HiddenDatabase(snapshot(source), expected) for source, expected in found)
 
     def _load_meant(self, task: Task) -> Meant:
-        keys: Any = self.writes if task.kind == "write" else self
-        opened, real, made_from = self.open_for(task), keys.key(task), self.meant_made_from(task)
-        make = partial(opened.run_in_worker, meant_entry, *made_from[1:])
-        slips, sql = opened.entry(made_from, make, private=not task.trusted).value
+        real, opened = self.key(task).expected, self.open_for(task)
+        slips, sql = opened.cached(proofread, *_spellings(task), private=not task.trusted)
         if sql is not None:
             meant = replace(task, gold=sql, alternatives=(), originals=())
             with suppress(QueryError):
-                is_wrong = not keys.key(meant).expected.accepts(real.expected.gold)
+                is_wrong = not self.key(meant).expected.accepts(real.gold)
                 # A reading that changes no real result must not open a way to pass by luck.
-                if is_wrong or keys.is_telling(meant):
+                if is_wrong or self.is_telling(meant):
                     return Meant(slips, meant, is_wrong)
         return Meant(slips)
 
-    def is_telling(self, task: Task) -> bool:
-        """Whether no constant passes on the variants of the task's first gold."""
-        return not gives_one_result(self.hidden(task), task.decimals)
 
-    def meant_made_from(self, task: Task) -> tuple[str, ...]:
-        return "meant", task.gold, dict(task.originals).get(task.gold, task.gold)
-
-    def key_made_from(self, task: Task) -> tuple[object, ...]:
-        return "key", task.gold, task.ordered, task.trusted
-
-    def variants_made_from(self, task: Task) -> tuple[object, ...]:
-        wording = wording_of(task)
-        parts = (getattr(wording, field.name) for field in fields(wording))
-        # A set's order differs between processes.
-        words = [sorted(part) if isinstance(part, frozenset) else part for part in parts]
-        return "variants", task.gold, task.ordered, task.trusted, words, self.seed
-
-    def is_stored(self, task: Task) -> bool:
-        """Whether another process would find all that it needs for this gold."""
-        needed = [self.key_made_from(task), self.meant_made_from(task)]
-        needed += [] if self.key(task).is_random else [self.variants_made_from(task)]
-        return all(self.open_for(task).stored(made_from) is not None for made_from in needed)
+def _spellings(task: Task) -> tuple[str, str]:
+    """Return the gold, and the same as it was written before any translation."""
+    return task.gold, dict(task.originals).get(task.gold, task.gold)
 
 
-def _key_entry(database: Database, task: Task) -> Entry:
-    before = timeouts()
-    key = _make_key(database, task)
-    return Entry(plain_key(key), lasts=timeouts() == before)
-
-
-def _make_key(database: Database, task: Task) -> AnswerKey | QueryError:
-    gold = Gold(task.gold, task.database.engine, task.ordered)
-    run = database.run_trusted if task.trusted else database.run
+def _run_gold(opened: OpenDatabase, gold: GoldSql) -> tuple[Any, Any]:
+    """Make the fields of an `AnswerKey`, or else those of the gold's QueryError."""
     try:
-        expected = gold.expect(run)
+        expected, is_random = grader_for(gold.writes).expect(opened, gold)
     except QueryError as error:
-        return error
-    readings = []
-    for reading in gold.readings:
-        with suppress(QueryError):
-            if not expected.accepts(result := run(reading)):
-                readings.append(result)
-    budget = database.budget_beside(expected.gold) if task.trusted else database.budget
-    any_choice = bool(readings) and gold.has_ordered_window
-    expected = replace(expected, readings=tuple(readings), any_choice=any_choice)
-    return AnswerKey(expected, budget, gold.is_random)
+        return None, (error.kind, error.message)
+    database = opened.database
+    budget = database.budget_beside(expected.gold) if gold.trusted else database.budget
+    return (expected, budget, is_random), None
 
 
-def _variants_entry(
-    opened: OpenDatabase, sql: str, ordered: bool | None, wording: Wording, real: Result, seed: int
-) -> Entry:
-    facts, rules = opened.known()
-    gold = Gold(sql, opened.database.engine, ordered)
-    with opened.learning():
-        variants = make_variants(facts, rules, gold, wording, real, seed)
-    return Entry(plain_variants(variants), lasts=opened.is_certain)
+def _make_variants(
+    opened: OpenDatabase, gold: GoldSql, wording: Wording, seed: int, real: Any
+) -> list[tuple[Source, Any]]:
+    variants = grader_for(gold.writes).make_variants(opened, gold, wording, seed, real)
+    return [(variant.database.source, variant.expected) for variant in variants]
 
 
-def _expected_size(expected: Expected) -> int:
-    rows = [*expected.gold.rows, *(expected.ties.rows if expected.ties else ())]
-    rows += [row for reading in expected.readings for row in reading.rows]
+def _key_size(task: Task, key: AnswerKey | QueryError | HiddenDatabase) -> int:
+    rows = [] if isinstance(key, QueryError) else grader_of(task).rows(key.expected)
     return ENTRY_BYTES + rows_size(rows)
 
 
-def _key_size(key: AnswerKey | QueryError) -> int:
-    if isinstance(key, QueryError):
-        return ENTRY_BYTES
-    return _expected_size(key.expected)
+def _hidden_size(task: Task, hidden: Sequence[HiddenDatabase]) -> int:
+    return ENTRY_BYTES + sum(one.database.size + _key_size(task, one) for one in hidden)
 
 
-def _note_size(value: object) -> int:
+def _note_size(_: object, value: object) -> int:
     return ENTRY_BYTES + len(str(value))
-
-
-def _hidden_size(hidden: Sequence[Variant]) -> int:
-    return ENTRY_BYTES + sum(h.database.size + _expected_size(h.expected) for h in hidden)
-
-
-@dataclass(frozen=True, slots=True)
-class WriteKey:
-    """The gold's changes to the real database, and the work that an answer may do."""
-
-    expected: ExpectedChanges
-    budget: Budget
-
-
-class PreparedWrites:
-    """`PreparedTasks.writes`. It shares that one's databases, store and memory."""
-
-    def __init__(self, prepared: "PreparedTasks", keys: Memory, variants: Memory) -> None:
-        self._prepared = prepared
-        self._key_made_from = _of_a_write(prepared.key_made_from)
-        self._variants_made_from = _of_a_write(prepared.variants_made_from)
-        self._key = keys.memoize(self._load_key, _of_a_write(prepared.gold_id), _write_key_size)
-        variants_id = _of_a_write(prepared.variants_id)
-        self.hidden = variants.memoize(self._load_hidden, variants_id, _write_hidden_size)
-
-    def key(self, task: Task) -> WriteKey:
-        """Raises QueryError if the gold does not run."""
-        key = self._key(task)
-        if isinstance(key, QueryError):
-            raise QueryError(key.kind, key.message)
-        return key
-
-    def budget(self, task: Task) -> Budget:
-        """Raises QueryError if any of the golds does not run."""
-        return Budget.largest([self.key(one).budget for one in task.for_each_gold()])
-
-    def is_telling(self, task: Task) -> bool:
-        """Whether the task's first gold changes something in a variant."""
-        return not all(variant.expected.changes_nothing for variant in self.hidden(task))
-
-    def is_stored(self, task: Task) -> bool:
-        opened = self._prepared.open_for(task)
-        made_from = self._key_made_from, self._variants_made_from, self._prepared.meant_made_from
-        needed = [name(task) for name in made_from]
-        return all(opened.stored(made_from) is not None for made_from in needed)
-
-    def _load_key(self, task: Task) -> WriteKey | QueryError:
-        opened = self._prepared.open_for(task)
-        make = partial(_write_key_entry, opened, task)
-        plain = opened.entry(self._key_made_from(task), make, private=not task.trusted).value
-        if "failure" in plain:
-            return QueryError(*plain["failure"])
-        key = WriteKey(_expected_from(plain["expected"]), Budget(*plain["budget"]))
-        if original := original_of(self._prepared, task):
-            meant = self._key(original)
-            if isinstance(meant, QueryError):
-                return meant
-            if not _across_engines(meant.expected).accepts(_across_engines(key.expected).gold):
-                return mistranslation(task)
-        return key
-
-    def _load_hidden(self, task: Task) -> tuple[WriteVariant, ...]:
-        opened, real = self._prepared.open_for(task), self.key(task).expected
-        what = task.gold, wording_of(task), _plain(real), self._prepared.seed
-        make = partial(opened.run_in_worker, _write_variants_entry, *what)
-        made_from = self._variants_made_from(task)
-        return tuple(
-            WriteVariant(opened.database.open_snapshot(source), _expected_from(expected))
-            for source, expected in opened.entry(made_from, make, private=not task.trusted).value
-        )
-
-
-def _of_a_write(name: Callable[[Task], tuple]) -> Callable[[Task], tuple]:
-    """A name apart from that of the same gold as a query."""
-    return lambda task: (*name(task), "write")
-
-
-def _write_key_entry(opened: OpenDatabase, task: Task) -> Entry:
-    before, database = timeouts(), opened.database
-    try:
-        expected = expect(database, opened.tables, task.gold, trusted=task.trusted)
-    except QueryError as error:
-        return Entry({"failure": (error.kind, error.message)}, lasts=timeouts() == before)
-    budget = database.budget_beside(expected.gold) if task.trusted else database.budget
-    return Entry({"expected": _plain(expected), "budget": astuple(budget)}, lasts=True)
-
-
-def _write_variants_entry(
-    opened: OpenDatabase, sql: str, wording: Wording, real: Plain, seed: int
-) -> Entry:
-    facts, rules = opened.known()
-    with opened.learning():
-        variants = make_write_variants(
-            facts, rules, opened.tables, sql, wording, _expected_from(real), seed
-        )
-    plain = [(variant.database.source, _plain(variant.expected)) for variant in variants]
-    return Entry(plain, lasts=opened.is_certain)
-
-
-def _across_engines(expected: ExpectedChanges) -> ExpectedChanges:
-    """Without what loading into another engine changes: a name's case, and a numeral's type."""
-
-    def plain(row: Row | None) -> Row | None:
-        return row and tuple(map(as_number, row))
-
-    tables = {
-        name.lower(): [(plain(before), plain(after)) for before, after in own]
-        for name, own in expected.gold.tables.items()
-    }
-    return ExpectedChanges(Changes(tables), {n.lower(): at for n, at in expected.numbered.items()})
-
-
-def _plain(expected: ExpectedChanges) -> Plain:
-    return expected.gold.tables, dict(expected.numbered), expected.spared
-
-
-def _expected_from(plain: Plain) -> ExpectedChanges:
-    return ExpectedChanges(Changes(plain[0]), *plain[1:])
-
-
-def _size(expected: ExpectedChanges) -> int:
-    changes = (change for own in expected.gold.tables.values() for change in own)
-    return ENTRY_BYTES + rows_size([row for change in changes for row in change if row])
-
-
-def _write_key_size(key: WriteKey | QueryError) -> int:
-    return ENTRY_BYTES if isinstance(key, QueryError) else _size(key.expected)
-
-
-def _write_hidden_size(hidden: tuple[WriteVariant, ...]) -> int:
-    return ENTRY_BYTES + sum(one.database.size + _size(one.expected) for one in hidden)

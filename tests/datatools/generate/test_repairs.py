@@ -6,8 +6,9 @@ import pytest
 
 from sql_env.datatools.generate.faults import FAULTS
 from sql_env.datatools.generate.generator import RepairWriter
+from sql_env.options import Grading
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.vocabulary import RULES
 
@@ -26,7 +27,7 @@ def assert_sound(found):
         kind, sql = kind_of(prepared, repair.task), repair.task.faulty_query
         assert kind.can_be_drawn(), repair
         for rule in RULES:
-            verdict = kind.verify(sql, kind.run(sql), Grading(rule))
+            verdict = kind.verify(sql, kind.run(sql), Grading(verifier=rule))
             assert not verdict.correct, repair
             assert verdict.mismatch.hidden is None, repair
 

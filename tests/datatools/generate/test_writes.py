@@ -8,7 +8,7 @@ import pytest
 from sql_env.data import BUILT_IN
 from sql_env.datatools.generate.generator import generate_writes
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.kinds import Grading, kind_of
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import DIFFICULTIES
 
@@ -43,7 +43,7 @@ def assert_sound(image, tasks):
         kind = kind_of(prepared, task)
         changes = kind.run(task.gold)
         assert kind.audit() == [], each
-        assert kind.verify(task.gold, changes, Grading()).correct, each
+        assert kind.verify(task.gold, changes).correct, each
         assert changes.tables, each
         for name, own in changes.tables.items():
             assert len(own) <= prepared.open(database).tables[name].row_count / 2, each

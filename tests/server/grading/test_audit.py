@@ -4,6 +4,7 @@ from sql_env import SQLEnvironment
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.server.grading.audit import audit
 from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
 
 GOLDS = {
@@ -45,7 +46,7 @@ def test_a_gold_that_its_rounding_makes_constant_is_weak(make_tasks, small):
     file = make_tasks(small, "SELECT avg(n) / 1000 FROM t", decimals=1)
     task, prepared = load_catalogue([file]).at("own", 0), PreparedTasks()
     assert [finding.fault for finding in audit(prepared, task)] == ["constant"]
-    assert not prepared.can_be_drawn(task)
+    assert not kind_of(prepared, task).can_be_drawn()
 
 
 def test_draws_leave_out_only_broken_random_wrong_and_weakly_graded_golds(file):

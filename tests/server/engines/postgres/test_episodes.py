@@ -279,14 +279,14 @@ def test_the_scorer_takes_tasks_dumps_and_golds(make_dump, zoo):
 
 
 def test_a_prepared_task_is_read_from_the_store(monkeypatch, tmp_path, make_tasks, small):
-    from sql_env.server.grading.prepared import tasks as prepared
+    from sql_env.server.grading.prepared import graders
 
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path))
     path = make_tasks(small, "SELECT name FROM t WHERE n > 2")
     assert "Prepared 1 of 1" in cli(
         "data", "prepare", "--data", path, "--split=own", "--engine=postgres"
     )
-    monkeypatch.delattr(prepared, "make_variants")
+    monkeypatch.delattr(graders, "make_variants")
     assert Scorer(path, engine="postgres").score("SELECT 'a'", "own/0").miss == "hidden_data"
 
 

@@ -10,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import wraps
 
 import pytest
 
@@ -21,8 +22,9 @@ from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared import cache as entries
 from sql_env.server.grading.prepared import database as opened
-from sql_env.server.grading.prepared import tasks as prepared
+from sql_env.server.grading.prepared import graders
 from sql_env.server.grading.prepared.cache import Store
+from sql_env.server.grading.prepared.graders import GoldSql, QueryGrader
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
@@ -63,6 +65,7 @@ def made(monkeypatch):
     def count(owner, name, kind):
         original = getattr(owner, name)
 
+        @wraps(original)
         def counted(*arguments):
             counts[kind] += 1
             return original(*arguments)
@@ -70,8 +73,8 @@ def made(monkeypatch):
         monkeypatch.setattr(owner, name, counted)
 
     count(opened, "_reflect", "schema")
-    count(prepared, "_key_entry", "key")
-    count(prepared, "make_variants", "variants")
+    count(QueryGrader, "expect", "key")
+    count(graders, "make_variants", "variants")
     count(preparers.FOR_SERVING, "call", "elsewhere")
     return counts
 
@@ -99,11 +102,11 @@ def test_rewards_are_the_same_with_no_store_an_empty_one_and_a_full_one(tasks, s
 
 
 def test_an_entry_holds_all_that_was_made(tasks):
-    database = PreparedTasks().open(tasks[0].database).database
-    keys = [prepared._make_key(database, task) for task in tasks]
-    assert keys[1].expected.ties and keys[2].expected.readings and keys[3].expected.lists
-    assert [entries.key_from(entries.plain_key(key)) for key in keys] == keys
-    assert entries.schema_from(entries.plain_schema(schema := database.read_schema())) == schema
+    real = PreparedTasks().open(tasks[0].database)
+    golds = [QueryGrader().expect(real, GoldSql.of(task))[0] for task in tasks]
+    assert golds[1].ties and golds[2].readings and golds[3].lists
+    for value in (golds, real.database.read_schema()):
+        assert entries.unpack(entries.pack(value)) == value
 
 
 def test_damaged_entries_are_made_again(tasks, store, made):
@@ -197,7 +200,7 @@ def test_a_fault_is_raised_and_not_stored(tasks, store, monkeypatch):
 
     ready = PreparedTasks(store=store)
     with monkeypatch.context() as patch:
-        patch.setattr(prepared, "make_variants", fail)
+        patch.setattr(graders, "make_variants", fail)
         with pytest.raises(MemoryError):
             ready.hidden(tasks[0])
     assert not ready.is_stored(tasks[0])
