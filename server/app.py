@@ -18,13 +18,53 @@ if TYPE_CHECKING:
 
 
 def create_app(**settings: Any) -> "FastAPI":
-    """The app, set by the environment's variables and then by any settings given here."""
+    """Make the app, set by the environment's variables and then by any settings given here."""
     from sql_env.agents.heuristic import heuristic_reply
     from sql_env.server.episode.resources import load_resources
-    from sql_env.server.routes.build import build_app
+    from sql_env.server.host.base import base_app
+    from sql_env.server.routes import api, web
+    from sql_env.server.routes.mcp.transports import McpSessions, mcp_routes
     from sql_env.server.settings import Settings
 
-    return build_app(load_resources(Settings.load(**settings)), baseline=heuristic_reply)
+    service = api.SQLService.of(load_resources(Settings.load(**settings)))
+    sessions = McpSessions(service)
+    routers = [
+        api.discovery_routes(service),
+        api.score_routes(service.resources),
+        mcp_routes(sessions),
+        web.page_routes(),
+        web.search_routes(service.resources),
+        web.view_routes(service, baseline=heuristic_reply),
+    ]
+    return base_app(service, routers, sessions=sessions, keyless=web.keyless_pages())
+
+
+def main() -> None:
+    """Run the `server` command."""
+    flags = vars(_parser().parse_args())
+    skip_stock_web_ui()
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+
+    from sql_env.server.episode.resources import load_resources
+    from sql_env.server.host.launch import serve
+    from sql_env.server.settings import Settings
+
+    for name in ("data", "styles"):
+        flags[name] = flags[name] and os.pathsep.join(flags[name])
+    try:
+        settings = Settings.from_flags(flags)
+        resources = load_resources(settings)
+        # Asking an engine for its version says what it lacks, before any client has to find out.
+        engines = ", ".join(f"{engine.name} {engine.version}" for engine in resources.engines())
+    except (UsageError, DataError, TokenizerError) as error:
+        sys.exit(f"Error: {error}")
+
+    catalogue = resources.catalogue
+    splits = ", ".join(f"{name} ({len(tasks)})" for name, tasks in catalogue.splits.items())
+    lines = [f"Tasks: {splits}", catalogue.spider_hint, f"Tokenizer: {resources.chat.name}"]
+    lines += [f"Engines: {engines}"] * (len(resources.engines()) > 1)
+    print(*filter(None, lines), sep="\n", file=sys.stderr)
+    serve("sql_env.server.app:_worker_app", settings)
 
 
 def __getattr__(name: str) -> "FastAPI":
@@ -82,33 +122,6 @@ def _parser() -> argparse.ArgumentParser:
         "(a built-in byte-level one)",
     )
     return parser
-
-
-def main() -> None:
-    flags = vars(_parser().parse_args())
-    skip_stock_web_ui()
-    logging.basicConfig(format="%(levelname)s: %(message)s")
-
-    from sql_env.server.episode.resources import load_resources
-    from sql_env.server.host.launch import serve
-    from sql_env.server.settings import Settings
-
-    for name in ("data", "styles"):
-        flags[name] = flags[name] and os.pathsep.join(flags[name])
-    try:
-        settings = Settings.from_flags(flags)
-        resources = load_resources(settings)
-        # Asking an engine for its version says what it lacks, before any client has to find out.
-        engines = ", ".join(f"{engine.name} {engine.version}" for engine in resources.engines())
-    except (UsageError, DataError, TokenizerError) as error:
-        sys.exit(f"Error: {error}")
-
-    catalogue = resources.catalogue
-    splits = ", ".join(f"{name} ({len(tasks)})" for name, tasks in catalogue.splits.items())
-    lines = [f"Tasks: {splits}", catalogue.spider_hint, f"Tokenizer: {resources.chat.name}"]
-    lines += [f"Engines: {engines}"] * (len(resources.engines()) > 1)
-    print(*filter(None, lines), sep="\n", file=sys.stderr)
-    serve("sql_env.server.app:_worker_app", settings)
 
 
 if __name__ == "__main__":

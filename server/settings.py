@@ -57,7 +57,7 @@ class Settings(ServerSettings):
         return any(path.expanduser().resolve() != spider_folder().resolve() for path in self.data)
 
     def with_absolute_paths(self) -> Self:
-        """The same, for a process that has another working directory."""
+        """Copy the settings for a process that has another working directory."""
         given = {name: paths for name in ("data", "styles") if (paths := getattr(self, name))}
         for name, paths in given.items():
             given[name] = tuple(path.expanduser().absolute() for path in paths)

@@ -20,20 +20,20 @@ from sql_env.models import (
     converter,
 )
 from sql_env.server import blocking
-from sql_env.server.chat.messages import ChatMessage
-from sql_env.server.chat.transcript import UnknownTokenError
+from sql_env.server.actions.messages import ChatMessage
 from sql_env.server.engines.registry import installed_versions
-from sql_env.server.episode import prompts
+from sql_env.server.episode.conversation import Conversation, Move
 from sql_env.server.episode.draw import choose_task
-from sql_env.server.episode.perform import Performer, mistake
+from sql_env.server.episode.perform import Outcome, Performer, mistake
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
 from sql_env.server.episode.schemas import show_schema
 from sql_env.server.episode.state import Episode, SeenData
-from sql_env.server.episode.steps import Turn, Turns, advance, observation_of, state_of
+from sql_env.server.episode.steps import observation_of, record, state_of
 from sql_env.server.episode.task_api import MOST_LISTED_BY_A_SERVER, TaskApi
 from sql_env.server.files import without_surrogates
 from sql_env.server.host.failures import validated
-from sql_env.server.kinds import kind_of
+from sql_env.server.kinds import Question, kind_of
+from sql_env.server.tasks.task import Task
 
 
 class SQLMetadata(EnvironmentMetadata):
@@ -42,7 +42,7 @@ class SQLMetadata(EnvironmentMetadata):
     tokenizer_id: str
     engines: dict[str, str]
     usual_engines: list[str]
-    """Those on which an episode runs if its reset names none."""
+    """The engines on which an episode runs if its reset names none."""
 
 
 class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
@@ -82,55 +82,21 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
 
     @classmethod
     def for_server(cls, resources: Resources) -> Self:
-        """An environment for one client of a server. It returns lists, and has no rubric."""
+        """Make an environment for one client of a server. It returns lists, and has no rubric."""
         environment = cls.__new__(cls)
         environment._set_up(resources, system_prompt=None, return_tensors=None)
         environment._most_listed = MOST_LISTED_BY_A_SERVER
         return environment
-
-    def _set_up(
-        self, resources: Resources, system_prompt: str | None, return_tensors: ReturnTensors
-    ) -> None:
-        super().__init__()
-        self._resources = resources
-        self._system_prompt = system_prompt and without_surrogates(system_prompt)
-        self._convert = converter(return_tensors)
-        # All that changes. A server stores it between HTTP calls, and gives it to a new instance.
-        self.episode: Episode | None = None
-
-    def __copy__(self) -> Self:
-        """A copy has an episode of its own, which goes on from where this one is."""
-        return deepcopy(self)
 
     def reset(
         self, seed: int | None = None, episode_id: str | None = None, **options: Any
     ) -> SQLObservation:
         """Start an episode. The options are those of `ResetOptions`."""
         resources = self._resources
-        chosen = self._chosen({"seed": seed, "episode_id": episode_id, **options})
+        chosen = self._checked_options({"seed": seed, "episode_id": episode_id, **options})
         task = choose_task(resources.catalogue, resources.prepared, chosen)
-        seen = SeenData.of(resources.prepared, task.database)
-
-        style, database = resources.styles[chosen.style], resources.prepared.open_for(task)
-        kind = kind_of(resources.prepared, task)
-        turn_count = len(kind.turns())
-        if turn_count > 1 and style.base == "single_turn":
-            raise UsageError(
-                f"{task.id} asks {turn_count} questions in turn, but the {chosen.style} style "
-                "takes only one reply. Choose another style or task"
-            )
-        schema = show_schema(database, task, chosen, can_act=style.base != "single_turn")
-        system, question = prompts.opening(style, kind, schema, chosen)
-        system = system if self._system_prompt is None else self._system_prompt
-        episode_id = chosen.episode_id or uuid.uuid4().hex
-        episode = Episode(episode_id, task.id, chosen, schema, seen, turn_count, kind.symptom())
-        episode.append(self._turns(episode).chat.opening(system, question))
-        # A client with only tools never sees the system prompt, where a style may ask the question.
-        is_in_system = "question" not in style.templates["question"].fields
-        episode.prompts.append(f"{system}\n\n{question}" if is_in_system else question)
-        if not episode.has_room(1):
-            episode.stop_reason = "max_tokens"
-        observation = observation_of(resources, episode, self._convert, appended=1)
+        episode = self._begin(task, chosen)
+        observation = observation_of(resources, episode, task, self._convert)
         self.episode = episode
         return observation
 
@@ -138,78 +104,32 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         self, action: SQLAction | str, timeout_s: float | None = None, **_: Any
     ) -> SQLObservation:
         """Play one action. `timeout_s` is ignored: work is budgeted so that load cannot matter."""
-        episode = self.episode
-        if episode is None:
-            raise UsageError("There is no episode to step: call reset first")
-        if episode.stop_reason:
-            raise UsageError(f"The episode is over ({episode.stop_reason}): call reset")
-        if not isinstance(action, SQLAction):
-            fields = {"action_description": action} if isinstance(action, str) else action
-            action = validated(SQLAction, fields)
-
-        task = self._resources.task_of(episode)
-        # Another worker may have begun this episode, on a newer file than this one has seen.
-        if self._resources.prepared.version(task.database) != episode.seen.version:
-            version = self._resources.prepared.refresh(task.database)
-            episode.seen.check(task.database)
-            episode.seen = SeenData(version)
-        turns = self._turns(episode)
+        # On an event loop, server/blocking.py stops a step with an exception when it is about to
+        # wait, and starts it again. So a step is played on a copy, which is kept only at the end.
+        episode = self._under_way().copy()
+        action = _as_action(action)
+        task = episode.task(self._resources)
         asked, *to_come = kind_of(self._resources.prepared, task).turns()[episode.turn :]
-        try:
-            turn = turns.read(action)
-        except UnknownTokenError as error:
-            turn = Turn(turns.chat.reply_from_text(""))
-            outcome = mistake("unknown_token", str(error))
-        else:
-            wide = episode.schema.is_wide
-            performer = Performer(self._resources, asked, episode.options, wide=wide)
-            outcome = performer.perform(turn.command)
+        conversation = self._conversation(episode, task)
 
-        episode.seen.check(task.database)
+        move = conversation.read(action)
+        outcome = self._perform(episode, asked, move)
+        step = record(episode, conversation, move, outcome, to_come)
+        observation = observation_of(self._resources, episode, task, self._convert, step)
 
-        # Nothing above has changed the episode, and only an interrupt can fail below.
-        before = episode.copy()
-        try:
-            reward, feedback = advance(episode, turns, turn, outcome, to_come)
-            shown = observation_of(
-                self._resources, episode, self._convert, 2, outcome, reward, feedback
-            )
-            self._apply_rubric(action, shown)
-            return shown
-        except BaseException:
-            self.episode = before
-            raise
-
-    def _chosen(self, given: Mapping[str, Any]) -> ResetOptions:
-        """The options that the episode is played with."""
-        settings, styles = self._resources.settings, self._resources.styles
-        plain = {k: v.item() if hasattr(v, "item") else v for k, v in given.items()}
-        defaults = {name: plain.get(name) or getattr(settings, name) for name in ("mode", "engine")}
-        chosen = validated(ResetOptions, plain | defaults)
-        if chosen.style not in styles:
-            raise UsageError(f"No style {chosen.style!r}. Choose from: {', '.join(styles)}")
-        if chosen.example_values and chosen.schema == "tables":
-            raise UsageError("example_values needs a schema that shows columns: full or ddl")
-        if styles[chosen.style].base == "single_turn":
-            return chosen.model_copy(update={"max_steps": 1})
-        return chosen
-
-    def _turns(self, episode: Episode | None) -> Turns:
-        resources = self._resources
-        if episode is None:
-            return Turns(resources.chat, resources.styles["commands"])
-        style = resources.styles[episode.options.style]
-        return Turns.of(resources.chat, style, resources.task_of(episode), episode.schema.is_wide)
+        self._keep(episode, action, observation)
+        return observation
 
     async def reset_async(
         self, seed: int | None = None, episode_id: str | None = None, **options: Any
     ) -> SQLObservation:
+        """Start an episode without letting a task's preparation hold up the event loop."""
         return await blocking.call(partial(self.reset, seed, episode_id, **options))
 
     async def step_async(
         self, action: SQLAction | str, timeout_s: float | None = None, **_: Any
     ) -> SQLObservation:
-        """As `step`, but a long query does not hold up the event loop."""
+        """Play one action without letting a long query hold up the event loop."""
         return await blocking.call(partial(self.step, action))
 
     @property
@@ -217,14 +137,18 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         return state_of(self.episode, self._convert)
 
     def message_to_action(self, message: Mapping[str, Any]) -> SQLAction:
-        """The action that a chat message stands for, `tool_calls` and all. Nothing is changed."""
+        """Make the action that a chat message stands for, `tool_calls` and all. Nothing changes."""
         if not isinstance(message.get("role"), str):
             raise UsageError("A message needs text under 'role'")
         if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
             raise UsageError("A message needs text under 'content', or tool_calls")
         if message["role"] not in ("assistant", "user"):
             raise UsageError(f"The role must be 'assistant' or 'user', not {message['role']!r}")
-        return self._turns(self.episode).action_for(validated(ChatMessage, dict(message)))
+        if episode := self.episode:
+            conversation = self._conversation(episode, episode.task(self._resources))
+        else:
+            conversation = Conversation(self._resources.chat, self._resources.styles["commands"])
+        return conversation.action_for(validated(ChatMessage, dict(message)))
 
     def get_metadata(self) -> SQLMetadata:
         usual = self._resources.engines()
@@ -237,3 +161,94 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
             engines=installed_versions(),
             usual_engines=[engine.dialect for engine in usual],
         )
+
+    def __copy__(self) -> Self:
+        """A copy has an episode of its own, which goes on from where this one is."""
+        return deepcopy(self)
+
+    def _set_up(
+        self, resources: Resources, system_prompt: str | None, return_tensors: ReturnTensors
+    ) -> None:
+        super().__init__()
+        self._resources = resources
+        self._system_prompt = system_prompt and without_surrogates(system_prompt)
+        self._convert = converter(return_tensors)
+        # All that changes. A server stores it between HTTP calls, and gives it to a new instance.
+        self.episode: Episode | None = None
+
+    def _checked_options(self, given: Mapping[str, Any]) -> ResetOptions:
+        """Check reset's options, and fill in those that the settings and the style decide."""
+        settings, styles = self._resources.settings, self._resources.styles
+        plain = {k: v.item() if hasattr(v, "item") else v for k, v in given.items()}
+        defaults = {name: plain.get(name) or getattr(settings, name) for name in ("mode", "engine")}
+        chosen = validated(ResetOptions, plain | defaults)
+        if chosen.style not in styles:
+            raise UsageError(f"No style {chosen.style!r}. Choose from: {', '.join(styles)}")
+        if chosen.example_values and chosen.schema == "tables":
+            raise UsageError("example_values needs a schema that shows columns: full or ddl")
+        if styles[chosen.style].base == "single_turn":
+            return chosen.model_copy(update={"max_steps": 1})
+        return chosen
+
+    def _begin(self, task: Task, options: ResetOptions) -> Episode:
+        """Make an episode whose transcript holds the system prompt and the first question."""
+        prepared = self._resources.prepared
+        seen = SeenData.of(prepared, task.database)
+        database, kind = prepared.open_for(task), kind_of(prepared, task)
+        can_act = self._resources.styles[options.style].base != "single_turn"
+        if (turn_count := len(kind.turns())) > 1 and not can_act:
+            raise UsageError(
+                f"{task.id} asks {turn_count} questions in turn, but the {options.style} style "
+                "takes only one reply. Choose another style or task"
+            )
+        schema = show_schema(database, task, options, can_act=can_act)
+        episode_id = options.episode_id or uuid.uuid4().hex
+        episode = Episode(episode_id, task.id, options, schema, seen, turn_count, kind.symptom())
+
+        conversation = self._conversation(episode, task)
+        opening, prompt = conversation.opening(kind, schema, options, self._system_prompt)
+        episode.append(opening)
+        episode.prompts.append(prompt)
+        if not episode.has_room(1):
+            episode.stop_reason = "max_tokens"
+        return episode
+
+    def _under_way(self) -> Episode:
+        if self.episode is None:
+            raise UsageError("There is no episode to step: call reset first")
+        if self.episode.stop_reason:
+            raise UsageError(f"The episode is over ({self.episode.stop_reason}): call reset")
+        return self.episode
+
+    def _conversation(self, episode: Episode, task: Task) -> Conversation:
+        style = self._resources.styles[episode.options.style]
+        return Conversation.of(self._resources.chat, style, task, episode.schema.is_wide)
+
+    def _perform(self, episode: Episode, asked: Question, move: Move) -> Outcome:
+        """Perform a move. Raise DataError if the database's file has changed since the reset."""
+        resources, database = self._resources, asked.task.database
+        episode.seen = episode.seen.caught_up(resources.prepared, database)
+        if move.token_error:
+            outcome = mistake("unknown_token", move.token_error)
+        else:
+            performer = Performer(resources, asked, episode.options, wide=episode.schema.is_wide)
+            outcome = performer.perform(move.command)
+        episode.seen.check(database)
+        return outcome
+
+    def _keep(self, episode: Episode, action: SQLAction, observation: SQLObservation) -> None:
+        """Make a step count. The rubric's hooks see the new state, and undo it if they raise."""
+        before = self.episode
+        try:
+            self.episode = episode
+            self._apply_rubric(action, observation)
+        except BaseException:
+            self.episode = before
+            raise
+
+
+def _as_action(action: SQLAction | str) -> SQLAction:
+    if isinstance(action, SQLAction):
+        return action
+    fields = {"action_description": action} if isinstance(action, str) else action
+    return validated(SQLAction, fields)

@@ -13,32 +13,26 @@ SOURCES = [*ROOT.glob("*.py"), *(path for name in PACKAGES for path in (ROOT / n
 
 # A part may import from its own layer and from those below it.
 LAYERS = [
-    "__init__ inference cli integrations",
+    "__init__ inference cli integrations server.app",
     "agents datatools",
-    "client server.app server.__init__",
+    "client server.__init__",
     "server.routes",
-    "server.host server.sql_environment server.scorer server.scoring",
-    "server.episode server.actions server.settings",
+    "server.sql_environment server.scorer server.scoring",
+    "server.episode server.settings",
+    "server.host",
     "server.explanation",
     "server.kinds",
     "server.verifier server.write_verifier",
     "server.grading",
     "server.tasks server.chat",
+    "server.actions",
     "data",
     "server.engines",
     "server.files server.processes server.blocking",
-    "models startup",
+    "models options startup",
     "errors vocabulary",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
-UPWARD = {
-    # A chat template is learnt once, at load, and is shown the tools then.
-    ("server/chat/tokenizers.py", "sql_env.server.actions.table"),
-    # The composition root hands the baseline policy to the web page.
-    ("server/app.py", "sql_env.agents.heuristic"),
-    # SQLEnv's settings extend those of any server.
-    ("server/settings.py", "sql_env.server.host.settings"),
-}
 
 WEB = ("fastapi", "starlette", "openenv", "sql_env.models")
 OF_SQL = ("episode", "actions", "settings", "sql_environment", "verifier", "grading")
@@ -122,7 +116,7 @@ def assert_only(found, exceptions):
 
 def test_imports_run_one_way(imports):
     own = [(file, module) for file, module in imports if within(module, "sql_env")]
-    assert_only([(f, m) for f, m in own if depth_of(m) < depth_of(module_of(f))], UPWARD)
+    assert [(f, m) for f, m in own if depth_of(m) < depth_of(module_of(f))] == []
 
 
 @pytest.mark.parametrize("place", FORBIDDEN)

@@ -12,6 +12,7 @@ from sql_env.server.engines.schema import Column, Table
 # A request for a table is a line or so. Reading no further bounds the work on a runaway reply.
 _MAX_CHARS = 2000
 _MAX_NAME_WORDS = 8
+_MAX_SEARCH_CHARS = 200
 
 _WORD = re.compile(r"\w+(?:[-$]\w+)*")
 _QUALIFIED = re.compile(r'\w+"?\."?(\w+)')  # After its schema's name.
@@ -31,7 +32,7 @@ _BEFORE_A_NAME = frozenset({"from", "of", "in", "does", "table", "describe"})
 
 
 def find_table(text: str, tables: Sequence[str]) -> str | None:
-    """The table that `text` names, whatever its case, quotes, plural or word breaks.
+    """Find the table that `text` names, whatever its case, quotes, plural or word breaks.
 
     In a sentence, the longest name wins. Part of a longer unknown name is no match.
     """
@@ -49,7 +50,7 @@ def find_table(text: str, tables: Sequence[str]) -> str | None:
 
 
 def nearest_table(text: str, tables: Sequence[str]) -> str | None:
-    """The table to suggest when `find_table` finds none, if any is close."""
+    """Suggest a table where `find_table` finds none, if any is close."""
     words = [word for word in _WORD.findall(text[:_MAX_CHARS]) if not _is_filler(word)]
     wanted = _singular(" ".join(words[:_MAX_NAME_WORDS]))[:100]
     by_key = {_singular(table): table for table in reversed(tables)}
@@ -59,8 +60,44 @@ def nearest_table(text: str, tables: Sequence[str]) -> str | None:
 
 
 def asks_for_all(text: str) -> bool:
-    """Whether `text` means no table in particular, as "show me the schema" does."""
+    """Tell whether `text` means no table in particular, as "show me the schema" does."""
     return len(text) <= _MAX_CHARS and all(map(_is_filler, _WORD.findall(text)))
+
+
+def find_columns(text: str, tables: Collection[Table]) -> list[tuple[Table, Column]]:
+    """Find the columns that `text` may mean, the likeliest first.
+
+    Case, plurals and word breaks do not matter, and some of the words may be the table's.
+    """
+    words = name_words(text[:_MAX_SEARCH_CHARS])
+    if not (wanted := "".join(words)):
+        return []
+    columns = [(table, column) for table in tables for column in table.columns]
+    ranked = [(rank, pair) for pair in columns if (rank := _rank(words, *pair)) is not None]
+    if ranked:
+        return [pair for _, pair in sorted(ranked, key=lambda found: found[0])]
+    close = get_close_matches(
+        wanted, {_singular(column.name) for _, column in columns}, cutoff=0.75
+    )
+    # With nothing close to the whole text, a column may be named by one of its words.
+    return [
+        pair
+        for key in close or dict.fromkeys(words)
+        for pair in columns
+        if _singular(pair[1].name) == key
+    ]
+
+
+def _rank(words: tuple[str, ...], table: Table, column: Column) -> int | None:
+    wanted, name, table_name = "".join(words), _singular(column.name), _singular(table.name)
+    description = (column.description or "").casefold()
+    likenesses = (
+        wanted in (name, table_name + name),
+        wanted in name,
+        all(word in name or word in table_name for word in words),
+        all(word in description for word in words),
+    )
+    return likenesses.index(True) if any(likenesses) else None
 
 
 def _mentions(words: list[str], tables: Sequence[str]) -> Iterator[str]:
@@ -103,7 +140,7 @@ def _singular(name: str) -> str:
 
 @lru_cache(maxsize=16_384)
 def name_words(name: str) -> tuple[str, ...]:
-    """A key for each word of a name, which it shares with its plural: "cookie" gives "cooky"."""
+    """Give each word of a name a key that its plural shares: "cookie" gives "cooky"."""
     return tuple(_stem(part.casefold()) for part in _PART_BREAK.split(name) if part)
 
 
@@ -111,44 +148,3 @@ def name_words(name: str) -> tuple[str, ...]:
 def _stem(word: str) -> str:
     # `inflection` misreads some words. Pluralizing first gives "campus" and "campuses" one key.
     return re.sub(r"(?<=u)se?$|(?<=[cs]h)e$", "", singularize(pluralize(word)))
-
-
-_MAX_SEARCH_CHARS = 200
-
-
-def find_columns(text: str, tables: Collection[Table]) -> list[tuple[Table, Column]]:
-    """The columns that `text` may mean, the likeliest first.
-
-    Case, plurals and word breaks do not matter, and some of the words may be the table's.
-    """
-    words = name_words(text[:_MAX_SEARCH_CHARS])
-    if not (wanted := "".join(words)):
-        return []
-    columns = [(table, column) for table in tables for column in table.columns]
-    ranked = [(rank, pair) for pair in columns if (rank := _rank(words, *pair)) is not None]
-    if ranked:
-        return [pair for _, pair in sorted(ranked, key=lambda found: found[0])]
-    close = get_close_matches(wanted, {_key(column.name) for _, column in columns}, cutoff=0.75)
-    # With nothing close to the whole text, a column may be named by one of its words.
-    return [
-        pair
-        for key in close or dict.fromkeys(words)
-        for pair in columns
-        if _key(pair[1].name) == key
-    ]
-
-
-def _rank(words: tuple[str, ...], table: Table, column: Column) -> int | None:
-    wanted, name, table_name = "".join(words), _key(column.name), _key(table.name)
-    description = (column.description or "").casefold()
-    likenesses = (
-        wanted in (name, table_name + name),
-        wanted in name,
-        all(word in name or word in table_name for word in words),
-        all(word in description for word in words),
-    )
-    return likenesses.index(True) if any(likenesses) else None
-
-
-def _key(name: str) -> str:
-    return "".join(name_words(name))

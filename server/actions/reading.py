@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from sql_env.server.actions.messages import Call, call_message, result_message, tagged_call
 from sql_env.server.actions.replies import (
     END_OF_REASONING,
     FENCE,
@@ -16,7 +17,6 @@ from sql_env.server.actions.replies import (
 )
 from sql_env.server.actions.sql_text import OPEN_ENDED, find_end, is_plain, is_sql, starts_sql
 from sql_env.server.actions.table import ACTIONS, SQL_VERBS, Command
-from sql_env.server.chat.messages import Call, call_message, result_message, tagged_call
 from sql_env.vocabulary import ActionType, BuiltInStyle
 
 _WORDS = re.compile(r"[^\W\d_]")
@@ -25,7 +25,7 @@ _EMPTY_COMMAND = re.compile(rf"(?:</?\w++>|\W|{SQL_VERBS}|sql)*+", re.I)
 
 
 def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
-    """The command in a model's reply, or `None` if it has none. SQL comes back as it was written.
+    """Find the command in a model's reply, if it has one. SQL comes back as it was written.
 
     `thinking` says that the prompt opened a `<think>` block, which the reply must close.
     """
@@ -50,7 +50,7 @@ def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
 
 
 def final_command(text: str, *, thinking: bool = False) -> Command | None:
-    """The final query of a whole reply, as an answer: its last answer, or else its last query."""
+    """Take a whole reply's last answer, or else its last query, as an answer."""
     reply = _read(text, thinking)
     queries = [
         f
@@ -68,13 +68,13 @@ def final_command(text: str, *, thinking: bool = False) -> Command | None:
 
 
 def final_query(text: str) -> str | None:
-    """The query to grade in bare SQL or in a model's whole reply, or `None` if it holds none."""
+    """Find the query to grade in bare SQL or in a model's whole reply, if it holds one."""
     command = final_command(text)
     return command.argument if command else None
 
 
 def typed_command(action_type: ActionType, text: str, *, thinking: bool = False) -> Command:
-    """The command of an action whose type is given. `text` is its argument, or a whole reply."""
+    """Make the command of an action whose type is given. `text` is its argument, or a reply."""
     action = ACTIONS[action_type]
     if action.parameter != "sql":
         command = command_for(action, _unfenced(text))
@@ -92,8 +92,41 @@ def typed_command(action_type: ActionType, text: str, *, thinking: bool = False)
     return command_for(action, "" if is_draft else _unfenced(text))
 
 
+def as_reply(command: Command, style: BuiltInStyle) -> str:
+    """Write a command as an agent would in this style."""
+    action, text = command.action, command.argument
+    if style == "tags":
+        return f"<{action.tag}>{text}</{action.tag}>"
+    if style == "tools":
+        return tagged_call(action.name, {action.parameter: text})
+    if style == "single_turn" and action.parameter == "sql":
+        return f"```sql\n{text}\n```"
+    return f"{action.name.upper()} {text}" if text else action.name.upper()
+
+
+def as_call(command: Command) -> Call:
+    """Write a command as a tool call."""
+    return Call(command.type, command.action.parameter, command.argument)
+
+
+def with_tool_calls(
+    messages: Sequence[Mapping[str, Any]], *, json_text: bool
+) -> list[dict[str, Any]]:
+    """Put each call in `tool_calls`, as an endpoint or a chat template takes it.
+
+    A reply is a call if a tool's result follows it. `json_text` is that of `call_message`.
+    """
+    shaped: list[dict[str, Any]] = [dict(message) for message in messages]
+    for position, (reply, result) in enumerate(pairwise(messages)):
+        if result["role"] == "tool" and (command := parse_reply(reply["content"])):
+            said, call = _words_before_command(reply["content"]), as_call(command)
+            shaped[position] = call_message(said, call, position, json_text=json_text)
+            shaped[position + 1] = result_message(result["content"], call, position)
+    return shaped
+
+
 def _read(text: str, thinking: bool) -> Reply:
-    """A reply that is one command and nothing more holds no reasoning, so it need close none."""
+    """Read a reply. One that is only a command holds no reasoning, so it need not close any."""
     if thinking and not END_OF_REASONING.search(text):
         reply = Reply(text)
         if len(reply.found) == 1 and not reply.found[0].command.plain:
@@ -109,38 +142,7 @@ def _unfenced(text: str) -> str:
     return text
 
 
-def words_before_command(text: str) -> str:
-    """What a reply says before its command, less the markup that opens the command."""
+def _words_before_command(text: str) -> str:
+    """Return what a reply says before its command, less the markup that opens the command."""
     found = Reply(text).best()
     return _OPENING_MARKUP.sub("", text[: found.start]).strip() if found else ""
-
-
-def as_reply(command: Command, style: BuiltInStyle) -> str:
-    action, text = command.action, command.argument
-    if style == "tags":
-        return f"<{action.tag}>{text}</{action.tag}>"
-    if style == "tools":
-        return tagged_call(action.name, {action.parameter: text})
-    if style == "single_turn" and action.parameter == "sql":
-        return f"```sql\n{text}\n```"
-    return f"{action.name.upper()} {text}" if text else action.name.upper()
-
-
-def as_call(command: Command) -> Call:
-    return Call(command.type, command.action.parameter, command.argument)
-
-
-def with_tool_calls(
-    messages: Sequence[Mapping[str, Any]], *, json_text: bool
-) -> list[dict[str, Any]]:
-    """The messages as an endpoint or a chat template takes them: with each call in `tool_calls`.
-
-    A reply is a call if a tool's result follows it. `json_text` is that of `call_message`.
-    """
-    shaped: list[dict[str, Any]] = [dict(message) for message in messages]
-    for position, (reply, result) in enumerate(pairwise(messages)):
-        if result["role"] == "tool" and (command := parse_reply(reply["content"])):
-            said, call = words_before_command(reply["content"]), as_call(command)
-            shaped[position] = call_message(said, call, position, json_text=json_text)
-            shaped[position + 1] = result_message(result["content"], call, position)
-    return shaped

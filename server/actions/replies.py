@@ -17,7 +17,7 @@ from sql_env.server.actions.sql_text import (
     starts_sql,
 )
 from sql_env.server.actions.table import ACTIONS, NAME_VERBS, SQL_VERBS, Action, Command, Form
-from sql_env.server.actions.tool_calls import TAGGED_ARGUMENT, Call, action_named, read_call
+from sql_env.server.actions.tool_calls import TAGGED_ARGUMENT, ParsedCall, action_named, read_call
 
 # Model families spell the same two marks in many ways. Those with channels are Gemma and gpt-oss.
 _THOUGHT = r"(?:\w{1,12}:)?(?:think(?:ing)?|thoughts?|reasoning|analysis|scratchpad)"
@@ -61,7 +61,7 @@ _FINAL_LABEL = r"""(?ai:
 )"""
 _LINE_START = r"(?:^|(?<=think>)|(?<=thinking>)|(?<=THINK\])|(?<=\|>)|(?<=assistantfinal))"
 
-OPENER = re.compile(
+_OPENER = re.compile(
     rf"""(?P<think>{_THINK}) | (?P<end_think>{_END_THINK})
       | (?P<wrapper><tool_call>)
       | <(?P<tag>{_TAG})> | \[(?P<square_tag>SQL|SOLUTION|{SQL_VERBS})\]
@@ -147,19 +147,7 @@ class _Label:
     is_verb: bool
     start: int
     lasts: bool = False
-    """It heads a whole section, and so governs every query in it."""
-
-
-def command_for(action: Action, text: str, form: Form | None = None) -> Command:
-    """The command whose argument is all of `text`."""
-    if action.parameter == "sql":
-        return Command(action.name, text, is_plain(text), form)
-    name = text.strip().rstrip(";").rstrip()
-    return Command(action.name, name, not _NAME.fullmatch(name), form)
-
-
-def without_markup(text: str) -> str:
-    return _MARKUP.sub("", text).strip()
+    """The label heads a whole section, and so governs every query in it."""
 
 
 class Reply:
@@ -183,6 +171,7 @@ class Reply:
         return "".join([*self._prose, self._text[self._prose_start :]]).strip()
 
     def best(self) -> FoundCommand | None:
+        """Choose the command that the reply means."""
         if not self.found:
             return None
         rank = min(found.rank for found in self.found)
@@ -190,14 +179,14 @@ class Reply:
         return alike[-1] if rank in (Rank.FINAL, Rank.DRAFT) else alike[0]
 
     def _read(self, position: int) -> None:
-        openers = OPENER.finditer(self._text, position)
+        openers = _OPENER.finditer(self._text, position)
         for _ in range(_MAX_OPENERS):
             opener = next(openers, None)
             if opener is None:
                 return
             self._opened_at, count = opener.start(), len(self.found)
             if (position := self._open(opener)) > opener.end():
-                openers = OPENER.finditer(self._text, position)
+                openers = _OPENER.finditer(self._text, position)
             if len(self.found) > count:
                 self.end = position
             if len(self.found) > _MAX_COMMANDS:
@@ -251,7 +240,7 @@ class Reply:
         action, body = action_named(name) or _QUERY, self._text[start:end].strip()
         if action.parameter != "sql":
             if end == after and body.count(" ") > 2:
-                return start  # So is a sentence after a tag that is never closed.
+                return start  # A sentence after a tag that is never closed is prose too.
             command = command_for(action, _SIMPLE_TAG.sub("", body), "tag")
             self._add(Rank.EXPLICIT, command)
         elif body:
@@ -289,7 +278,7 @@ class Reply:
         return self._not_prose(opener.start(), end)
 
     def _bracketed(self, opener: re.Match[str]) -> int:
-        """A call whose SQL has no quotes, such as `Finish[SELECT 1]`."""
+        """Read a call whose SQL has no quotes, such as `Finish[SELECT 1]`."""
         sql, end = self._sql(opener.end(), "")
         action = action_named(opener["bracketed"]) or _QUERY
         if is_sql(sql) and action.parameter == "sql":
@@ -382,19 +371,19 @@ class Reply:
         return end
 
     def _sql(self, start: int, mark: str) -> tuple[str, int]:
-        """The SQL at `start`, up to `mark` if one was opened, and where it ends."""
+        """Return the SQL at `start`, up to `mark` if one was opened, and where it ends."""
         end, after = find_end(self._text, start, _SQL_ENDS[mark])
         return self._text[start:end].strip(), after if mark == "`" else end
 
     def _inner(self, body: str, worst: Rank = Rank.IN_PROSE) -> Command | None:
-        """The command in the body of a tag or fence, unless the body is simply SQL."""
+        """Find the command in the body of a tag or fence, unless the body is simply SQL."""
         if starts_sql(body) or self._depth == _MAX_DEPTH:
             return None
         found = Reply(body, depth=self._depth + 1).best()
         return found.command if found and found.rank <= worst else None
 
     def _add(self, rank: Rank, command: Command, *, governed: bool = False) -> None:
-        """`governed` says that a label before the command may decide its action."""
+        """Note a command. If it is `governed`, a label before it may decide its action."""
         label, start = self._label, self._opened_at
         if governed and label and command.type == "query":
             form = "verb" if label.is_verb and label.rank == Rank.EXPLICIT else command.form
@@ -403,7 +392,7 @@ class Reply:
         self._label = label if label and label.lasts and rank <= label.rank else None
         self.found.append(FoundCommand(rank, command, start))
 
-    def _add_call(self, call: Call | None) -> None:
+    def _add_call(self, call: ParsedCall | None) -> None:
         if call:
             action, text = call
             inner = self._inner(text) if "```" in text else None
@@ -418,3 +407,15 @@ class Reply:
 
     def _skip_space(self, start: int) -> int:
         return next(_SPACE.finditer(self._text, start)).end()
+
+
+def command_for(action: Action, text: str, form: Form | None = None) -> Command:
+    """Make the command whose argument is all of `text`."""
+    if action.parameter == "sql":
+        return Command(action.name, text, is_plain(text), form)
+    name = text.strip().rstrip(";").rstrip()
+    return Command(action.name, name, not _NAME.fullmatch(name), form)
+
+
+def without_markup(text: str) -> str:
+    return _MARKUP.sub("", text).strip()

@@ -55,47 +55,6 @@ _REQUEST = re.compile(
     re.IGNORECASE,
 )
 
-
-def starts_sql(text: str, start: int = 0, *, glance: bool = False) -> bool:
-    """Whether a statement begins at `start`. A `glance` gives up on very long comments."""
-    comments = _COMMENTS.match(text, start, start + _GLANCE if glance else len(text))
-    assert comments is not None
-    head = text[comments.end() : comments.end() + _GLANCE]
-    if not _STATEMENT.match(head):
-        return False
-    if head[0].isupper() and head[1].isupper():
-        return True
-    words = _QUOTED.sub("0", head.partition("\n")[0])
-    return bool(_SQL_SIGNS.search(words) or not (_ENGLISH.search(words) or _SELECT_ALL.match(head)))
-
-
-def is_sql(text: str) -> bool:
-    return starts_sql(text) or _is_misspelt_sql(text)
-
-
-def _is_misspelt_sql(text: str) -> bool:
-    first, *rest = text[:_GLANCE].lower().split(maxsplit=1) or [""]
-    close = len(first) < 9 and 0.8 <= SequenceMatcher(None, first, "select").ratio() < 1
-    return close and bool(rest) and not _ENGLISH.search(_QUOTED.sub("0", text[:_GLANCE]))
-
-
-def is_plain(text: str) -> bool:
-    """Whether text that should be SQL is evidently a request in words. In doubt, it is SQL."""
-    head = text.lstrip()[:_GLANCE]
-    if not head[:1].isalpha() or starts_sql(text):
-        return False
-    if _SELECT_ALL.match(head) or not head[0].isascii():
-        return True
-    if _is_misspelt_sql(head):
-        return False
-    words = _QUOTED.sub("0", head)
-    if _ENGLISH.search(words) or words.rstrip().endswith("?"):
-        return True
-    if _REQUEST.match(words) and not words.isupper():
-        return len(words.split()) > 1 and "*" not in words
-    return len(words.split()) > 2 and not _SQL_CLAUSES.search(words) and "(" not in words
-
-
 _LITERALS = r"""
     (?<=\w)'(?:s|t|d|m|ll|re|ve)(?=\s)  # An apostrophe of prose opens no string.
   | (?<=\b[eE])'(?:[^'\\]|\\.)*+' | (?<![\w$])\$(?P<tag>[A-Za-z_]{0,20}+)\$[^$]*+\$(?P=tag)\$
@@ -131,23 +90,43 @@ OPEN_ENDED = rf"""
 _UNFINISHED = re.compile(r"(?:[,(=]|\b(?i:select|distinct|from|join|where|and|or|by|on|as))\s*+\Z")
 
 
-@cache
-def _scanner(stop: str) -> re.Pattern[str]:
-    comment = rf"--(?>(?:(?!</(?:sql|solution|answer)>|(?:{_MARKUP})[ \t\r]*+(?:\n|\Z))[^\n])*)"
-    # Every alternative starts with one of these marks, and testing that first is much faster.
-    marks = r"""(?=[-`~<;*.:!'"\[/\n}$])"""
-    pattern = rf"{marks} (?: (?P<stop>{stop}) | {_LITERALS} | {comment} )"
-    return re.compile(pattern, re.VERBOSE | re.DOTALL)
+def starts_sql(text: str, start: int = 0, *, glance: bool = False) -> bool:
+    """Tell whether a statement begins at `start`. A `glance` gives up on very long comments."""
+    comments = _COMMENTS.match(text, start, start + _GLANCE if glance else len(text))
+    assert comments is not None
+    head = text[comments.end() : comments.end() + _GLANCE]
+    if not _STATEMENT.match(head):
+        return False
+    if head[0].isupper() and head[1].isupper():
+        return True
+    words = _QUOTED.sub("0", head.partition("\n")[0])
+    return bool(_SQL_SIGNS.search(words) or not (_ENGLISH.search(words) or _SELECT_ALL.match(head)))
 
 
-def _goes_on(text: str, start: int, end: int) -> bool:
-    """Whether SQL cannot end here, so that the next line is SQL however much it reads as prose."""
-    line = text[max(start, end - _GLANCE) : end].rpartition("\n")[2]
-    return "--" not in line and _UNFINISHED.search(line) is not None
+def is_sql(text: str) -> bool:
+    """Tell whether text is SQL, even with its SELECT misspelt."""
+    return starts_sql(text) or _is_misspelt_sql(text)
+
+
+def is_plain(text: str) -> bool:
+    """Tell whether text that should be SQL is evidently a request in words. In doubt, it is SQL."""
+    head = text.lstrip()[:_GLANCE]
+    if not head[:1].isalpha() or starts_sql(text):
+        return False
+    if _SELECT_ALL.match(head) or not head[0].isascii():
+        return True
+    if _is_misspelt_sql(head):
+        return False
+    words = _QUOTED.sub("0", head)
+    if _ENGLISH.search(words) or words.rstrip().endswith("?"):
+        return True
+    if _REQUEST.match(words) and not words.isupper():
+        return len(words.split()) > 1 and "*" not in words
+    return len(words.split()) > 2 and not _SQL_CLAUSES.search(words) and "(" not in words
 
 
 def find_end(text: str, start: int, stop: str) -> tuple[int, int]:
-    """The span of the first `stop` outside strings and comments, or else the end of the text.
+    """Find the span of the first `stop` outside strings and comments, or else the text's end.
 
     `stop` is a verbose pattern that starts with punctuation or a newline.
     """
@@ -162,3 +141,24 @@ def find_end(text: str, start: int, stop: str) -> tuple[int, int]:
         if not starts_sql(text, match.end(), glance=True):
             return match.end(), match.end()
     return len(text), len(text)
+
+
+def _is_misspelt_sql(text: str) -> bool:
+    first, *rest = text[:_GLANCE].lower().split(maxsplit=1) or [""]
+    close = len(first) < 9 and 0.8 <= SequenceMatcher(None, first, "select").ratio() < 1
+    return close and bool(rest) and not _ENGLISH.search(_QUOTED.sub("0", text[:_GLANCE]))
+
+
+@cache
+def _scanner(stop: str) -> re.Pattern[str]:
+    comment = rf"--(?>(?:(?!</(?:sql|solution|answer)>|(?:{_MARKUP})[ \t\r]*+(?:\n|\Z))[^\n])*)"
+    # Every alternative starts with one of these marks, and testing that first is much faster.
+    marks = r"""(?=[-`~<;*.:!'"\[/\n}$])"""
+    pattern = rf"{marks} (?: (?P<stop>{stop}) | {_LITERALS} | {comment} )"
+    return re.compile(pattern, re.VERBOSE | re.DOTALL)
+
+
+def _goes_on(text: str, start: int, end: int) -> bool:
+    """Tell whether SQL cannot end here, so that the next line is SQL even if it reads as prose."""
+    line = text[max(start, end - _GLANCE) : end].rpartition("\n")[2]
+    return "--" not in line and _UNFINISHED.search(line) is not None

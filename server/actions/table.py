@@ -9,6 +9,9 @@ from typing import Any, Literal
 
 from sql_env.vocabulary import ActionType, TaskKind
 
+Form = Literal["verb", "tag", "call", "fence", "bare", "prose"]
+"""How a reply wrote its command."""
+
 
 @dataclass(frozen=True, slots=True)
 class ToolText:
@@ -30,7 +33,7 @@ class Action:
     """Encloses the argument in the `tags` style."""
     mcp: ToolText
     tool: ToolText
-    """For a chat template's tool declarations."""
+    """The words of its declaration in a chat template."""
     optional: bool = False
     """The argument may be left out."""
     ends_episode: bool = False
@@ -42,6 +45,24 @@ class Action:
     """A call of an unknown tool means this action if the tool's name has one of these words."""
     plain_words: str = ""
     """A pattern. A request in plain language that has it means this action."""
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """What an agent asked for, whichever way it was written."""
+
+    type: ActionType
+    argument: str
+    plain: bool = False
+    """The argument is plain language rather than SQL or a name."""
+    form: Form | None = field(default=None, compare=False)
+    """`None` for a typed action."""
+    is_alone: bool = field(default=True, compare=False)
+    """If not, the reply went on to further commands, which do not count."""
+
+    @property
+    def action(self) -> Action:
+        return ACTIONS[self.type]
 
 
 _ROWS = (
@@ -121,7 +142,7 @@ _ROWS = (
 )
 ACTIONS: dict[str, Action] = {action.name: action for action in _ROWS}
 BASIC_ACTIONS = {name: action for name, action in ACTIONS.items() if not action.wide_only}
-"""Those that are offered on any database."""
+"""The actions that are offered on any database."""
 
 # The verbs in capitals, as alternatives for a pattern.
 SQL_VERBS = "|".join(action.name.upper() for action in _ROWS if action.parameter == "sql")
@@ -158,11 +179,12 @@ REWORDED: dict[TaskKind, dict[str, Action]] = {
 
 
 def offered_actions(wide: bool, kind: TaskKind = "question") -> list[Action]:
+    """List the actions that a prompt offers, in the words of a kind of task."""
     return list(((ACTIONS if wide else BASIC_ACTIONS) | REWORDED.get(kind, {})).values())
 
 
 def declarations(engine: str, wide: bool, kind: TaskKind = "question") -> list[dict[str, Any]]:
-    """The actions as tools, in the shape that chat templates and OpenAI's API take."""
+    """Declare the actions as tools, in the shape that chat templates and OpenAI's API take."""
     tools = []
     for action in offered_actions(wide, kind):
         argument = {"type": "string", "description": action.tool.argument.format(engine=engine)}
@@ -174,25 +196,3 @@ def declarations(engine: str, wide: bool, kind: TaskKind = "question") -> list[d
         function = {"name": action.name, "description": action.tool.summary}
         tools.append({"type": "function", "function": function | {"parameters": parameters}})
     return tools
-
-
-Form = Literal["verb", "tag", "call", "fence", "bare", "prose"]
-"""How a reply wrote its command."""
-
-
-@dataclass(frozen=True, slots=True)
-class Command:
-    """What an agent asked for, whichever way it was written."""
-
-    type: ActionType
-    argument: str
-    plain: bool = False
-    """The argument is plain language rather than SQL or a name."""
-    form: Form | None = field(default=None, compare=False)
-    """`None` for a typed action."""
-    is_alone: bool = field(default=True, compare=False)
-    """If not, the reply went on to further commands, which do not count."""
-
-    @property
-    def action(self) -> Action:
-        return ACTIONS[self.type]

@@ -11,7 +11,7 @@ from sql_env.server.actions.sql_text import starts_sql
 from sql_env.server.actions.table import ACTIONS, Action
 from sql_env.server.files import without_surrogates
 
-Call = tuple[Action, str]
+ParsedCall = tuple[Action, str]
 _Pairs = Sequence[tuple[str, str | None]]
 """Keys and their texts, in order, at any depth. A key that opens brackets has `None`."""
 
@@ -46,7 +46,7 @@ _END_TAG = re.compile(r"</[^<>]{0,20}?(?:param|arg|function|invoke|tool_call)\w*
 
 
 def action_named(name: str) -> Action | None:
-    """The action that a tool's or a tag's name means, such as `run_sql` or `submitAnswer`."""
+    """Find the action that a tool's or a tag's name means, such as `run_sql` or `submitAnswer`."""
     if name.lower() in ACTIONS:
         return ACTIONS[name.lower()]
     words = {word.lower() for word in _NAME_BREAK.split(name[:100])}
@@ -56,8 +56,8 @@ def action_named(name: str) -> Action | None:
     return next(iter(near), None)
 
 
-def read_call(text: str, start: int, name: str = "") -> tuple[Call | None, int]:
-    """The call whose arguments begin at `start`, and where they end. They may hold its `name`."""
+def read_call(text: str, start: int, name: str = "") -> tuple[ParsedCall | None, int]:
+    """Read the call whose arguments begin at `start`, and where it ends. They may hold `name`."""
     pairs: _Pairs | None
     if attribute := _ATTRIBUTE.match(text, start):
         pairs, end = [(attribute["key"], attribute["value"])], attribute.end()
@@ -68,7 +68,7 @@ def read_call(text: str, start: int, name: str = "") -> tuple[Call | None, int]:
     return (call if call and without_surrogates(call[1]) == call[1] else None), end
 
 
-def _call(name: str, pairs: _Pairs) -> Call | None:
+def _call(name: str, pairs: _Pairs) -> ParsedCall | None:
     named = next((p for key in _NAME_KEYS for p in pairs if p[0] == key and p[1]), None)
     if named and (not name or any(key in _ARGUMENTS_KEYS for key, _ in pairs)):
         name, pairs = str(named[1]), [pair for pair in pairs if pair is not named]
@@ -91,7 +91,7 @@ def _call(name: str, pairs: _Pairs) -> Call | None:
 
 
 def _texts(pairs: _Pairs) -> list[tuple[str, str]]:
-    """The pairs that could be the argument, up to those of a second call."""
+    """Keep the pairs that could be the argument, up to those of a second call."""
     texts: list[tuple[str, str]] = []
     has_arguments = False
     for key, value in pairs:
@@ -109,7 +109,7 @@ def _texts(pairs: _Pairs) -> list[tuple[str, str]]:
 
 
 def _in_brackets(text: str, position: int) -> tuple[_Pairs | None, int]:
-    """`None` if they are cut off. Only the last of several closing brackets may be missing."""
+    """Read the pairs in brackets, or None if they are cut off. Only the last `}` may be missing."""
     pairs: list[tuple[str, str | None]] = []
     depth, key, just_closed = 0, "", False
     for _ in range(_MAX_TOKENS):

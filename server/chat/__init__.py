@@ -1,1 +1,1 @@
-"""Tokenizers and the append-only transcript."""
+"""Tokenizers, the append-only transcript, and the client of a model's endpoint."""

@@ -13,6 +13,21 @@ Packed = NewType("Packed", bytes)
 """Token ids as the bytes of an `array("i")`: immutable, compact, and joined by one memcpy."""
 
 _NATIVE_UTF32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
+_MEMO_BYTES = 8 << 20
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN2_WORDS = _LLAMA3_WORDS.replace("{1,3}", "")
+
+# Under each of those patterns a word ends after a lone newline between two visible characters,
+# and the words on either side do not depend on the other side.
+_LINE_BREAK = re.compile(r"\n(?<=[!-~]\n)(?=[!-~])")
+
+# Byte-level vocabularies spell the invisible bytes with the code points from 256 up.
+_BYTE_SPELLING = {byte: 256 + n for n, byte in enumerate([*range(33), 127])}
 
 
 def pack(ids: Iterable[int]) -> Packed:
@@ -85,25 +100,8 @@ class Memo(dict[str, Packed]):
         return packed
 
 
-_MEMO_BYTES = 8 << 20
-
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_QWEN2_WORDS = _LLAMA3_WORDS.replace("{1,3}", "")
-
-# Under each of those patterns a word ends after a lone newline between two visible characters,
-# and the words on either side do not depend on the other side.
-_LINE_BREAK = re.compile(r"\n(?<=[!-~]\n)(?=[!-~])")
-
-# Byte-level vocabularies spell the invisible bytes with the code points from 256 up.
-_BYTE_SPELLING = {byte: 256 + n for n, byte in enumerate([*range(33), 127])}
-
-
 class BackendCodec:
-    """Remembers whole texts and, where the cut provably changes no id, their lines and words.
+    """A fast tokenizer's codec, which caches texts, and lines and words where that changes no id.
 
     `benchmarks/tokens.py` measures the gain. It never uses the backend's batch methods: they
     start a thread pool, which a later fork breaks.
@@ -175,7 +173,7 @@ class BackendCodec:
 
 
 def _without_prefix(stage: Any) -> Any:
-    """A normalizer's or pre-tokenizer's JSON, less the space that it puts before a text.
+    """Take from a normalizer's or pre-tokenizer's JSON the space that it puts before a text.
 
     The text that we encode is always in the middle of a transcript.
     The template's probe finds where a space is due.
@@ -194,7 +192,7 @@ def _without_prefix(stage: Any) -> Any:
 
 
 def _ascii_word_pattern(config: Any) -> re.Pattern[str] | None:
-    """How the backend cuts ASCII into the words that it encodes one by one, if that is known."""
+    """Return the pattern by which the backend cuts ASCII into words, if it is a known one."""
     if config["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
         return None
     if not all(token["special"] for token in config["added_tokens"]):

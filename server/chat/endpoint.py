@@ -15,7 +15,7 @@ from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, Field, ValidationError
 
 from sql_env.errors import UsageError
-from sql_env.server.chat.messages import ChatMessage
+from sql_env.server.actions.messages import ChatMessage
 from sql_env.server.chat.template import Tools
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class EndpointError(RuntimeError):
         self.retry_after_s = retry_after_s
 
     def refuses(self, pattern: str | re.Pattern[str]) -> bool:
-        """Whether the endpoint rejected this request, in words that match."""
+        """Tell whether the endpoint rejected this request, in words that match."""
         return self.kind == "rejected" and re.search(pattern, str(self)) is not None
 
 
@@ -165,14 +165,14 @@ class Endpoint:
             raise UsageError("The endpoint's API key holds a character that no header can carry")
 
     def url_of(self, route: str) -> httpx2.URL:
-        """The address of a route such as /chat/completions. A query in `base_url` is kept."""
+        """Make the address of a route such as /chat/completions. A query in `base_url` is kept."""
         url = httpx2.URL(self.base_url)
         base = url.path.rstrip("/") or self.default_path
         return url.copy_with(path=base.removesuffix(route) + route)
 
     @classmethod
     def from_environment(cls, base_url: str | None = None, model: str | None = None) -> Self | None:
-        """The endpoint of API_BASE_URL and MODEL_NAME, or None if neither is set.
+        """Read the endpoint from API_BASE_URL and MODEL_NAME. Return None if neither is set.
 
         The arguments take their place. The key, which a local endpoint may not need, is HF_TOKEN
         or OPENAI_API_KEY. With both set, only Hugging Face's own hosts are sent HF_TOKEN.
@@ -189,10 +189,6 @@ class Endpoint:
         return replace(endpoint, api_key=(hub or other) if is_hub else (other or hub))
 
 
-def _variable(name: str) -> str | None:
-    return os.getenv(name, "").strip() or None
-
-
 class _Choice(BaseModel):
     message: ChatMessage | None = None
     finish_reason: str | None = None
@@ -207,7 +203,7 @@ class _Completion(BaseModel):
 
 
 class ChatClient:
-    """`async with ChatClient(endpoint) as chat: text = await chat.reply(messages)`."""
+    """A client of one endpoint, to be used in `async with`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         import openai
@@ -239,7 +235,7 @@ class ChatClient:
         await self._openai.close()
 
     async def reply(self, messages: Messages, tools: Tools | None = None) -> str:
-        """The model's next message, calls and all. Raises EndpointError once retries are spent."""
+        """Get the model's next message, calls and all, or raise EndpointError after the retries."""
         reply = await self._ask(_chat(messages, tools), self._endpoint.max_tokens)
         if not reply.text:
             is_call = reply.cut_short == "malformed_call"
@@ -250,7 +246,7 @@ class ChatClient:
     async def complete(
         self, messages: Messages, tools: Tools | None = None, seed: int | None = None
     ) -> ModelReply:
-        """As `reply`, but only a fault of the endpoint raises. The model's is in `cut_short`."""
+        """Get a reply, and raise only for the endpoint's fault. The model's is in `cut_short`."""
         chat = _chat(messages, tools) | ({} if seed is None else {"seed": seed})
         limit = self._endpoint.max_tokens
         # vLLM refuses a prompt that leaves less room than the limit. With none, it uses the rest.
@@ -268,7 +264,7 @@ class ChatClient:
         return ModelReply("", "out_of_context", temperature_dropped=self._drops_temperature)
 
     async def post(self, route: str, request: Mapping[str, object]) -> bytes:
-        """The body that any other route answers with, after the same retries."""
+        """Post to any other route, with the same retries, and return the body."""
         return await self._with_retries(lambda: self._post(route, request))
 
     async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -377,17 +373,13 @@ class ChatClient:
         )
 
     def _excerpt(self, body: bytes) -> str:
-        """Errors are written to result files, and some endpoints quote the key in theirs."""
+        """Quote a body without the key, which some endpoints echo: errors go into result files."""
         text, key = body.decode(errors="replace"), self._endpoint.api_key
         return " ".join((text.replace(key, "***") if key else text)[:300].split())
 
 
-def _chat(messages: Messages, tools: Tools | None) -> dict[str, object]:
-    return {"messages": list(messages), **({"tools": tools} if tools else {})}
-
-
 def ask(endpoint: Endpoint, messages: Messages) -> str:
-    """One reply, for code that is not async. Any thread may call it, even inside an event loop."""
+    """Get one reply without async. Any thread may call this, even inside an event loop."""
 
     async def chat() -> str:
         async with ChatClient(endpoint) as client:
@@ -395,3 +387,11 @@ def ask(endpoint: Endpoint, messages: Messages) -> str:
 
     with start_blocking_portal() as portal:
         return portal.call(chat)
+
+
+def _chat(messages: Messages, tools: Tools | None) -> dict[str, object]:
+    return {"messages": list(messages), **({"tools": tools} if tools else {})}
+
+
+def _variable(name: str) -> str | None:
+    return os.getenv(name, "").strip() or None

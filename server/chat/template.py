@@ -14,6 +14,8 @@ from sql_env.server.chat.codec import Codec, Packed, join, pack
 Tools = list[dict[str, Any]]
 Render = Callable[[list[dict[str, Any]], bool, Tools | None], str]
 """Applies the template to messages, with or without the generation prompt, declaring any tools."""
+Tokenize = Callable[[str], Sequence[int]]
+"""Encodes a rendered template as the tokenizer itself would, control tokens and all."""
 
 SYSTEM, USER, REPLY, OBSERVATION, TOOL, KEY, VALUE = PLACEHOLDERS = (
     "SqlEnvSystem",
@@ -42,7 +44,7 @@ class Template:
     turn: str
     """From the end of a reply, through an observation, to the next generation prompt."""
     final_turn: str
-    """The same without the generation prompt."""
+    """The turn without the generation prompt."""
     closing: str
     """What follows a reply that ends the conversation."""
     trims: Mapping[str, Callable[[str], str]]
@@ -79,6 +81,7 @@ class Prober:
     """Multimodal templates want each content as a list of typed parts."""
 
     def template(self) -> Template:
+        """Learn the template's text, or raise `TokenizerError`."""
         opening = self.text([SYSTEM, USER], prompt=True)
         if sorted(PLACEHOLDER.findall(opening)) != [SYSTEM, USER]:
             raise TokenizerError("its chat template drops or repeats a message")
@@ -106,7 +109,7 @@ class Prober:
         )
 
     def _reply_header(self, opening: str) -> str:
-        """What a model would write before its text, such as gpt-oss's channel."""
+        """Find what a model would write before its text, such as gpt-oss's channel."""
         prompt = opening.partition(USER)[2]
         history = self.text([SYSTEM, USER, REPLY, OBSERVATION], prompt=True)
         header = history.partition(USER)[2].partition(REPLY)[0]
@@ -147,10 +150,6 @@ class Prober:
             raise TokenizerError(f"its chat template fails: {error}") from error
 
 
-Tokenize = Callable[[str], Sequence[int]]
-"""Encodes a rendered template as the tokenizer itself would, control tokens and all."""
-
-
 @dataclass(frozen=True, slots=True)
 class Frame:
     """One part of a chat template as ids, with gaps for the messages."""
@@ -165,7 +164,7 @@ class Frame:
     """
 
     def fill(self, codec: Codec, contents: Mapping[str, str]) -> Packed:
-        """The ids that follow `head`."""
+        """Encode all that follows `head`, with these contents in the gaps."""
         parts: list[Packed] = []
         for pieces, following in self.gaps:
             text = "".join([contents.get(piece, piece) for piece in pieces])
@@ -193,7 +192,7 @@ def compile_frame(text: str, codec: Codec, tokenize: Tokenize, *, after: int | N
 
 
 def _runs(text: str, codec: Codec, tokenize: Tokenize) -> Iterator[tuple[str, Packed, Packed]]:
-    """Each run of text between control tokens: its text, its ids, and the control token after."""
+    """Yield each run of text between control tokens, its ids, and the control token after it."""
     ids: list[int] = []
     for id_ in tokenize(text):
         if id_ not in codec.controls:
@@ -208,7 +207,7 @@ def _runs(text: str, codec: Codec, tokenize: Tokenize) -> Iterator[tuple[str, Pa
 
 
 def _as_tokenized(run: str, ids: Packed, codec: Codec) -> str:
-    """The text that `ids` really encode.
+    """Find the text that `ids` really encode.
 
     A control token may swallow the whitespace beside it (Phi-3), and SentencePiece may put a space
     after one (Llama 2).

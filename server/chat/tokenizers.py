@@ -17,11 +17,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from sql_env.errors import TokenizerError
+from sql_env.server.actions.messages import ChatMessage, tagged_call
 from sql_env.server.actions.table import REWORDED, declarations
 from sql_env.server.blocking import fork_safe_lock
 from sql_env.server.chat.calls import ToolChat, probe_calls
 from sql_env.server.chat.codec import BackendCodec, ByteCodec, Codec, unpack
-from sql_env.server.chat.messages import ChatMessage, tagged_call
 from sql_env.server.chat.template import Render, Tokenize, Tools, probe
 from sql_env.server.chat.transcript import Chat
 from sql_env.server.engines.registry import ENGINES
@@ -44,7 +44,7 @@ _by_object: WeakKeyDictionary[object, tuple[object, Chat]] = WeakKeyDictionary()
 
 
 def load_chat(tokenizer: str | Path | object | None) -> Chat:
-    """The chat format of a Hugging Face name, folder or tokenizer; `None` is the built-in one.
+    """Load the chat format of a Hugging Face name, folder or tokenizer. None is the built-in one.
 
     Raises `TokenizerError` if the tokenizer does not load or cannot give exact tokens.
     """
@@ -92,7 +92,7 @@ def _chat(
     tokenize: Tokenize,
     end_tokens: Collection[int],
 ) -> Chat:
-    """The tools are declared now, as the template cannot be rendered once transformers has gone."""
+    """Make a `Chat` with every set of tools, while transformers is there to render the template."""
     chat = Chat(name, fingerprint, codec, probe(render)[1], tokenize, end_tokens)
     engines = [engine.name for engine in ENGINES.values()]
     for toolset in product(engines, (False, True), TASK_KINDS):
@@ -128,8 +128,7 @@ def _load(name: str) -> Chat:
 
 
 def _load_in_child(name: str) -> Chat:
-    """Only building a `Chat` needs transformers, which imports torch if that is installed.
-    Imported in the server, the two would hold over 600 MB."""
+    """Build the `Chat` in a child, since transformers and torch would hold over 600 MB here."""
     with TemporaryDirectory() as folder:
         outcome = Path(folder, "chat.pickle")
         code = f"import sys, {__name__} as module; module._save(*sys.argv[1:])"

@@ -33,7 +33,11 @@ class Segment:
 
 
 class Chat:
-    """Writes segments in one tokenizer's format. It holds no episode, so all may share one."""
+    """Writes segments in one tokenizer's format. It holds no episode, so all may share one.
+
+    A reply's closer is the control token with which the template ends it. `end_tokens` are the
+    others that a sampler may leave after a reply: EOS and padding.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,6 @@ class Chat:
         tokenize: Tokenize,
         end_tokens: Collection[int],
     ) -> None:
-        """`end_tokens` are those that a sampler leaves after a reply: EOS and padding."""
         self.name = name
         self.fingerprint = fingerprint
         self.vocab_size = codec.vocab_size
@@ -75,19 +78,19 @@ class Chat:
         return sorted(self._end_tokens.union(*others))
 
     def opening(self, system: str, user: str) -> Segment:
-        """The first two messages and the generation prompt."""
+        """Encode the first two messages and the generation prompt."""
         contents = {SYSTEM: self._trims[SYSTEM](system), USER: self._trims[USER](user)}
         packed = join((self._opening.head, self._opening.fill(self._codec, contents)))
-        return unmasked((("system", system), ("user", user)), packed)
+        return untrained((("system", system), ("user", user)), packed)
 
     def reply_from_text(self, text: str) -> Segment:
-        """The agent's text, left open for the next segment to close."""
+        """Encode the agent's text, and leave it open for the next segment to close."""
         header = unpack(self._reply.head)
         own = unpack(self._reply.fill(self._codec, {REPLY: text}))
         return Segment((("assistant", text),), header + own, bytes(len(header)) + b"\1" * len(own))
 
     def reply_from_tokens(self, ids: Sequence[int]) -> Segment:
-        """The ids that the agent sampled, untouched. The message leaves their closer out."""
+        """Take the ids that the agent sampled, untouched. The message leaves their closer out."""
         tokens = self._checked(ids)
         end = len(tokens) - self._sampled_ending(tokens)[0]
         while end and tokens[end - 1] in self._end_tokens:
@@ -99,17 +102,17 @@ class Chat:
         """Close the reply `after`, add a user turn, and prompt the next reply unless `final`."""
         frame = self._final_turn if final else self._turn
         rest = frame.fill(self._codec, {OBSERVATION: self._trims[OBSERVATION](text)})
-        return unmasked((("user", text),), join((self._still_due(frame, after), rest)))
+        return untrained((("user", text),), join((self._still_due(frame, after), rest)))
 
     def closing(self, after: Segment) -> Segment:
         """Close the reply `after`, as the last of its conversation."""
-        return unmasked((), self._still_due(self._closing, after))
+        return untrained((), self._still_due(self._closing, after))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(self._checked(ids))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Each token's text. A character that spans several tokens goes to the last of them."""
+        """Decode each token. A character that spans several tokens goes to the last of them."""
         tokens = self._checked(ids)
         # Decoded alone, a SentencePiece token would lose its leading space.
         anchor = unpack(self._codec.encode("a"))
@@ -141,13 +144,13 @@ class Chat:
             self._end_tokens.add(ending[0])
 
     def _ending(self, frame: Frame) -> "array[int]":
-        """The frame's fixed ids from its closer on. The closer is its first control token."""
+        """Return the frame's fixed ids from its closer on, which is its first control token."""
         head = unpack(frame.head)
         start = next((n for n, id_ in enumerate(head) if id_ in self._codec.controls), len(head))
         return head[start:]
 
     def _sampled_ending(self, tokens: "array[int]") -> tuple[int, int]:
-        """How many tokens end the reply, padding included, and how many of an ending they cover."""
+        """Count the tokens that end the reply, with padding, and those of an ending among them."""
         end = len(tokens)
         while end and tokens[end - 1] in self._end_tokens and tokens[end - 1] not in self._closers:
             end -= 1
@@ -161,12 +164,12 @@ class Chat:
         return len(tokens) - end, 0
 
     def _still_due(self, frame: Frame, reply: Segment) -> Packed:
-        """The frame's head, less what the model has already sampled of it."""
+        """Return the frame's head, less what the model has already sampled of it."""
         covered = self._sampled_ending(reply.tokens)[1]
         return Packed(self._ending(frame)[covered:].tobytes()) if covered else frame.head
 
 
-def unmasked(messages: tuple[tuple[str, str], ...], packed: Packed) -> Segment:
-    """A segment of the environment's own."""
+def untrained(messages: tuple[tuple[str, str], ...], packed: Packed) -> Segment:
+    """Make a segment of the environment's own, which is not trained on."""
     tokens = unpack(packed)
     return Segment(messages, tokens, bytes(len(tokens)))

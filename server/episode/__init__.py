@@ -1,1 +1,1 @@
-"""An episode: its state, its task, its prompts and its observations."""
+"""An episode: its task, its conversation, its steps and its state."""

@@ -4,16 +4,18 @@ The score's own parts cannot do that: wrong values scale all three down. The bar
 observation alone, so they tell nothing that an agent is not told.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from sql_env.models import SQLObservation
-from sql_env.server.grading.compare.credit import FULL_MARKS, Score, overlap_of
+from sql_env.server.grading.compare.credit import FULL_MARKS
+
+_NAMES = ("Columns", "Rows", "Values")
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """One bar. It is `wrong` if it is the fault that `miss` names."""
+    """One bar. Its state is `wrong` if it shows the fault that `miss` names."""
 
     name: str
     share: float
@@ -21,7 +23,6 @@ class Check:
     state: Literal["right", "partial", "wrong"]
 
 
-_NAMES = ("Columns", "Rows", "Values")
 _COLUMNS = Check("Columns", 1.0, "right number", "right")
 _ROWS = Check("Rows", 1.0, "right number", "right")
 _VALUES = Check("Values", 1.0, "right", "right")
@@ -63,13 +64,11 @@ def _measured(step: SQLObservation) -> list[Check]:
     A repair's score is scaled by the faulty query's, which an agent is not told. So its bars show
     how much of each part's credit was earned.
     """
-    breakdown, is_repair = step.reward_breakdown, step.faulty_query is not None
-    assert breakdown is not None
-    score = Score(breakdown.column_score, breakdown.row_score, breakdown.value_score)
-    credit = [
-        part / most for part, most in zip(astuple(score)[:3], astuple(FULL_MARKS)[:3], strict=True)
-    ]
-    shares, word = (credit, "credit") if is_repair else (astuple(overlap_of(score)), "match")
+    if step.faulty_query is not None and (score := step.reward_breakdown):
+        columns, rows = score.column_score / FULL_MARKS.column, score.row_score / FULL_MARKS.row
+        shares, word = (columns, rows, score.value_score / FULL_MARKS.value), "credit"
+    else:
+        shares, word = step.overlap or (0.0, 0.0, 0.0), "match"
     # A copied answer, and any wrong one under a binary reward, scores 0 whatever it matches.
     return [
         Check(name, share, f"{share:.0%} {word}" if share else "no credit", "partial")

@@ -1,4 +1,4 @@
-"""From reset options to a task."""
+"""Chooses the task that reset's options name, or draws one that matches them."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_task(catalogue: Catalogue, prepared: PreparedTasks, options: ResetOptions) -> Task:
+    """Return the task to play, on its engine. Raise UsageError if the options contradict it."""
     name, difficulty = _one_of("task_id", options.task_id, options.task_name), options.difficulty
     if name in DIFFICULTIES:
         name, difficulty = None, _one_of("difficulty", difficulty, name)  # type: ignore[assignment]
@@ -32,7 +33,7 @@ def choose_task(catalogue: Catalogue, prepared: PreparedTasks, options: ResetOpt
         task = catalogue.at((splits or catalogue.default_splits)[0], options.index)
     else:
         candidates = _candidates(catalogue, options, splits, difficulty)
-        return _first_fair(prepared, candidates, options)
+        return _first_drawable(prepared, candidates, options)
 
     if splits and task.split not in splits:
         asked = " or ".join(map(repr, splits))
@@ -53,16 +54,26 @@ def choose_task(catalogue: Catalogue, prepared: PreparedTasks, options: ResetOpt
 
 
 def task_named(catalogue: Catalogue, name: str | int) -> Task:
-    """A bare number names a task of the first built-in split."""
+    """Find a task by its id. A bare number names a task of the first built-in split."""
     return catalogue.get(f"ecommerce/{name}" if str(name).isdigit() else str(name))
 
 
 def unplayable(task: Task, error: QueryError) -> UsageError:
+    """Make the error for a task whose gold does not run."""
     return UsageError(f"{task.id} cannot be played, as its gold query fails: {error}")
 
 
-def _first_fair(prepared: PreparedTasks, tasks: Iterator[Task], options: ResetOptions) -> Task:
-    """A task that can be graded only weakly is given if there is no other, and with a warning."""
+def shuffled(tasks: Sequence[Task], random: Random) -> Iterator[Task]:
+    """Yield tasks in the order of `random.sample`, at no cost for those that are not taken."""
+    moved: dict[int, int] = {}
+    for left in range(len(tasks), 0, -1):
+        chosen = random.randrange(left)
+        yield tasks[moved.get(chosen, chosen)]
+        moved[chosen] = moved.pop(left - 1, left - 1)
+
+
+def _first_drawable(prepared: PreparedTasks, tasks: Iterator[Task], options: ResetOptions) -> Task:
+    """Take the first task fit for a draw, or else, with a warning, one that a constant passes."""
     engine, weak, other = options.engine, None, None
     for candidate in tasks:
         if not can_move(candidate, engine):
@@ -83,16 +94,8 @@ def _first_fair(prepared: PreparedTasks, tasks: Iterator[Task], options: ResetOp
     return weak
 
 
-def shuffled(tasks: Sequence[Task], random: Random) -> Iterator[Task]:
-    """The order of `random.sample(tasks, len(tasks))`, at no cost for those that are not taken."""
-    moved: dict[int, int] = {}
-    for left in range(len(tasks), 0, -1):
-        chosen = random.randrange(left)
-        yield tasks[moved.get(chosen, chosen)]
-        moved[chosen] = moved.pop(left - 1, left - 1)
-
-
 def _one_of(option: str, *spellings: str | int | None) -> str | None:
+    """Return the value of an option that has several spellings, which must agree."""
     given = list(dict.fromkeys(str(value) for value in spellings if value is not None))
     if len(given) > 1:
         raise UsageError(f"{option} is given twice, as {given[0]!r} and as {given[1]!r}")
@@ -100,7 +103,7 @@ def _one_of(option: str, *spellings: str | int | None) -> str | None:
 
 
 def _names(catalogue: Catalogue, splits: Splits) -> list[str]:
-    """The splits that may give a task. They are sorted, so that their order changes no draw."""
+    """List the splits that may give a task, sorted so that their order changes no draw."""
     if isinstance(splits, str):
         return [splits]
     names = sorted({catalogue.split(name).name for name in splits})
@@ -110,17 +113,17 @@ def _names(catalogue: Catalogue, splits: Splits) -> list[str]:
 def _candidates(
     catalogue: Catalogue, options: ResetOptions, splits: list[str] | None, difficulty: str | None
 ) -> Iterator[Task]:
-    """Every matching task, in the order in which the seed tries them."""
+    """Yield every matching task, in the order in which the seed tries them."""
     seed = random_seed() if options.seed is None else options.seed
     tasks = catalogue.select(splits, difficulty, options.db_id)
     if not splits or not isinstance(options.split, Mapping):
         yield from _in_random_order(tasks, Random(seed))
         return
-    # The split has dice of its own, so a seed gives the task that it gives in that split alone.
-    dice = Random(f"split {seed}")
+    # The split is drawn separately, so a seed gives the task that it gives in that split alone.
+    split_random = Random(f"split {seed}")
     weights = {name: options.split[name] for name in splits}
     while weights:
-        [name] = dice.choices(list(weights), list(weights.values()))
+        [name] = split_random.choices(list(weights), list(weights.values()))
         del weights[name]
         if tasks := catalogue.matching([name], difficulty, options.db_id):
             yield from _in_random_order(tasks, Random(seed))

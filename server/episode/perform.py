@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from sql_env.models import ResetOptions, StepError
 from sql_env.server.actions.names import asks_for_all, find_columns, find_table, nearest_table
 from sql_env.server.actions.table import Command
-from sql_env.server.actions.translator import TranslatorError
 from sql_env.server.blocking import may_block
 from sql_env.server.engines import render
 from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.schemas import show_schema
+from sql_env.server.episode.translator import TranslatorError
 from sql_env.server.grading.prepared.graders import Answer
 from sql_env.server.kinds import MESSAGE_CHARS, Question, shown
 from sql_env.server.verifier import Verdict
@@ -34,17 +34,20 @@ class Outcome:
 
 
 def mistake(kind: ErrorKind, message: str) -> Outcome:
+    """Make the outcome of an agent's mistake."""
     message = render.clip(message, MESSAGE_CHARS)
     return Outcome(f"Error: {message}", error=StepError(kind=kind, message=message))
 
 
 class Performer:
-    """Performs commands on one turn of a task. Each action is a method of the same name."""
+    """Performs commands on one question of a task. Each action is a method of the same name.
+
+    `wide` says that the prompt could not show the whole schema.
+    """
 
     def __init__(
         self, resources: Resources, asked: Question, options: ResetOptions, *, wide: bool = False
     ) -> None:
-        """`wide` says that the prompt could not show the whole schema."""
         self._asked, self._task = asked, asked.task
         self._opened = resources.prepared.open_for(asked.task)
         self._options = options
@@ -54,6 +57,7 @@ class Performer:
         self._translator = resources.translator if options.mode == "practice" else None
 
     def perform(self, command: Command | None) -> Outcome:
+        """Perform a command, or tell the agent that its reply held none."""
         if command is None:
             return mistake("no_action", self._say("no_action"))
         try:
@@ -113,7 +117,7 @@ class Performer:
         return show_schema(self._opened, self._task, options).text
 
     def _bounded(self, text: str) -> str:
-        """On a wide database, no description is longer than the prompt's schema may be."""
+        """Cut a wide database's description to the length that the prompt's schema may have."""
         limit = self._options.max_schema_chars
         if not self._wide or len(text) <= limit:
             return text

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from cachetools import LRUCache
 
-from sql_env.server.actions.translator import Translator
 from sql_env.server.blocking import fork_safe_lock
 from sql_env.server.chat.tokenizers import load_chat
 from sql_env.server.chat.transcript import Chat
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.episode.styles import Style, load_styles
+from sql_env.server.episode.translator import Translator
 from sql_env.server.files import cache_folder
 from sql_env.server.grading.prepared.cache import Store
 from sql_env.server.grading.prepared.played import on_engine
@@ -28,14 +28,15 @@ from sql_env.server.tasks.catalogue import Catalogue, load_catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import EngineName, parse_time
 
-if TYPE_CHECKING:
-    from sql_env.server.episode.state import Episode
-
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _Loaded = tuple[Catalogue, PreparedTasks, Translator | None]
 _loaded: LRUCache[Hashable, _Loaded] = LRUCache(8)
 _loading = fork_safe_lock()  # Threads that start together load the data once.
+
+# A tokenizer takes tens of megabytes, so the copies that arrive in one process share one.
+_pickled = lru_cache(maxsize=4)(pickle.dumps)
+_unpickled = lru_cache(maxsize=4)(pickle.loads)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,20 +53,16 @@ class Resources:
     def on_engine(
         self, task: Task, engine: EngineName | None = None, now: datetime | str | None = None
     ) -> Task:
-        """The task as it is played: on this engine, or else the settings', or else its own."""
+        """Give a task the form in which it is played: on this engine, the settings' or its own."""
         time = parse_time(now) if now else None
         return on_engine(self.prepared, task, engine or self.settings.engine, time, refresh=True)
 
     def can_draw(self, task: Task, engine: EngineName | None = None) -> bool:
-        """Whether a random draw may give this task, and so whether it is fit to train on."""
+        """Tell whether a random draw may give this task, and so whether it is fit to train on."""
         return kind_of(self.prepared, self.on_engine(task, engine)).can_be_drawn()
 
-    def task_of(self, episode: "Episode") -> Task:
-        task, options = self.catalogue.get(episode.task_id), episode.options
-        return on_engine(self.prepared, task, options.engine, options.now)
-
     def engines(self) -> list[Engine]:
-        """Those on which an episode runs if its reset names none."""
+        """List the engines on which an episode runs if its reset names none."""
         used = {self.settings.engine, *self.catalogue.dialects}
         return [engine for engine in ENGINES.values() if engine.dialect in used]
 
@@ -77,17 +74,8 @@ class Resources:
         return _restore, (self.settings, _pickled(self.chat))
 
 
-# A tokenizer takes tens of megabytes, so the copies that arrive in one process share one.
-_pickled = lru_cache(maxsize=4)(pickle.dumps)
-_unpickled = lru_cache(maxsize=4)(pickle.loads)
-
-
-def _restore(settings: Settings, chat: bytes) -> Resources:
-    return load_resources(settings, _unpickled(chat))
-
-
 def load_resources(settings: Settings, tokenizer: object = None) -> Resources:
-    """Resources for these settings. A tokenizer that is given takes the place of theirs."""
+    """Load or reuse what these settings name. A `tokenizer` takes the place of theirs."""
     settings = settings.with_absolute_paths()  # A pickle may be opened in another folder.
     key = settings, cache_folder()
     with _loading:
@@ -99,7 +87,7 @@ def load_resources(settings: Settings, tokenizer: object = None) -> Resources:
 
 
 def settings_for(data: Paths | None, styles: Paths | None = None) -> Settings:
-    """The settings of the process's variables. `data` and `styles` take the place of theirs."""
+    """Read the settings from the process's variables. `data` and `styles` replace theirs."""
     variables = tuple(
         (name, os.environ[name]) for name in os.environ if name.startswith("SQL_ENV_")
     )
@@ -116,6 +104,7 @@ def _as_paths(paths: Paths | None) -> tuple[Path, ...] | None:
 def _settings(
     data: tuple[Path, ...] | None, styles: tuple[Path, ...] | None, variables: object
 ) -> Settings:
+    """Load the settings. `variables` is only a part of the cache's key."""
     return Settings.load(data=data, styles=styles, port=0)  # PORT may be the host program's own
 
 
@@ -136,3 +125,7 @@ def _load(settings: Settings) -> _Loaded:
         ),
         translator,
     )
+
+
+def _restore(settings: Settings, chat: bytes) -> Resources:
+    return load_resources(settings, _unpickled(chat))

@@ -41,7 +41,7 @@ class ShownSchema:
 def show_schema(
     opened: OpenDatabase, task: Task, options: ResetOptions, *, can_act: bool = True
 ) -> ShownSchema:
-    """At most `max_schema_chars` of text. The question decides what is kept, never the gold."""
+    """Write at most `max_schema_chars`. The question decides what is kept, never the gold."""
     limit = options.max_schema_chars
     if options.schema == "tables" and len(opened.table_names_text) <= limit:
         return ShownSchema(opened.table_names_text, len(opened.schema_text) > limit)
@@ -56,6 +56,8 @@ def show_schema(
 
 
 class _Fitter:
+    """Fits a database's tables, with any example values, into a prompt's room."""
+
     def __init__(self, opened: OpenDatabase, options: ResetOptions) -> None:
         self._opened = opened
         self._tables = list(opened.tables.values())
@@ -66,7 +68,7 @@ class _Fitter:
         return self._text(self._tables, self._options.max_schema_chars)
 
     def part(self, words: set[str]) -> str:
-        """The likeliest tables with their columns, then the names of others, then the note."""
+        """Write the likeliest tables with their columns, then others' names, then the note."""
         ranked = _by_relevance(self._tables, words)
         room = self._options.max_schema_chars - _NOTE_CHARS
         for_names = min(len(self._opened.table_names_text), room // 2)
@@ -105,7 +107,7 @@ class _Fitter:
         return shown
 
     def _text(self, tables: Sequence[Table], room: int) -> str | None:
-        """`None` if the tables do not fit. Examples are read only of tables that may."""
+        """Write the tables if they fit. Examples are read only for tables that may fit."""
         write = self._writer.ddl if self._options.schema == "ddl" else self._writer.overview
         text = write(tables)
         if len(text) <= room and (count := self._options.example_values):
@@ -138,7 +140,7 @@ class _Fitter:
 
 
 def _by_relevance(tables: Collection[Table], words: set[str]) -> list[Table]:
-    """Tables by the question's words in their names and columns. A rare word counts for more."""
+    """Sort tables by the question's words in their names and columns. A rare word weighs more."""
     in_name = {t.name: words.intersection(name_words(t.name)) for t in tables}
     in_columns = {
         t.name: words.intersection(word for c in t.columns for word in name_words(c.name))
@@ -159,7 +161,7 @@ def _by_relevance(tables: Collection[Table], words: set[str]) -> list[Table]:
 
 
 def _halved(table: Table, words: set[str]) -> Table:
-    """The table with half of its columns: keys and those that the question mentions come first."""
+    """Keep half of a table's columns: first its keys, then those that the question mentions."""
     keys = {*table.primary_key, *(name for key in table.foreign_keys for name in key.columns)}
     ranked = sorted(
         table.columns,

@@ -1,4 +1,4 @@
-"""One episode's record. It is plain data, so that any worker can pick it up."""
+"""An episode's record, which is plain data, so that any worker can pick it up."""
 
 import socket
 from array import array
@@ -10,9 +10,11 @@ from sql_env.errors import DataError
 from sql_env.models import Message, ResetOptions
 from sql_env.server.chat.transcript import Segment
 from sql_env.server.engines.contract import Version
+from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.schemas import ShownSchema
+from sql_env.server.grading.prepared.played import on_engine
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.tasks.task import DatabaseRef
+from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import ActionType, StopReason
 
 _MACHINE = socket.gethostname()
@@ -28,6 +30,17 @@ class SeenData:
     @classmethod
     def of(cls, prepared: PreparedTasks, database: DatabaseRef) -> Self:
         return cls(prepared.version(database))
+
+    def caught_up(self, prepared: PreparedTasks, database: DatabaseRef) -> "SeenData":
+        """Look at the file again if this process knows another version of it.
+
+        Another worker may have begun the episode, on a newer file than this one has seen.
+        """
+        if prepared.version(database) == self.version:
+            return self
+        version = prepared.refresh(database)
+        self.check(database)
+        return SeenData(version)
 
     def check(self, database: DatabaseRef) -> None:
         """Raise DataError if the file has changed since."""
@@ -57,13 +70,20 @@ class Episode:
     """How many replies broke the style's form."""
     action_type: ActionType | None = None
     attempts: list[tuple[str, float]] = field(default_factory=list)
+    """Each graded query, with its score."""
     turn: int = 0
+    """Which question is being asked, from 0."""
     turn_start: int = 0
     """The step count when this turn's question was asked."""
     turn_best: float = 0.0
     earlier_turns: float = 0.0
-    """The sum of their best scores."""
+    """The sum of the earlier questions' best scores."""
     stop_reason: StopReason | None = None
+
+    def task(self, resources: Resources) -> Task:
+        """Find the task as it is played: on this episode's engine, at its time."""
+        task = resources.catalogue.get(self.task_id)
+        return on_engine(resources.prepared, task, self.options.engine, self.options.now)
 
     @property
     def steps_left(self) -> int:
@@ -72,6 +92,7 @@ class Episode:
 
     @property
     def best_score(self) -> float:
+        """The mean of each question's best score."""
         return round((self.earlier_turns + self.turn_best) / self.turn_count, 6)
 
     @property
@@ -83,7 +104,7 @@ class Episode:
         return max(round(self.best_score - cost, 6), 0.0) if cost else self.best_score
 
     def reward(self, gain: float) -> float:
-        """This step's reward. None is negative, so under a penalty all comes at the end."""
+        """Return a step's reward. No reward is negative, so with a penalty all comes at the end."""
         if not (self.options.format_penalty or self.options.step_penalty):
             return gain
         return self.final_score if self.stop_reason else 0.0
@@ -98,11 +119,11 @@ class Episode:
         self.token_count += len(segment.tokens)
 
     def has_room(self, tokens: int) -> bool:
-        """Whether the transcript could grow by this much and stay within `max_tokens`."""
+        """Tell whether the transcript could grow by this much and stay within `max_tokens`."""
         limit = self.options.max_tokens
         return limit is None or self.token_count + tokens <= limit
 
-    def record(self, sql: str, score: float) -> float:
+    def add_attempt(self, sql: str, score: float) -> float:
         """Note a graded query, and return its gain over the best so far."""
         self.attempts.append((sql, score))
         before, self.turn_best = self.best_score, max(score, self.turn_best)

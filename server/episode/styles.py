@@ -6,7 +6,7 @@ Models are trained on the built-in ones, so a changed text is a changed environm
 import hashlib
 import re
 import tomllib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -19,47 +19,6 @@ from sql_env.vocabulary import BUILT_IN_STYLES, BuiltInStyle
 # Any other brace is text, so that a prompt can show JSON or \boxed{...} as it is.
 _FIELD = re.compile(r"\{(\{\w+\})\}|\{(\w+)\}")
 _MAY_BE_ABSENT = frozenset({"evidence", "hint", "verdict", "miss", "correction", "reminder"})
-
-
-@dataclass(frozen=True, slots=True)
-class TextTemplate:
-    """A template. A line whose fields are all absent, as a task's hint may be, is left out."""
-
-    lines: tuple[tuple[str, tuple[str, ...]], ...]
-    """Each line as a format string, with the fields of which it needs one."""
-    fields: frozenset[str]
-
-    def fill(self, values: Mapping[str, object]) -> str:
-        return "\n".join(
-            [
-                line.format_map(values)
-                for line, needed in self.lines
-                if not needed or any(values[name] for name in needed)
-            ]
-        )
-
-
-def compile_wording(text: str, known: Collection[str]) -> TextTemplate:
-    """Raises ValueError if the text has a field that is not `known`."""
-    lines = []
-    fields: set[str] = set()
-    for line in text.split("\n"):
-        parts = _FIELD.split(line)
-        names = tuple(filter(None, parts[2::3]))
-        if unknown := [name for name in names if name not in known]:
-            choices = ", ".join(f"{{{name}}}" for name in known)
-            raise ValueError(
-                f"has no field {{{unknown[0]}}}. It takes {choices}. "
-                f"For that very text, write {{{{{unknown[0]}}}}}"
-            )
-        pieces = [
-            f"{{{part}}}" if n % 3 == 2 else part.replace("{", "{{").replace("}", "}}")
-            for n, part in enumerate(parts)
-            if part
-        ]
-        lines.append(("".join(pieces), names if _MAY_BE_ABSENT.issuperset(names) else ()))
-        fields.update(names)
-    return TextTemplate(tuple(lines), frozenset(fields))
 
 
 _MAX_FILE_BYTES = 1_000_000
@@ -131,6 +90,24 @@ _TEXTS: dict[BuiltInStyle, dict[str, str]] = {
 
 
 @dataclass(frozen=True, slots=True)
+class TextTemplate:
+    """A template. A line whose fields are all absent, as a task's hint may be, is left out."""
+
+    lines: tuple[tuple[str, tuple[str, ...]], ...]
+    """Each line as a format string, with the fields of which it needs one."""
+    fields: frozenset[str]
+
+    def fill(self, values: Mapping[str, object]) -> str:
+        return "\n".join(
+            [
+                line.format_map(values)
+                for line, needed in self.lines
+                if not needed or any(values[name] for name in needed)
+            ]
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Style:
     """A template for each thing that the environment says. `FIELDS` lists them."""
 
@@ -141,17 +118,18 @@ class Style:
     templates: Mapping[str, TextTemplate]
 
     def say(self, template: str, **values: object) -> str:
+        """Fill in the template with this name."""
         return self.templates[template].fill(values)
 
     @property
     def digest(self) -> str:
-        """Changes whenever the style does."""
-        lines = [wording.lines for wording in self.templates.values()]
+        """A hash that changes whenever the style does."""
+        lines = [template.lines for template in self.templates.values()]
         return hashlib.sha256(repr((self.base, self.strict, lines)).encode()).hexdigest()[:16]
 
 
 def load_styles(paths: Sequence[Path]) -> dict[str, Style]:
-    """The built-in styles and those of these files and folders, by name."""
+    """Load the built-in styles and those of these files and folders, by name."""
     styles = dict(_BUILT_IN)
     sources: dict[str, Path] = {}
     for path in (file for given in paths for file in _files(given.expanduser())):
@@ -179,6 +157,7 @@ def _files(path: Path) -> list[Path]:
 
 @lru_cache(maxsize=64)
 def _read(path: Path, version: object) -> Style:
+    """Read a style's file. `version` is only a part of the cache's key."""
     text = "".join(read_lines(path, file_encoding(path)))
     try:
         return _style(tomllib.loads(text))
@@ -189,6 +168,7 @@ def _read(path: Path, version: object) -> Style:
 
 
 def _style(given: dict[str, Any]) -> Style:
+    """Make a style from a file's contents, or raise ValueError."""
     if not given:
         raise ValueError("it is empty")
     base, strict = given.pop("base", "commands"), given.pop("strict", False)
@@ -196,7 +176,7 @@ def _style(given: dict[str, Any]) -> Style:
         raise ValueError(f"base must be one of {', '.join(BUILT_IN_STYLES)}, not {base!r}")
     if not isinstance(strict, bool):
         raise ValueError(f"strict must be true or false, not {strict!r}")
-    templates = {name: _wording(name, text) for name, text in (_TEXTS[base] | given).items()}
+    templates = {name: _template(name, text) for name, text in (_TEXTS[base] | given).items()}
     if "question" not in templates["system"].fields | templates["question"].fields:
         raise ValueError("neither system nor question shows {question}")
     if "question" not in templates["next_question"].fields:
@@ -206,18 +186,33 @@ def _style(given: dict[str, Any]) -> Style:
     return Style(base, strict, templates)
 
 
-def _wording(name: str, text: object) -> TextTemplate:
+def _template(name: str, text: object) -> TextTemplate:
     if name not in FIELDS:
         raise ValueError(f"{name!r} is no part of a style. Use base, strict, {', '.join(FIELDS)}")
     if not isinstance(text, str):
         raise ValueError(f"{name} must be text in quotes")
     if "\b" in text or "\f" in text:  # Between double quotes, TOML reads \boxed as a backspace.
         raise ValueError(f"{name} holds \\b or \\f. Put text with backslashes in single quotes")
-    try:
-        # The closing quotes of a long string usually stand on a line of their own.
-        return compile_wording(text.removesuffix("\n"), FIELDS[name])
-    except ValueError as error:
-        raise ValueError(f"{name} {error}") from None
+    lines = []
+    fields: set[str] = set()
+    # The closing quotes of a long string usually stand on a line of their own.
+    for line in text.removesuffix("\n").split("\n"):
+        parts = _FIELD.split(line)
+        names = tuple(filter(None, parts[2::3]))
+        if unknown := [field for field in names if field not in FIELDS[name]]:
+            choices = ", ".join(f"{{{field}}}" for field in FIELDS[name])
+            raise ValueError(
+                f"{name} has no field {{{unknown[0]}}}. It takes {choices}. "
+                f"For that very text, write {{{{{unknown[0]}}}}}"
+            )
+        pieces = [
+            f"{{{part}}}" if n % 3 == 2 else part.replace("{", "{{").replace("}", "}}")
+            for n, part in enumerate(parts)
+            if part
+        ]
+        lines.append(("".join(pieces), names if _MAY_BE_ABSENT.issuperset(names) else ()))
+        fields.update(names)
+    return TextTemplate(tuple(lines), frozenset(fields))
 
 
 _BUILT_IN: dict[str, Style] = {name: _style({"base": name}) for name in BUILT_IN_STYLES}

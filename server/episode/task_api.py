@@ -20,12 +20,13 @@ class TaskInfo(TypedDict, total=False):
     db_id: str
     difficulty: str
     question: str
-    """Of a dialogue, the first."""
+    """A dialogue gives only its first question."""
     kind: str
     """Left out for a question."""
 
 
 def task_info(task: Task) -> TaskInfo:
+    """Describe a task without its gold."""
     info: TaskInfo = {
         "task_id": task.id,
         "split": task.split,

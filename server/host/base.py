@@ -24,46 +24,6 @@ from sql_env.server.host.sessions import Sessions
 
 # Enough to accept a connection, open a database and start a sandbox.
 _SPARE_DESCRIPTORS = 8
-
-
-class HostHealth(BaseModel):
-    """Whether the server can serve."""
-
-    status: Literal["healthy", "unhealthy"]
-    shortages: list[str] = Field(
-        default=[], description="What the server has run out of", exclude_if=lambda found: not found
-    )
-
-
-def find_shortages(service: Service) -> list[str]:
-    """Each is found by trying. Call this on the event loop, where the store is used."""
-    found = []
-    try:
-        with ExitStack() as stack:
-            for _ in range(_SPARE_DESCRIPTORS):
-                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-    except OSError as error:
-        found.append(f"No more files or sockets can be opened: {error.strerror}")
-    try:
-        service.store.check_room()
-    except Exception as error:  # The driver's, which only the engines may name.
-        found.append(f"HTTP episodes cannot be kept in the temporary folder: {error}")
-    return found
-
-
-def health_route(service: Service) -> APIRouter:
-    router = APIRouter(tags=["Server"])
-
-    @router.get("/health", responses={503: {"model": HostHealth}})
-    async def health(response: Response) -> HostHealth:
-        """Say whether the server can serve."""
-        shortages = find_shortages(service)
-        response.status_code = 503 if shortages else 200
-        return HostHealth(status="unhealthy" if shortages else "healthy", shortages=shortages)
-
-    return router
-
-
 _PROBLEMS = {
     400: "The body is not JSON",
     401: "The API key is missing or wrong",
@@ -75,6 +35,15 @@ _PROBLEMS = {
     422: "The request is not valid, or not now",
     503: "The server is at capacity",
 }
+
+
+class HostHealth(BaseModel):
+    """Whether the server can serve."""
+
+    status: Literal["healthy", "unhealthy"]
+    shortages: list[str] = Field(
+        default=[], description="What the server has run out of", exclude_if=lambda found: not found
+    )
 
 
 class ErrorBody(BaseModel):
@@ -91,15 +60,15 @@ def base_app(
     sessions: Sessions | None = None,
     keyless: KeylessPages | None = None,
 ) -> FastAPI:
-    """The app of a service. Routes in `routers` take the place of OpenEnv's with the same path."""
+    """Make a service's app. Routes in `routers` take the place of OpenEnv's with the same path."""
     problems: Any = {s: {"model": ErrorBody, "description": text} for s, text in _PROBLEMS.items()}
     # The version is that of OpenEnv's HTTP standard, which its validator reads.
     app = FastAPI(title=service.name, version="1.0.0", responses=problems)
     # Workers map their figures from files, and making those on a full disk would kill the worker.
     _ = service.metrics
-    own = [episode_routes(service), _about(service), *routers]
+    own = [episode_routes(service), _about_routes(service), *routers]
     if not any(getattr(route, "path", None) == "/health" for r in routers for route in r.routes):
-        own.append(health_route(service))
+        own.append(_health_route(service))
 
     HTTPEnvServer(
         service.environment,
@@ -131,7 +100,36 @@ def base_app(
     return app
 
 
-def _about(service: Service) -> APIRouter:
+def find_shortages(service: Service) -> list[str]:
+    """Find what the server lacks, by trying. Call this on the event loop, as the store is used."""
+    found = []
+    try:
+        with ExitStack() as stack:
+            for _ in range(_SPARE_DESCRIPTORS):
+                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        found.append(f"No more files or sockets can be opened: {error.strerror}")
+    try:
+        service.store.check_room()
+    except Exception as error:  # The driver's, which only the engines may name.
+        found.append(f"HTTP episodes cannot be kept in the temporary folder: {error}")
+    return found
+
+
+def _health_route(service: Service) -> APIRouter:
+    router = APIRouter(tags=["Server"])
+
+    @router.get("/health", responses={503: {"model": HostHealth}})
+    async def health(response: Response) -> HostHealth:
+        """Say whether the server can serve."""
+        shortages = find_shortages(service)
+        response.status_code = 503 if shortages else 200
+        return HostHealth(status="unhealthy" if shortages else "healthy", shortages=shortages)
+
+    return router
+
+
+def _about_routes(service: Service) -> APIRouter:
     router = APIRouter(tags=["Server"])
     about = service.environment().get_metadata()
 

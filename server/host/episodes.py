@@ -1,7 +1,7 @@
 """`/reset`, `/step` and `/state`. OpenEnv's own make a new environment for every call."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Self
 
@@ -46,7 +46,8 @@ class StoredEpisode:
         environment, stored = self._resume()
         work = partial(environment.step, action)
         observation = await self.service.play("step", work, self.departure)
-        self.service.store.update(stored, done=observation.done)
+        stepped = replace(stored, episode=environment.episode)
+        self.service.store.update(stepped, done=observation.done)
         self.id = stored.episode.id
         return observation
 
@@ -67,6 +68,7 @@ class ResetInfo(BaseModel):
 
 
 def episode_routes(service: Service) -> APIRouter:
+    """Serve `/reset`, `/step` and `/state`."""
     router = APIRouter(tags=["Episodes"])
     options_body: Any = Annotated[service.options | None, Body()]
     step_body: Any = _step_request(service)
@@ -136,6 +138,8 @@ def _reply(observation: Observation, episode: StoredEpisode, **more: object) -> 
 
 
 def departure_of(request: Request) -> Departure:
+    """Make the function that waits for a request's client to go away."""
+
     async def departure() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass

@@ -9,6 +9,11 @@ from pydantic_core import from_json
 
 from sql_env.errors import DataError, NotFoundError, UsageError
 
+M = TypeVar("M", bound=BaseModel)
+
+_PROBLEMS_SHOWN = 3
+_NAME_CHARS = 80
+
 
 class CapacityError(UsageError):
     """The server holds all the episodes that it may. The call can be tried again."""
@@ -66,6 +71,7 @@ class Failure:
 
 
 def failure_of(error: Exception) -> Failure:
+    """Decide what a client is told of an error."""
     for kind, status, code in _CALLERS_ERRORS:
         if isinstance(error, kind):
             return Failure(status, code, str(error))
@@ -74,19 +80,14 @@ def failure_of(error: Exception) -> Failure:
     return Failure(500, "EXECUTION_ERROR", f"The server failed: {cause}. Its log has more")
 
 
-M = TypeVar("M", bound=BaseModel)
-
-_PROBLEMS_SHOWN = 3
-_NAME_CHARS = 80
-
-
 def check_size(raw: bytes | bytearray, limit: int, what: str = "message") -> None:
+    """Raise TooLargeError if a message is past the limit."""
     if len(raw) > limit:
         raise TooLargeError(f"The {what} is over {limit:,} bytes")
 
 
 def parse_json(raw: bytes | bytearray, what: str = "message") -> object:
-    """Strict JSON. Python's own parser would let through lone surrogates and NaN."""
+    """Parse strict JSON. Python's own parser would let through lone surrogates and NaN."""
     try:
         return from_json(raw, allow_inf_nan=False)
     except ValueError as error:
@@ -94,7 +95,7 @@ def parse_json(raw: bytes | bytearray, what: str = "message") -> object:
 
 
 def validated(model: type[M], data: object) -> M:
-    """The data as a model. If it does not fit, UsageError says why in one line."""
+    """Return the data as a model, or raise a UsageError that says in one line why it is not one."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -106,7 +107,7 @@ def validated(model: type[M], data: object) -> M:
 
 
 def summary(problems: Iterable[Mapping[str, Any]]) -> str:
-    """Pydantic's problems as one line. The input is left out, since it may be huge."""
+    """Put pydantic's problems in one line. The input is left out, since it may be huge."""
     lines = []
     for problem in list(problems)[:_PROBLEMS_SHOWN]:
         name = ".".join(map(str, problem["loc"]))[:_NAME_CHARS]

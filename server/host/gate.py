@@ -38,6 +38,7 @@ class KeylessPages:
 
 
 def response_for(failure: Failure) -> JSONResponse:
+    """Write a failure as an HTTP response."""
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(failure.status)
     return JSONResponse({"detail": failure.message, "code": failure.code}, failure.status, headers)
 
@@ -86,7 +87,7 @@ class Gate:
             raise UnauthorizedError(f"Send the API key as X-API-Key or a bearer token{source}")
 
     def _is_own_page(self, headers: Headers, *, needs_key: bool) -> bool:
-        """Browsers let any page post to, or open a socket to, a server on the user's machine."""
+        """Check a page's origin, since browsers let any page call a server on the same machine."""
         origin = headers["origin"]
         if origin in self._settings.allowed_origins:
             return True

@@ -42,10 +42,11 @@ class Sessions:
             await self.session_type(scope)(self, scope, receive, send).serve()
 
     def session_type(self, scope: Scope) -> type["Session"]:
-        """A subclass may give a socket a kind of session that knows more messages."""
+        """Choose a socket's kind of session. A subclass may give one that knows more messages."""
         return Session
 
     def take_slot(self) -> HostedEnvironment:
+        """Make a session's environment, or raise CapacityError."""
         limit = self.service.settings.max_sessions
         if self._count >= limit:
             raise CapacityError(f"The server is at capacity, with {limit} sessions. Try again soon")
@@ -62,6 +63,9 @@ class Sessions:
 class Session:
     """One WebSocket. It answers messages in order, and keeps its episode in memory."""
 
+    reset_name = "reset"
+    """What an error tells this client to call for a new episode."""
+
     def __init__(self, sessions: Sessions, scope: Scope, receive: Receive, send: Send) -> None:
         self._sessions, self._service = sessions, sessions.service
         self._scope, self._receive, self._send = scope, receive, send
@@ -71,6 +75,7 @@ class Session:
         self._timer: asyncio.TimerHandle | None = None
 
     async def serve(self) -> None:
+        """Answer messages until the socket closes."""
         try:
             self._open()
         except CapacityError as error:
@@ -100,7 +105,7 @@ class Session:
         await self._send({"type": "websocket.close", "code": 1000})
 
     async def answer(self, message: object) -> bytes | None:
-        """The reply to a message. It is empty if there is none, and None to close the socket."""
+        """Return the reply to a message: empty if there is none, and None to close the socket."""
         if not isinstance(message, dict):
             raise UsageError('A message is an object, such as {"type": "reset", "data": {}}')
         service, data = self._service, message.get("data")
@@ -116,6 +121,7 @@ class Session:
         raise UnknownTypeError("A message's type must be reset, step, state or close")
 
     def refusal(self, error: Exception) -> bytes:
+        """Write the reply that reports an error."""
         failure = self._service.report(error)
         problem = {"message": failure.message, "code": failure.code}
         return to_json({"type": "error", "data": problem})
@@ -147,18 +153,19 @@ class Session:
     def _current(self) -> HostedEnvironment:
         if self._environment is None:
             seconds = self._service.settings.idle_seconds
-            raise ExpiredError(f"The session expired after {seconds:g} idle seconds: call reset")
+            cause = f"The session expired after {seconds:g} idle seconds"
+            raise ExpiredError(f"{cause}: call {self.reset_name}")
         return self._environment
 
     def _open(self) -> HostedEnvironment:
-        """The session's environment. A new or expired session takes a slot first."""
+        """Return the session's environment. A new or expired session takes a slot first."""
         if self._environment is None:
             self._environment = self._sessions.take_slot()
             self._expire_if_idle()
         return self._environment
 
     def _expire_if_idle(self) -> None:
-        """The socket stays open, so that the client's next message can be told why."""
+        """Free an idle session's slot. Its socket stays open, to tell the next message why."""
         idle = 0.0 if self._idle_since is None else time.monotonic() - self._idle_since
         left = self._service.settings.idle_seconds - idle
         if left > 0:

@@ -50,6 +50,7 @@ class ServerSettings(BaseSettings):
 
     @property
     def needs_made_key(self) -> bool:
+        """Whether the server must make a key, as it holds private data and was given none."""
         return self.has_private_data and self.api_key is None and not self.public
 
     def make_key(self) -> str:
@@ -80,13 +81,13 @@ class ServerSettings(BaseSettings):
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, str | None]) -> Self:
-        """As `load`, but each flag is written to its variable, so that workers read it too."""
+        """Write each flag to its variable, so that workers read it too, and load the settings."""
         os.environ.update({cls.variable(name): v for name, v in flags.items() if v is not None})
         return cls.load()
 
     @classmethod
     def variable(cls, name: str) -> str:
-        """The environment variable of a setting."""
+        """Name the environment variable of a setting."""
         prefix = "" if name.lower() == "port" else cls.model_config["env_prefix"]
         return prefix + name.upper()
 

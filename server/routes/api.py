@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, SkipValidation
 
 from sql_env.errors import DataError, NotFoundError
+from sql_env.models import ResetOptions, SQLAction, SQLObservation, SQLState
 from sql_env.server import blocking
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.episode.resources import Resources
@@ -20,19 +21,34 @@ from sql_env.server.host.failures import validated
 from sql_env.server.host.gate import ADMITTED
 from sql_env.server.host.service import Service
 from sql_env.server.scoring import MAX_REQUEST_ITEMS, Grades, Item, ScoreOptions, blaming, grade_all
+from sql_env.server.sql_environment import SQLEnvironment
 from sql_env.server.tasks.task import DatabaseRef
 from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, EngineName
 
 
 @dataclass(frozen=True, kw_only=True)
 class SQLService(Service):
-    """A stored episode names its task, which `resources` hold."""
+    """SQLEnv as the host serves it, with the resources that its own routes read."""
 
     resources: Resources
 
+    @classmethod
+    def of(cls, resources: Resources) -> Self:
+        return cls(
+            name="sql_env",
+            settings=resources.settings,
+            environment=partial(SQLEnvironment.for_server, resources),
+            options=ResetOptions,
+            action=SQLAction,
+            observation=SQLObservation,
+            state=SQLState,
+            text_field="action_description",
+            resources=resources,
+        )
+
     @property
     def usual_engine(self) -> EngineName:
-        """For what is said before there is an episode."""
+        """The engine that tools are described for before there is an episode."""
         return self.resources.settings.engine or DEFAULT_ENGINE.dialect
 
 
@@ -56,8 +72,17 @@ class Health(HostHealth):
     unusable_databases: list[str]
 
 
-def discovery_routes(resources: Resources, service: Service) -> APIRouter:
-    router, catalogue = APIRouter(tags=["Server"]), resources.catalogue
+class ScoreRequest(ScoreOptions):
+    """The items to grade, and how."""
+
+    # The route checks each item, so that its error reads as it does from `Scorer`.
+    items: Annotated[list[SkipValidation[Item]], Field(max_length=MAX_REQUEST_ITEMS)]
+
+
+def discovery_routes(service: SQLService) -> APIRouter:
+    """Serve `/tasks` and `/health`."""
+    router, resources = APIRouter(tags=["Server"]), service.resources
+    catalogue = resources.catalogue
     splits = {name: len(tasks) for name, tasks in catalogue.splits.items()}
 
     @router.get("/tasks")
@@ -101,23 +126,8 @@ def discovery_routes(resources: Resources, service: Service) -> APIRouter:
     return router
 
 
-def _is_usable(ref: DatabaseRef) -> bool:
-    try:
-        if isinstance(ref.location, Path):
-            ref.engine.check_file(ref.location)
-    except DataError:
-        return False
-    return True
-
-
-class ScoreRequest(ScoreOptions):
-    """The items to grade, and how."""
-
-    # The route checks each item, so that its error reads as it does from `Scorer`.
-    items: Annotated[list[SkipValidation[Item]], Field(max_length=MAX_REQUEST_ITEMS)]
-
-
 def score_routes(resources: Resources) -> APIRouter:
+    """Serve `/score`."""
     router = APIRouter(tags=["Scoring"])
 
     @router.post("/score")
@@ -132,3 +142,12 @@ def score_routes(resources: Resources) -> APIRouter:
         return Grades(grades=await blocking.call(work, departure_of(request)))
 
     return router
+
+
+def _is_usable(ref: DatabaseRef) -> bool:
+    try:
+        if isinstance(ref.location, Path):
+            ref.engine.check_file(ref.location)
+    except DataError:
+        return False
+    return True

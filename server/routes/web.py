@@ -25,8 +25,8 @@ from sql_env.server.episode.steps import observation_of
 from sql_env.server.episode.task_api import TaskInfo, task_info
 from sql_env.server.grading.compare.miss import Explanation, explanation_of
 from sql_env.server.host.gate import KeylessPages
-from sql_env.server.host.store import EpisodeStore
 from sql_env.server.kinds import kind_of
+from sql_env.server.routes.api import SQLService
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.split import Split
 from sql_env.server.tasks.task import Task
@@ -63,9 +63,23 @@ _FILES = {
 }
 _PAGE = _FILES.pop("index.html")
 
+# A search reads its tasks in blocks of about a millisecond's work, and one request reads only so
+# many. The page asks for the rest, so a search stops when its visitor does.
+_BLOCK_TASKS = 1000
+_REQUEST_BLOCKS = 100
+_PAGE_TASKS = 30
+_MOST_PASSED_OVER = 100
+_MAX_TOKENS = 250_000  # each is decoded on its own, and becomes a string in the reply
+
+_Name = Annotated[str, Query(max_length=255)]
+_EpisodeId = Annotated[str, Query(max_length=255)]
+
+Baseline = Callable[[SQLObservation], str]
+"""A policy that gives its next reply. It sees what any agent sees, and never the task."""
+
 
 def keyless_pages() -> KeylessPages:
-    """Without the key, `/web` is the same page under status 401, and the page asks for the key."""
+    """List the files that need no key. Without one, `/web` is the page under status 401."""
     return KeylessPages(
         open_paths=frozenset({"/", "/web/", *(f"/web/static/{name}" for name in _FILES)}),
         sign_in_pages={
@@ -75,6 +89,7 @@ def keyless_pages() -> KeylessPages:
 
 
 def page_routes() -> APIRouter:
+    """Serve the page's own files."""
     router = APIRouter(include_in_schema=False)
     methods = ["GET", "HEAD"]
 
@@ -105,16 +120,6 @@ def _redirect(address: str, request: Request) -> Response:
     return RedirectResponse(f"{address}?{query}" if query else address)
 
 
-# A search reads its tasks in blocks of about a millisecond's work, and one request reads only so
-# many. The page asks for the rest, so a search stops when its visitor does.
-_BLOCK_TASKS = 1000
-_REQUEST_BLOCKS = 100
-_PAGE_TASKS = 30
-_MOST_PASSED_OVER = 100
-
-_Name = Annotated[str, Query(max_length=255)]
-
-
 class FoundTasks(BaseModel):
     """Some of the tasks that match a search."""
 
@@ -125,7 +130,8 @@ class FoundTasks(BaseModel):
     """How many tasks there are to read."""
 
 
-def finder_routes(resources: Resources) -> APIRouter:
+def search_routes(resources: Resources) -> APIRouter:
+    """Serve the page's search for a task, and its button for the next one."""
     router = APIRouter(prefix="/web", include_in_schema=False)
     catalogue = resources.catalogue
     # However many visitors search, they compete with the episodes as one thread.
@@ -138,7 +144,7 @@ def finder_routes(resources: Resources) -> APIRouter:
         difficulty: Difficulty | None = None,
         start: Annotated[int, Query(ge=0)] = 0,
     ) -> FoundTasks:
-        """The task with this id, then matches in `split`, then those in the other splits."""
+        """Find the task with this id, then matches in `split`, then those in the other splits."""
         text = text.strip()
         others = [name for name in catalogue.splits if name != split] if text else []
         splits = [catalogue.split(name) for name in (split, *others)]
@@ -163,7 +169,7 @@ def finder_routes(resources: Resources) -> APIRouter:
     async def next_task(
         split: _Name, difficulty: Difficulty | None = None, after: _Name = ""
     ) -> TaskInfo:
-        """The first task that can be played after the one named. After the last comes the first."""
+        """Find the next task that can be played. After the last comes the first."""
         tasks = catalogue.matching([split], difficulty)
         if not tasks:
             raise NotFoundError(f"{split} has no {difficulty or 'usable'} tasks.")
@@ -190,20 +196,12 @@ def _with_id(catalogue: Catalogue, task_id: str) -> Task | None:
 
 
 def _blocks(splits: Sequence[Split], start: int) -> Iterator[tuple[Split, int, int, int]]:
-    """With the splits laid end to end: each block's split, that split's offset, and its range."""
+    """Yield each block's split, that split's offset among them all, and the block's range."""
     offset = 0
     for split in splits:
         for first in range(max(start - offset, 0), split.size, _BLOCK_TASKS):
             yield split, offset, first, min(first + _BLOCK_TASKS, split.size)
         offset += split.size
-
-
-Baseline = Callable[[SQLObservation], str]
-"""A policy's next reply. It is given what any agent is, and never the task."""
-
-_MAX_TOKENS = 250_000  # each is decoded on its own, and becomes a string in the reply
-
-_EpisodeId = Annotated[str, Query(max_length=255)]
 
 
 class Setup(BaseModel):
@@ -213,7 +211,6 @@ class Setup(BaseModel):
     split: str
     mode: Mode
     tokenizer: str
-    has_baseline: bool
 
 
 class ColumnView(BaseModel):
@@ -255,12 +252,14 @@ class Review(BaseModel):
     explanation: Explanation | None
 
 
-def view_routes(resources: Resources, store: EpisodeStore, baseline: Baseline | None) -> APIRouter:
+def view_routes(service: SQLService, baseline: Baseline) -> APIRouter:
+    """Serve what the page shows beyond an observation. `baseline` is the policy that it offers."""
     router = APIRouter(prefix="/web", include_in_schema=False)
+    resources, store = service.resources, service.store
     catalogue = resources.catalogue
 
     def short_episode(episode_id: str) -> Episode:
-        """An episode that is short enough to be read from end to end."""
+        """Get an episode, if it is short enough to be read from end to end."""
         episode: Episode = store.get(episode_id).episode
         if episode.token_count > _MAX_TOKENS:
             raise UsageError(f"The page shows no transcript of over {_MAX_TOKENS:,} tokens")
@@ -274,13 +273,12 @@ def view_routes(resources: Resources, store: EpisodeStore, baseline: Baseline | 
             mode=resources.settings.mode,
             # A tokenizer that was loaded from a folder is named by its path.
             tokenizer=resources.chat.name.rstrip("/").rpartition("/")[2],
-            has_baseline=baseline is not None,
         )
 
     @router.get("/tables")
     async def tables(episode_id: _EpisodeId) -> list[TableView]:
         episode: Episode = store.get(episode_id).episode
-        database = (await blocking.call(lambda: resources.task_of(episode))).database
+        database = (await blocking.call(lambda: episode.task(resources))).database
         opened = await blocking.call(lambda: resources.prepared.open(database))
         named_only = episode.options.schema == "tables"
         return [_table_view(table, database.engine, named_only) for table in opened.tables.values()]
@@ -304,22 +302,18 @@ def view_routes(resources: Resources, store: EpisodeStore, baseline: Baseline | 
 
     @router.get("/baseline")
     async def baseline_move(episode_id: _EpisodeId) -> BaselineReply:
-        if baseline is None:
-            raise NotFoundError("This server has no baseline")
         episode = short_episode(episode_id)
         if episode.stop_reason:
             raise UsageError(f"The episode is over ({episode.stop_reason})")
-        everything = len(episode.segments)
-        observation = await blocking.call(
-            lambda: observation_of(resources, episode, list, appended=everything)
-        )
+        task = await blocking.call(lambda: episode.task(resources))
+        observation = observation_of(resources, episode, task, list)
         return BaselineReply(reply=await asyncio.to_thread(baseline, observation))
 
     return router
 
 
 def _table_view(table: Table, engine: Engine, named_only: bool) -> TableView:
-    """An episode whose prompt holds only the tables' names is shown no more here."""
+    """Describe a table. If the prompt holds only the tables' names, so does this."""
     parents = {column: key.table for key in table.foreign_keys for column in key.columns}
     columns = [
         ColumnView(

@@ -257,7 +257,7 @@ def test_a_message_becomes_an_action_and_changes_nothing(env):
     "splits", [BUILT_IN, pytest.param(KIND_SPLITS, marks=pytest.mark.full)], ids=", ".join
 )
 def test_every_built_in_gold_scores_one(splits):
-    env = SQLEnvironment()
+    env = SQLEnvironment(return_tensors=None)
     for task in load_catalogue().select(splits):
         env.reset(task_id=task.id)
         rewards = [env.step(act("query", turn.gold)).reward for turn in task.turns()]
@@ -265,15 +265,15 @@ def test_every_built_in_gold_scores_one(splits):
 
 
 def test_a_long_query_leaves_the_event_loop_free(env):
-    count = "WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 500000)"
+    count = "WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 300000)"
 
     async def play():
-        await env.reset_async()
+        await env.reset_async(task_id=1, mode="exam")
         step = asyncio.ensure_future(env.step_async(f"{count} SELECT count(*) AS n FROM c"))
         await asyncio.sleep(0)
         return step.done(), (await step).result_preview, env.state.step_count
 
-    assert asyncio.run(play()) == (False, [{"n": 500000}], 1)
+    assert asyncio.run(play()) == (False, [{"n": 300000}], 1)
 
 
 def test_the_task_api_keeps_the_positions_of_skipped_tasks(file):

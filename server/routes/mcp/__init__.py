@@ -1,1 +1,1 @@
-"""The four actions as Model Context Protocol tools."""
+"""The actions as Model Context Protocol tools."""

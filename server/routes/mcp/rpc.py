@@ -27,35 +27,8 @@ from sql_env.server.routes.api import SQLService
 from sql_env.server.routes.mcp.tools import SERVER, Asked, EpisodeTools
 from sql_env.vocabulary import Difficulty, Mode
 
-_locks: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
-
-
-class QueuedEpisode(StoredEpisode):
-    """A stored episode whose calls take turns.
-
-    Models call tools in parallel, and all but one of those calls would otherwise meet a conflict.
-    """
-
-    service: SQLService
-
-    async def reset(self, options: Mapping[str, Any]) -> Any:
-        async with self._lock():
-            return await super().reset(options)
-
-    async def step(self, action: Action) -> Any:
-        async with self._lock():
-            return await super().step(action)
-
-    def asked(self) -> Asked:
-        stored = self.service.store.get(self.id, self.caller)
-        return Asked.of(self.service.resources, stored.episode)
-
-    def _lock(self) -> asyncio.Lock:
-        caller_id = self.caller.id if self.caller else None
-        return _locks.setdefault(self.id or caller_id, asyncio.Lock())
-
-
 _SERVER_ERROR = -32000
+_locks: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
 
 
 class InvalidRequestError(UsageError):
@@ -86,7 +59,7 @@ class RpcRequest(BaseModel):
 
     @property
     def is_notification(self) -> bool:
-        """OpenEnv answers a request that has no id, so only MCP's notifications get no reply."""
+        """Whether it gets no reply. OpenEnv answers any request with no id but MCP's own."""
         return self.id is None and self.method.startswith("notifications/")
 
 
@@ -112,40 +85,29 @@ class _UrlOptions(BaseModel):
     max_steps: int | None = None
 
 
-def url_options(query: Mapping[str, str]) -> dict[str, Any]:
-    """The reset options in a URL's query, since a standard client can be given only a URL."""
-    return validated(_UrlOptions, dict(query)).model_dump(exclude_none=True)
+class QueuedEpisode(StoredEpisode):
+    """A stored episode whose calls take turns.
 
+    Models call tools in parallel, and all but one of those calls would otherwise meet a conflict.
+    """
 
-def check_version(header: str | None) -> None:
-    """The `MCP-Protocol-Version` of a request over HTTP, which older clients leave out."""
-    if header not in (None, *SUPPORTED_PROTOCOL_VERSIONS):
-        known = ", ".join(SUPPORTED_PROTOCOL_VERSIONS)
-        raise InvalidRequestError(f"Unsupported MCP-Protocol-Version. Choose from: {known}")
+    service: SQLService
 
+    async def reset(self, options: Mapping[str, Any]) -> Any:
+        async with self._lock():
+            return await super().reset(options)
 
-def is_response(message: object) -> bool:
-    match message:
-        case {"jsonrpc": "2.0", **rest} if "method" not in rest:
-            return "error" in rest or {"id", "result"} <= rest.keys()
-    return False
+    async def step(self, action: Action) -> Any:
+        async with self._lock():
+            return await super().step(action)
 
+    def asked(self) -> Asked:
+        stored = self.service.store.get(self.id, self.caller)
+        return Asked.of(self.service.resources, stored.episode)
 
-def request_in(message: object) -> RpcRequest:
-    if not isinstance(message, dict):
-        raise InvalidRequestError("A message is one JSON-RPC request object, not a batch")
-    try:
-        return validated(RpcRequest, message)
-    except UsageError as error:
-        raise InvalidRequestError(f"The message is not a JSON-RPC request: {error}") from None
-
-
-def refusal(service: Service, error: Exception, request_id: int | str | None = None) -> bytes:
-    """An error reply. Its `data.code` is the one that the other routes would give."""
-    failure = service.report(error)
-    code = next(code for kind, code in _CODES if isinstance(error, kind))
-    problem = {"code": code, "message": failure.message, "data": {"code": failure.code}}
-    return to_json({"jsonrpc": "2.0", "id": request_id, "error": problem})
+    def _lock(self) -> asyncio.Lock:
+        caller_id = self.caller.id if self.caller else None
+        return _locks.setdefault(self.id or caller_id, asyncio.Lock())
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +120,7 @@ class Responder:
     departure: Departure
 
     async def answer(self, request: RpcRequest) -> bytes:
-        """The reply, which is empty for a notification."""
+        """Return the reply, which is empty for a notification."""
         if request.is_notification:
             return b""
         try:
@@ -216,6 +178,44 @@ class Responder:
 
     def _session(self, session_id: str) -> QueuedEpisode:
         return QueuedEpisode(self.service, session_id, self.departure)
+
+
+def url_options(query: Mapping[str, str]) -> dict[str, Any]:
+    """Read reset's options from a URL's query, since a standard client is given only a URL."""
+    return validated(_UrlOptions, dict(query)).model_dump(exclude_none=True)
+
+
+def check_version(header: str | None) -> None:
+    """Check a request's `MCP-Protocol-Version`, which older clients leave out."""
+    if header not in (None, *SUPPORTED_PROTOCOL_VERSIONS):
+        known = ", ".join(SUPPORTED_PROTOCOL_VERSIONS)
+        raise InvalidRequestError(f"Unsupported MCP-Protocol-Version. Choose from: {known}")
+
+
+def is_response(message: object) -> bool:
+    """Tell whether a message answers a request, and so is none itself."""
+    match message:
+        case {"jsonrpc": "2.0", **rest} if "method" not in rest:
+            return "error" in rest or {"id", "result"} <= rest.keys()
+    return False
+
+
+def request_in(message: object) -> RpcRequest:
+    """Read a message as a request, or raise InvalidRequestError."""
+    if not isinstance(message, dict):
+        raise InvalidRequestError("A message is one JSON-RPC request object, not a batch")
+    try:
+        return validated(RpcRequest, message)
+    except UsageError as error:
+        raise InvalidRequestError(f"The message is not a JSON-RPC request: {error}") from None
+
+
+def refusal(service: Service, error: Exception, request_id: int | str | None = None) -> bytes:
+    """Write an error reply. Its `data.code` is the one that the other routes would give."""
+    failure = service.report(error)
+    code = next(code for kind, code in _CODES if isinstance(error, kind))
+    problem = {"code": code, "message": failure.message, "data": {"code": failure.code}}
+    return to_json({"jsonrpc": "2.0", "id": request_id, "error": problem})
 
 
 def _as_json(result: types.Result) -> dict[str, Any]:

@@ -24,15 +24,20 @@ class ConnectedEpisode:
 
     async def reset(self, options: Mapping[str, Any]) -> SQLObservation:
         opening = await self._connection.reset(**options)
-        question = opening.prompt or opening.messages[-1]["content"]
         self._names_engine |= opening.engine != DEFAULT_ENGINE.dialect
         self._asked = Asked(
-            opening.kind, opening.engine, opening.turn_count, (question,), self._names_engine
+            kind=opening.kind,
+            engine=opening.engine,
+            turn_count=opening.turn_count,
+            questions=(opening.prompt or opening.messages[-1]["content"],),
+            names_engine=self._names_engine,
+            stop_reason=opening.stop_reason,
         )
         return opening
 
     async def step(self, action: SQLAction) -> SQLObservation:
         observation = await self._connection.step(action)
+        self._asked = replace(self._asked, stop_reason=observation.stop_reason)
         if prompt := observation.prompt:
             self._asked = replace(self._asked, questions=(*self._asked.questions, prompt))
         return observation

@@ -18,38 +18,7 @@ from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode
 from sql_env.server.host.failures import validated
-from sql_env.vocabulary import Difficulty, EngineName, TaskKind
-
-
-@dataclass(frozen=True, slots=True)
-class Asked:
-    """Each question in the transcript's words. The first comes with the tables."""
-
-    kind: TaskKind
-    engine: EngineName
-    turn_count: int
-    questions: tuple[str, ...]
-    names_engine: bool
-    """A client reads its instructions once, and they may have named another engine."""
-
-    @classmethod
-    def of(cls, resources: Resources, episode: Episode) -> Self:
-        task, options = resources.catalogue.get(episode.task_id), episode.options
-        engine = options.engine or task.database.engine.dialect
-        names_engine = len({*resources.engines(), ENGINES[engine]}) > 1
-        return cls(task.kind, engine, episode.turn_count, tuple(episode.prompts), names_engine)
-
-    @property
-    def text(self) -> str:
-        """A question may build on those before it, so they come too."""
-        opening = f"The database is {ENGINES[self.engine].name}.\n" * self.names_engine
-        if self.turn_count == 1:
-            return opening + self.questions[0]
-        number, count = len(self.questions), self.turn_count
-        place = f"This is a dialogue. Answer the last question above, which is {number} of {count}."
-        more = " The result of `answer` brings the next." if number < count else ""
-        return opening + "\n\n".join([*self.questions, place + more])
-
+from sql_env.vocabulary import Difficulty, EngineName, StopReason, TaskKind
 
 SERVER = Implementation(name="sql_env", version=version("openenv-sql-env"))
 
@@ -97,13 +66,47 @@ _OUTCOME = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class Asked:
+    """What an episode has asked, as the tools need to know it."""
+
+    kind: TaskKind
+    engine: EngineName
+    turn_count: int
+    questions: tuple[str, ...]
+    """Each question so far, in the transcript's words. The first comes with the tables."""
+    names_engine: bool
+    """The text names the engine, since the client's instructions may have named another."""
+    stop_reason: StopReason | None
+
+    @classmethod
+    def of(cls, resources: Resources, episode: Episode) -> Self:
+        task, questions = resources.catalogue.get(episode.task_id), tuple(episode.prompts)
+        engine = episode.options.engine or task.database.engine.dialect
+        names_engine = len({*resources.engines(), ENGINES[engine]}) > 1
+        return cls(
+            task.kind, engine, episode.turn_count, questions, names_engine, episode.stop_reason
+        )
+
+    @property
+    def text(self) -> str:
+        """The `question` tool's result, with the earlier questions that this one may build on."""
+        opening = f"The database is {ENGINES[self.engine].name}.\n" * self.names_engine
+        if self.turn_count == 1:
+            return opening + self.questions[0]
+        number, count = len(self.questions), self.turn_count
+        place = f"This is a dialogue. Answer the last question above, which is {number} of {count}."
+        more = " The result of `answer` brings the next." if number < count else ""
+        return opening + "\n\n".join([*self.questions, place + more])
+
+
 class EpisodeHandle(Protocol):
-    """Wherever one client's episode is kept."""
+    """One client's episode, wherever it is kept."""
 
     async def reset(self, options: Mapping[str, Any]) -> SQLObservation: ...
     async def step(self, action: SQLAction) -> SQLObservation: ...
     def asked(self) -> Asked:
-        """Raises UsageError if there is no episode."""
+        """Raise UsageError if there is no episode."""
 
 
 class _Arguments(BaseModel):
@@ -147,7 +150,7 @@ _QUESTIONS = {
 
 
 class EpisodeTools:
-    """For an agent in training, whose trainer resets the episode: it cannot do so itself."""
+    """The tools of an agent in training, which cannot reset: its trainer does that."""
 
     instructions: str | None = None
     _tools = _ACTIONS
@@ -156,7 +159,7 @@ class EpisodeTools:
         self._episode = episode
 
     def tools(self, engine: EngineName = DEFAULT_ENGINE.dialect) -> list[Tool]:
-        """They are worded for the episode under way, or else for a question on this engine."""
+        """List the tools, worded for the episode under way, or else for a question on `engine`."""
         tools = self._tools | _actions_for("question", engine)
         with suppress(UsageError):
             asked = self._episode.asked()
@@ -173,7 +176,7 @@ class EpisodeTools:
         ]
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> CallToolResult:
-        """An agent's mistake is a result with `isError`. A caller's raises, and costs no step."""
+        """Call a tool. An agent's mistake is a result with `isError`, and a caller's raises."""
         if name not in self._tools:
             raise NotFoundError(f"No tool {name[:80]!r}. Choose from: {', '.join(self._tools)}")
         return await self._perform(name, validated(self._tools[name].arguments, arguments))
@@ -195,17 +198,20 @@ class EpisodeTools:
 
 
 class StandaloneTools(EpisodeTools):
-    """For a client that has nothing but tools, so it reads and draws questions with two more."""
+    """The tools of a client that has nothing else, with two more to read and draw questions.
+
+    `options` are reset's. A `task_id` fixes the first task, and a `seed` every one.
+    """
 
     instructions = _EXPLORE.format(engine=DEFAULT_ENGINE.name)
     _tools = _ACTIONS | _QUESTIONS
 
     def __init__(self, episode: EpisodeHandle, options: Mapping[str, Any]) -> None:
-        """`options` are reset's. A `task_id` fixes the first task, and a `seed` every one."""
         super().__init__(episode)
         self._options = {"mode": "exam", **options}
 
     async def start(self, **choice: Any) -> None:
+        """Start an episode, and word the instructions for it."""
         options = {**self._options, "view": "text"}
         if "task_id" in choice:
             options |= {"split": None, "difficulty": None}
@@ -218,21 +224,27 @@ class StandaloneTools(EpisodeTools):
             self._options["seed"] = Random(seed).getrandbits(48)
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> CallToolResult:
-        """No trainer stands between, so a UsageError is shown to the model as a result."""
+        """Call a tool. No trainer is there to catch a UsageError, so the model is shown it."""
         try:
             return await super().call(name, arguments)
         except UsageError as error:
-            return _result(str(error).replace("call reset", "call next_question"), failed=True)
+            return _result(str(error), failed=True)
 
     async def _perform(self, name: str, arguments: _Arguments) -> CallToolResult:
-        if name in _ACTIONS:
-            return await super()._perform(name, arguments)
         if name == "next_question":
             await self.start(**arguments.model_dump(exclude_none=True))
-        return _result(self._episode.asked().text)
+        if name in _QUESTIONS:
+            return _result(self._episode.asked().text)
+        try:
+            return await super()._perform(name, arguments)
+        except UsageError:
+            # The environment's own error advises a reset, which this client cannot call.
+            if reason := self._episode.asked().stop_reason:
+                raise UsageError(f"The episode is over ({reason}): call next_question") from None
+            raise
 
     def _outcome(self, observation: SQLObservation) -> dict[str, Any]:
-        """The model may read this, and an exam tells it no verdict before the last question."""
+        """Leave out an exam's verdicts before its last question, as the model may read this."""
         outcome = super()._outcome(observation)
         is_early = observation.correct is not None and not observation.done
         is_secret = is_early and self._options["mode"] == "exam"

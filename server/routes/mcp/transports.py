@@ -17,7 +17,6 @@ from sql_env.errors import NotFoundError, UsageError
 from sql_env.server.host.failures import ExpiredError, parse_json, validated
 from sql_env.server.host.sessions import Session, Sessions, observation_message
 from sql_env.server.routes.api import SQLService
-from sql_env.server.routes.mcp import rpc
 from sql_env.server.routes.mcp.rpc import (
     QueuedEpisode,
     Responder,
@@ -30,13 +29,11 @@ from sql_env.server.routes.mcp.rpc import (
 )
 from sql_env.server.routes.mcp.tools import Asked, EpisodeTools, StandaloneTools
 
-
-class _ToolStep(BaseModel):
-    """OpenEnv's ListToolsAction or CallToolAction."""
-
-    type: Literal["list_tools", "call_tool"]
-    tool_name: str = ""
-    arguments: dict[str, Any] = Field(default_factory=dict)
+_SessionHeader = Annotated[str | None, Header(alias="Mcp-Session-Id", max_length=255)]
+_VersionHeader = Annotated[str | None, Header(alias="MCP-Protocol-Version")]
+_JSON: dict[str, Any] = {"content": {"application/json": {}}}
+_ENDED = {"description": "The session has ended", **_JSON}
+_BODY = {"content": {"application/json": {"schema": RpcRequest.model_json_schema()}}}
 
 
 class McpSessions(Sessions):
@@ -48,102 +45,8 @@ class McpSessions(Sessions):
         return _AttachedSocket if "session_id" in QueryParams(scope["query_string"]) else _Socket
 
 
-class _Socket(Session):
-    """`/ws`, where an `mcp` message or a tool step can also call tools on the socket's episode."""
-
-    _service: SQLService
-
-    async def answer(self, message: object) -> bytes | None:
-        match message:
-            case {"type": "step", "data": {"type": _} as step}:
-                return observation_message(await self._tool_step(validated(_ToolStep, step)))
-            case {"type": "mcp", **rest}:
-                return await self._rpc(rest.get("data"))
-        return await super().answer(message)
-
-    async def _rpc(self, message: object) -> bytes:
-        try:
-            request = rpc.request_in(message)
-        except UsageError as error:
-            reply = rpc.refusal(self._service, error)
-        else:
-            reply = await rpc.Responder(self._service, EpisodeTools(self), self._departure).answer(
-                request
-            )
-        return b'{"type":"mcp","data":%b}' % (reply or b"{}")
-
-    async def _tool_step(self, step: _ToolStep) -> Observation:
-        tools = EpisodeTools(self)
-        if step.type == "list_tools":
-            listed = [
-                Tool(name=tool.name, description=tool.description, input_schema=tool.inputSchema)
-                for tool in tools.tools(self._service.usual_engine)
-            ]
-            return ListToolsObservation(tools=listed)
-        outcome = (await tools.call(step.tool_name, step.arguments)).structuredContent or {}
-        return CallToolObservation(
-            tool_name=step.tool_name, result=outcome, reward=outcome["reward"], done=outcome["done"]
-        )
-
-    def asked(self) -> Asked:
-        if (episode := self._current().episode) is None:
-            raise UsageError("There is no episode: call reset first")
-        return Asked.of(self._service.resources, episode)
-
-
-class _AttachedSocket(_Socket):
-    """`/ws?session_id=`, through which OpenEnv's MCP client plays a stored episode."""
-
-    async def reset(self, options: Mapping[str, Any]) -> Any:
-        episode = self._stored()
-        with suppress(ExpiredError):  # reset renews a session, but does not create one
-            self._service.store.get(episode.id)
-        return await episode.reset(options)
-
-    async def step(self, action: Action) -> Any:
-        return await self._stored().step(action)
-
-    def state(self) -> State:
-        return self._stored().state()
-
-    def asked(self) -> Asked:
-        return self._stored().asked()
-
-    def _stored(self) -> QueuedEpisode:
-        self._open()  # a socket in use holds a slot, wherever its episode is
-        session_id = QueryParams(self._scope["query_string"])["session_id"][:256]
-        return QueuedEpisode(self._service, session_id, self._departure)
-
-
-class _RpcSocket(_Socket):
-    """`/mcp`, where every message is a JSON-RPC request. The first one starts an episode."""
-
-    _tools: StandaloneTools | None = None
-
-    async def answer(self, message: object) -> bytes:
-        request = rpc.request_in(message)
-        if self._tools is None:
-            try:
-                tools = StandaloneTools(
-                    self, rpc.url_options(QueryParams(self._scope["query_string"]))
-                )
-                await tools.start()
-            except UsageError as error:
-                return rpc.refusal(self._service, error, request.id)
-            self._tools = tools
-        return await rpc.Responder(self._service, self._tools, self._departure).answer(request)
-
-    def refusal(self, error: Exception) -> bytes:
-        return rpc.refusal(self._service, error)
-
-
-_SessionHeader = Annotated[str | None, Header(alias="Mcp-Session-Id", max_length=255)]
-_VersionHeader = Annotated[str | None, Header(alias="MCP-Protocol-Version")]
-_JSON: dict[str, Any] = {"content": {"application/json": {}}}
-_BODY = {"content": {"application/json": {"schema": RpcRequest.model_json_schema()}}}
-
-
 def mcp_routes(sessions: McpSessions) -> APIRouter:
+    """Serve `/mcp`."""
     service = cast(SQLService, sessions.service)
     router = APIRouter(tags=["MCP"], routes=[WebSocketRoute("/mcp", sessions)])
 
@@ -153,7 +56,7 @@ def mcp_routes(sessions: McpSessions) -> APIRouter:
         responses={
             202: {"description": "A notification or a response, which has no reply"},
             400: {"description": "The message or its protocol version is not valid", **_JSON},
-            404: {"description": "The session has ended", **_JSON},
+            404: _ENDED,
         },
     )
     async def mcp(
@@ -201,10 +104,7 @@ def mcp_routes(sessions: McpSessions) -> APIRouter:
     @router.delete(
         "/mcp",
         status_code=204,
-        responses={
-            400: {"description": "The headers are not valid", **_JSON},
-            404: {"description": "The session has ended", **_JSON},
-        },
+        responses={400: {"description": "The headers are not valid", **_JSON}, 404: _ENDED},
     )
     async def end_session(
         session_id: _SessionHeader = None, version: _VersionHeader = None
@@ -226,3 +126,102 @@ def mcp_routes(sessions: McpSessions) -> APIRouter:
 def _json(body: bytes, session_id: str | None = None, status: int = 200) -> Response:
     headers = {"Mcp-Session-Id": session_id} if session_id else None
     return Response(body, status, headers, media_type="application/json")
+
+
+class _ToolStep(BaseModel):
+    """OpenEnv's ListToolsAction or CallToolAction."""
+
+    type: Literal["list_tools", "call_tool"]
+    tool_name: str = ""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Socket(Session):
+    """`/ws`, where an `mcp` message or a tool step can also call tools on the socket's episode."""
+
+    _service: SQLService
+
+    @property
+    def _query(self) -> QueryParams:
+        return QueryParams(self._scope["query_string"])
+
+    async def answer(self, message: object) -> bytes | None:
+        match message:
+            case {"type": "step", "data": {"type": _} as step}:
+                return observation_message(await self._tool_step(validated(_ToolStep, step)))
+            case {"type": "mcp", **rest}:
+                return await self._rpc(rest.get("data"))
+        return await super().answer(message)
+
+    async def _rpc(self, message: object) -> bytes:
+        try:
+            request = request_in(message)
+        except UsageError as error:
+            reply = refusal(self._service, error)
+        else:
+            responder = Responder(self._service, EpisodeTools(self), self._departure)
+            reply = await responder.answer(request)
+        return b'{"type":"mcp","data":%b}' % (reply or b"{}")
+
+    async def _tool_step(self, step: _ToolStep) -> Observation:
+        tools = EpisodeTools(self)
+        if step.type == "list_tools":
+            listed = [
+                Tool(name=tool.name, description=tool.description, input_schema=tool.inputSchema)
+                for tool in tools.tools(self._service.usual_engine)
+            ]
+            return ListToolsObservation(tools=listed)
+        outcome = (await tools.call(step.tool_name, step.arguments)).structuredContent or {}
+        return CallToolObservation(
+            tool_name=step.tool_name, result=outcome, reward=outcome["reward"], done=outcome["done"]
+        )
+
+    def asked(self) -> Asked:
+        if (episode := self._current().episode) is None:
+            raise UsageError(f"There is no episode: call {self.reset_name} first")
+        return Asked.of(self._service.resources, episode)
+
+
+class _AttachedSocket(_Socket):
+    """`/ws?session_id=`, through which OpenEnv's MCP client plays a stored episode."""
+
+    async def reset(self, options: Mapping[str, Any]) -> Any:
+        episode = self._stored()
+        with suppress(ExpiredError):  # reset renews a session, but does not create one
+            self._service.store.get(episode.id)
+        return await episode.reset(options)
+
+    async def step(self, action: Action) -> Any:
+        return await self._stored().step(action)
+
+    def state(self) -> State:
+        return self._stored().state()
+
+    def asked(self) -> Asked:
+        return self._stored().asked()
+
+    def _stored(self) -> QueuedEpisode:
+        self._open()  # a socket in use holds a slot, wherever its episode is
+        session_id = self._query["session_id"][:256]
+        return QueuedEpisode(self._service, session_id, self._departure)
+
+
+class _RpcSocket(_Socket):
+    """`/mcp`, where every message is a JSON-RPC request. The first one starts an episode."""
+
+    reset_name = "next_question"
+    _tools: StandaloneTools | None = None
+
+    async def answer(self, message: object) -> bytes:
+        request = request_in(message)
+        if self._tools is None:
+            try:
+                tools = StandaloneTools(self, url_options(self._query))
+                await tools.start()
+            except UsageError as error:
+                return refusal(self._service, error, request.id)
+            self._tools = tools
+        return await Responder(self._service, self._tools, self._departure).answer(request)
+
+    def refusal(self, error: Exception) -> bytes:
+        return refusal(self._service, error)

@@ -35,7 +35,7 @@ async function main() {
   setUpAddress(setup.mode);
   setUpPicker(setup, game.choose);
   setUpTranscript(setup.tokenizer);
-  Object.assign(byId("baseline"), { hidden: !setup.has_baseline, onclick: game.playBaseline });
+  byId("baseline").onclick = game.playBaseline;
   byId("retry").onclick = byId("start-over").onclick = thenToQuestion(game.retry);
   byId("edit-faulty").onclick = game.editFaultyQuery;
   byId("next").onclick = thenToQuestion(game.next);

@@ -368,7 +368,8 @@ def test_every_spider_gold_survives_every_way_of_sending_it(spider):
                 assert parse_reply(form.format(sql)) == Command("query", sql)
 
 
-def test_fuzzed_replies_never_raise_and_never_yield_sql_that_was_not_written():
+@pytest.mark.parametrize("tries", [500, pytest.param(4000, marks=pytest.mark.full)])
+def test_fuzzed_replies_never_raise_and_never_yield_sql_that_was_not_written(tries):
     atoms = [
         *"'\"`;(){}[]*_:#\n\n\n  \r\t\0\ud800é\u017f\u0130",
         *("QUERY ", "ANSWER", "DESCRIBE ", "sample", "\u017fample", "descr\u0130be", "SELECT "),
@@ -377,7 +378,7 @@ def test_fuzzed_replies_never_raise_and_never_yield_sql_that_was_not_written():
         *('{"name": "query", "arguments": ', '{"sql": "', "<\u017fql>"),
     ]
     rng = random.Random(0)
-    for _ in range(4000):
+    for _ in range(tries):
         text = "".join(rng.choices(atoms, k=rng.randint(1, 14)))
         command = parse_reply(text, thinking=rng.random() < 0.1)
         if command and not command.plain and "think>" not in text:

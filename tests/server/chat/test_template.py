@@ -9,9 +9,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from sql_env import SQLAction, SQLEnvironment
 from sql_env.errors import TokenizerError, UsageError
+from sql_env.server.actions.messages import Call, call_message, result_message
 from sql_env.server.actions.reading import as_reply, with_tool_calls
 from sql_env.server.actions.table import Command
-from sql_env.server.chat.messages import Call, call_message, result_message
 from sql_env.server.chat.tokenizers import load_chat
 from sql_env.vocabulary import BUILT_IN_STYLES
 

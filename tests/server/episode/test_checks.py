@@ -1,5 +1,4 @@
 from dataclasses import astuple
-from random import Random
 from typing import get_args
 
 import pytest
@@ -12,7 +11,6 @@ from sql_env.server.grading.compare.credit import (
     NO_MARKS,
     Overlap,
     gain_over,
-    overlap_of,
     partial_credit,
 )
 from sql_env.vocabulary import Miss
@@ -20,15 +18,21 @@ from sql_env.vocabulary import Miss
 
 def graded(score, miss, **more):
     breakdown, correct = breakdown_of(score), score == FULL_MARKS
+    more["overlap"] = score.overlap and astuple(score.overlap)
     return SQLObservation(reward_breakdown=breakdown, correct=correct, miss=miss, **more)
 
 
-def test_the_shares_are_recovered_from_any_partial_score():
-    random = Random(0)
-    for _ in range(200):
-        shares = [random.choice([0, 1, random.random()]) for _ in range(3)]
-        recovered = overlap_of(partial_credit(Overlap(*shares)))
-        assert astuple(recovered) == pytest.approx(shares, abs=1e-3)
+def test_a_wrong_query_carries_the_shares_that_made_its_score_but_a_repair_does_not(every_kind):
+    env = SQLEnvironment(data=every_kind, return_tensors=None)
+    sql = "SELECT name FROM pets WHERE age > 8"
+    env.reset(task_id="vets/talk", verifier="spider")
+    step = env.step(sql)
+    assert step.overlap == (1.0, 0.5, 0.67)
+    assert [check.share for check in checks_of(step)] == [1.0, 0.5, 0.67]
+    assert "overlap" not in env.step("SAMPLE pets").model_dump()
+    env.reset(task_id="vets/fix", verifier="spider")
+    step = env.step(sql)
+    assert (step.reward > 0, step.overlap) == (True, None)
 
 
 def test_each_miss_blames_one_bar():

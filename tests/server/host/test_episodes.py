@@ -29,7 +29,8 @@ def test_a_step_gives_equal_fields_in_process_over_websocket_and_over_http(
         "SELECT nope",
         COUNT,
     ):
-        local = env.step(text).model_dump()
+        fields = env.step(text).model_dump().items()
+        local = {name: list(value) if name == "overlap" else value for name, value in fields}
         expected = {"reward": local.pop("reward"), "done": local.pop("done"), "observation": local}
         assert socket.ask("step", {"action_description": text}) == expected
         reply = http.post("/step", json={"action": text, "episode_id": "parity"}).json()

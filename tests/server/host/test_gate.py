@@ -1,8 +1,13 @@
 import re
+import socket
+import threading
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
+import uvicorn
 from fastapi.testclient import TestClient
 from websockets.exceptions import InvalidStatus
 
@@ -12,11 +17,27 @@ from sql_env.server.app import create_app
 PROXIED = {"X-Forwarded-For": "203.0.113.1"}
 
 
+@contextmanager
+def served(**settings):
+    """Serve on loopback from a thread, which saves the seconds that a new process takes."""
+    app = create_app(**settings)
+    server = uvicorn.Server(uvicorn.Config(app, proxy_headers=False, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            httpx.get(f"http://{address}/health", timeout=120)
+            yield SimpleNamespace(url=f"http://{address}", ws_url=f"ws://{address}/ws")
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
 @pytest.fixture(scope="module")
-def locked(start_lasting_server):
-    return start_lasting_server(
-        SQL_ENV_API_KEY="s3cret", SQL_ENV_ALLOWED_ORIGINS="https://a.example"
-    )
+def locked():
+    with served(api_key="s3cret", allowed_origins="https://a.example") as server:
+        yield server
 
 
 def test_every_route_that_reaches_data_needs_the_key(locked, open_socket):
@@ -37,10 +58,10 @@ def test_every_route_that_reaches_data_needs_the_key(locked, open_socket):
 
 
 def test_the_client_sends_the_key(locked):
-    with SQLEnvClient(locked.url, api_key="s3cret").sync() as env:
+    with SQLEnvClient(locked.url, api_key="s3cret", return_tensors=None).sync() as env:
         assert env.reset(task_id=1).observation.task_id == "ecommerce/1"
     with pytest.raises(ConnectionError, match="401"):
-        SQLEnvClient(locked.url).sync().connect()
+        SQLEnvClient(locked.url, return_tensors=None).sync().connect()
 
 
 @pytest.mark.parametrize("origin", ["https://b.example", "null", "http://127.0.0.1:1", "http://["])
@@ -74,9 +95,11 @@ def printed_key(capfd):
 
 
 def test_own_data_on_loopback_needs_the_printed_key_of_all_but_local_callers(
-    start_server, own, capfd, open_socket
+    request, own, capfd, open_socket
 ):
-    server = start_server("--data", str(own))
+    stack = ExitStack()
+    request.addfinalizer(stack.close)
+    server = stack.enter_context(served(data=[own]))
     key = printed_key(capfd)
     with httpx.Client(base_url=server.url, timeout=120) as http:
         assert http.get("/tasks", headers={"Origin": server.url}).json()["splits"]["own"] == 1

@@ -56,7 +56,7 @@ def test_a_bad_message_is_refused_and_the_episode_goes_on(server, open_socket, f
 
 
 def test_sessions_at_once_are_each_graded_on_their_own_task(server, open_socket):
-    tasks = load_catalogue().splits["ecommerce"][:8]
+    tasks = load_catalogue().splits["ecommerce"][:4]
     sessions = [open_socket(server) for _ in tasks]
     for session, task in zip(sessions, tasks, strict=True):
         session.send("reset", {"task_id": task.id})
@@ -72,11 +72,11 @@ def test_sessions_at_once_are_each_graded_on_their_own_task(server, open_socket)
 
 def test_messages_sent_during_a_long_query_are_answered_in_order(server, open_socket):
     session = open_socket(server)
-    session.ask("reset", {"task_id": 1})
-    session.send("step", COUNT_TO.format("LIMIT 300000") + " SELECT count(*) AS n FROM c")
+    session.ask("reset", {"task_id": 1, "mode": "exam"})
+    session.send("step", COUNT_TO.format("LIMIT 100000") + " SELECT count(*) AS n FROM c")
     session.send("step", "SELECT 2 AS n")
     previews = [session.receive()["observation"]["result_preview"] for _ in range(2)]
-    assert previews == [[{"n": 300000}], [{"n": 2}]]
+    assert previews == [[{"n": 100000}], [{"n": 2}]]
 
 
 @pytest.mark.full

@@ -33,3 +33,17 @@ def test_a_question_that_a_style_asks_in_the_system_prompt_is_shown(tmp_path):
     text = asyncio.run(question())
     assert text.startswith("Asked: How many orders")
     assert "order_date" in text
+
+
+def test_a_call_after_the_end_is_told_of_next_question_and_no_other_words_are_changed():
+    async def results():
+        async with Target().connect() as connection:
+            tools = StandaloneTools(ConnectedEpisode(connection), {"task_id": "ecommerce/1"})
+            await tools.start()
+            await tools.call("answer", {"sql": "SELECT 1"})
+            late = await tools.call("sample", {"table": "orders"})
+            return late, await tools.call("next_question", {"split": "call reset"})
+
+    late, unknown = (result.content[0].text for result in asyncio.run(results()))
+    assert late == "The episode is over (answered): call next_question"
+    assert "'call reset'" in unknown

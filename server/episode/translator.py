@@ -43,14 +43,14 @@ class Translator:
             raise UsageError(f"The translator's settings are wrong. {error}") from None
 
     def to_sql(self, request: str, schema: str, engine: str) -> str:
-        """SQL for the request. It is as untrusted as an agent's own."""
+        """Write SQL for the request. That SQL is as untrusted as an agent's own."""
         command = parse_reply(self._ask(_TO_SQL.format(engine=engine, schema=schema), request))
         if command is None or command.plain or command.action.parameter != "sql":
             raise TranslatorError("the translator's reply holds no SQL")
         return command.argument
 
     def pick_table(self, request: str, tables: Sequence[str]) -> str | None:
-        """The one of `tables` that the request means, if the model names one."""
+        """Return the one of `tables` that the request means, if the model names one."""
         reply = self._ask(_PICK_TABLE.format(tables="\n".join(tables)), request)
         choice = reply.rpartition("</think>")[2].strip()
         if "<think>" in choice or re.match(r"\W*none\b", choice, re.IGNORECASE):

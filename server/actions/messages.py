@@ -51,18 +51,17 @@ class ChatMessage(BaseModel):
 
 
 def tagged_call(name: str, arguments: Mapping[str, Any] | str) -> str:
-    """A call as text, in the form that most open models use."""
+    """Write a call as text, in the form that most open models use."""
     if isinstance(arguments, str):
-        with suppress(
-            ValueError, RecursionError
-        ):  # Broken JSON is for the reply's reader to judge.
+        # Broken JSON is for the reply's reader to judge.
+        with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def call_message(said: str, call: Call, number: int, *, json_text: bool) -> dict[str, Any]:
-    """`json_text` gives the arguments as an endpoint takes them. Templates take an object."""
+    """Make the message of a call. Endpoints take its arguments as `json_text`, templates do not."""
     arguments = {call.key: call.value}
     shaped = json.dumps(arguments, ensure_ascii=False) if json_text else arguments
     function = {"name": call.tool, "arguments": shaped}
@@ -71,6 +70,7 @@ def call_message(said: str, call: Call, number: int, *, json_text: bool) -> dict
 
 
 def result_message(text: str, call: Call, number: int) -> dict[str, Any]:
+    """Make the message that answers a call."""
     return {"role": "tool", "content": text, "name": call.tool, "tool_call_id": _call_id(number)}
 
 

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from sql_env.errors import UsageError
-from sql_env.server.actions.translator import Translator, TranslatorError
+from sql_env.server.episode.translator import Translator, TranslatorError
 
 KEY = "sk-secret"
 
