@@ -4,6 +4,7 @@ from typer.testing import CliRunner
 from sql_env.cli.main import app
 from sql_env.server.grading.prepared import graders
 from sql_env.server.grading.prepared.cache import Store
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 SCRIPT = "CREATE TABLE t(n INT); INSERT INTO t VALUES (1), (2), (5)"
@@ -35,7 +36,7 @@ def test_it_leaves_nothing_to_make_and_a_second_run_makes_only_what_is_missing(
     assert sum(path.stat().st_ino != inode for path, inode in files.items() if path != lost) <= 1
 
     monkeypatch.delattr(graders, "make_variants")
-    ready = prepared.PreparedTasks(store=Store(tmp_path / "prepared", 10**8))
+    ready = PreparedTasks(store=Store(tmp_path / "prepared", 10**8))
     task = load_catalogue([file]).get("own/2")
     assert all(ready.hidden(one) for one in task.for_each_gold())
 
