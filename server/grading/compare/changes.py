@@ -11,6 +11,10 @@ from sql_env.server.grading.compare.credit import Overlap
 from sql_env.server.grading.compare.values import Canon, round_cell
 from sql_env.vocabulary import Miss
 
+_ROUNDINGS = (2, 1, 0)
+_WHOLE_ROW = (-1, None)
+"""The one cell of a change that writes no value, as a deletion does."""
+
 
 @dataclass(frozen=True)
 class ExpectedChanges:
@@ -38,7 +42,7 @@ class ExpectedChanges:
         return not self._gold_state
 
     def cell(self, value: Value) -> Value:
-        """A number that is the gold's but for its last digits becomes the gold's."""
+        """Replace a number with the gold's, if they differ only in their last digits."""
         return self._canon.cell(value) if isinstance(value, float) else value
 
     @cached_property
@@ -64,9 +68,6 @@ class ExpectedChanges:
 
 
 Pair = tuple[ExpectedChanges, Changes]
-_ROUNDINGS = (2, 1, 0)
-_WHOLE_ROW = (-1, None)
-"""The one cell of a change that writes no value, as a deletion does."""
 
 
 @dataclass(slots=True)
@@ -80,7 +81,7 @@ class _Touched:
 
 
 def overlaps(pairs: Sequence[Pair]) -> Iterator[Overlap]:
-    """The overlap on the real database, which comes first, and then on all its variants together.
+    """Yield the overlap on the real database, and then on all its variants together.
 
     A variant changes so few rows that one wrong row would leave a near miss with nothing.
     """
@@ -92,9 +93,10 @@ def overlaps(pairs: Sequence[Pair]) -> Iterator[Overlap]:
 
 
 def _overlap(pairs: Sequence[tuple[_Touched, _Touched]], spared: int) -> Overlap:
-    """A row that should have stayed cancels a right one, and more than one where few should stay.
+    """Subtract from the share of right rows for each row that should have stayed.
 
-    So changing every row earns nothing, however many of them the gold changes.
+    If the gold changes 90 rows of 100, each of the other 10 cancels 9 right ones. So changing every
+    row earns nothing.
     """
     wanted = right = wrong = equal_cells = cells = 0
     for gold, answer in pairs:
@@ -135,7 +137,7 @@ def _touched(changes: Changes, expected: ExpectedChanges, naming: Mapping[str, i
 
 
 def _naming_columns(golds: Sequence[ExpectedChanges]) -> dict[str, int]:
-    """A new row is known by the column in which the gold's new rows vary most, if they do."""
+    """Choose the column that names each table's new rows: the one in which they vary most."""
     values: dict[tuple[str, int], set[Value]] = defaultdict(set)
     for expected in golds:
         for table, own in expected.gold.tables.items():
@@ -148,7 +150,7 @@ def _naming_columns(golds: Sequence[ExpectedChanges]) -> dict[str, int]:
 
 
 def find_miss(expected: ExpectedChanges, answer: Changes) -> Miss:
-    """The first difference that applies, for a write that is wrong on this database."""
+    """Name the first difference that applies, for a write that is wrong on this database."""
     gold, ours = (_touched(changes, expected, {}) for changes in (expected.gold, answer))
     if gold.rows == ours.rows:
         if gold.columns < ours.columns:

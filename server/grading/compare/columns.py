@@ -19,7 +19,7 @@ def likely_pairs(
     names: Sequence[str],
     answer: Sequence[Mapping[Value, int]],
 ) -> Iterable[tuple[int, int]]:
-    """The gold's and the answer's columns that are worth comparing, given the values of each.
+    """Pair the gold's and the answer's columns that are worth comparing, given their values.
 
     That is every pair, unless both results are very wide. Then a gold column is paired only by its
     position, its name, its whole content and each of its rarest values.
@@ -51,7 +51,7 @@ def find_order(
     answer: Sequence[Cells],
     answer_tags: Sequence[int],
 ) -> list[int] | None:
-    """An order of the answer's columns under which its rows are a sub-bag of the gold's.
+    """Find an order of the answer's columns under which its rows are a sub-bag of the gold's.
 
     A row matches only a row with the same tag, which is how order and ties are expressed.
     Columns are placed one at a time, and each placement splits the rows into finer classes, so a
@@ -103,7 +103,7 @@ def find_order(
 def _choices(
     gold: Sequence[Cells], answer: Sequence[Cells], *, complete: bool
 ) -> list[list[Cells]]:
-    """For each gold column, the answer's columns that hold the right values, in whatever rows."""
+    """List for each gold column the answer's columns that hold its values, in whatever rows."""
     if len(answer) == 1:
         return [list(answer)] * len(gold)
     if not complete:
@@ -115,7 +115,7 @@ def _choices(
 
 
 def spider_accepts(gold_sql: str, gold: Result, answer: Result) -> bool:
-    """Equal bags under some column order; in order if the gold's text has "order by" anywhere."""
+    """Spider's rule: equal bags under some column order, in order if the gold has "order by"."""
     if answer.rows == gold.rows:
         return True
     if len(answer.rows) != len(gold.rows) or len(answer.columns) != len(gold.columns):
@@ -127,5 +127,5 @@ def spider_accepts(gold_sql: str, gold: Result, answer: Result) -> bool:
 
 
 def bird_accepts(gold: Result, answer: Result) -> bool:
-    """Equal sets of rows."""
+    """BIRD's rule: equal sets of rows."""
     return set(answer.rows) == set(gold.rows)

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from math import sqrt
 from typing import TypeVar
 
 from sql_env.server.engines.result import Result, Row, Value
@@ -15,6 +14,12 @@ from sql_env.server.grading.compare.values import Cells, bag_of, rounded_alike
 T = TypeVar("T")
 
 _ROUNDED_CELL = 0.8
+_MATCHES_NOTHING = b"\0a value that the answer gives whatever the data\0"
+
+COLUMN_WEIGHT, ROW_WEIGHT, VALUE_WEIGHT = 0.3, 0.3, 0.4
+
+_MOST_FOR_SHAPE = 0.1
+_MOST_WHEN_WRONG = 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +34,23 @@ class Overlap:
     """F1 over cells, with each answer row paired with at most one gold row."""
 
 
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The three parts of a score, each already weighted."""
+
+    column: float = 0.0
+    row: float = 0.0
+    value: float = 0.0
+    overlap: Overlap | None = field(default=None, compare=False)
+    """The shares from which partial credit was made. Any other score has none."""
+
+    @property
+    def total(self) -> float:
+        return round(self.column + self.row + self.value, 6)
+
+
 def overlap(expected: Expected, answer: Result) -> Overlap:
-    """A number that differs only by rounding counts as most of a right cell."""
+    """Measure an answer's overlap. A number that is only rounded otherwise is mostly right."""
     exact = _exact_overlap(expected, answer)
     if exact.cells < 1 and (alike := rounded_alike(expected.gold, answer)):
         near = _exact_overlap(Expected(alike[0]), alike[1])
@@ -59,7 +79,7 @@ def _exact_overlap(expected: Expected, answer: Result) -> Overlap:
 def _pair_columns(
     gold_names: Sequence[str], gold: list[Cells], names: Sequence[str], answer: list[Cells]
 ) -> tuple[list[tuple[int, int]], int]:
-    """Pairs of columns that share values, most first, and how many gold columns are matched."""
+    """Pair the columns that share values, most first, and count the gold columns matched."""
     gold_bags, bags = list(map(bag_of, gold)), list(map(bag_of, answer))
     options = []
     for g, a in likely_pairs(gold_names, gold_bags, names, bags):
@@ -112,15 +132,12 @@ def _right_cells(gold: list[Cells], answer: list[Cells]) -> int:
     return right
 
 
-_MATCHES_NOTHING = b"\0a value that the answer gives whatever the data\0"
-
-
 class Credit:
-    """A value that a column holds on every variant, where the gold does not, was not computed.
+    """Measures a wrong query's overlap, with no credit for values that it did not compute.
 
-    Such values match nothing. An answer is a copy if all its right values are of that kind, or if
-    its rows never change while the gold's do. What it gives on the real database cannot disguise
-    that, so nothing is gained by recognising it.
+    A value was not computed if a column holds it on every variant while the gold does not. An
+    answer is a copy if all its right values are of that kind, or if its rows never change while the
+    gold's do. What it gives on the real database cannot disguise that.
     """
 
     def __init__(self, pairs: Sequence[tuple[Expected, Result]]) -> None:
@@ -145,7 +162,7 @@ class Credit:
         self._is_copy = is_pasted or (is_frozen and any(rows != golds[0] for rows in golds))
 
     def on(self, expected: Expected, answer: Result) -> Overlap:
-        """The answer's overlap with the gold on one of the databases."""
+        """Measure the answer's overlap with the gold on one of the databases."""
         if self._is_copy:
             return Overlap()
         if any(self._unearned):
@@ -159,33 +176,14 @@ def _common(sets: Sequence[set[Value]]) -> set[Value]:
     return set.intersection(*sets) if sets else set()
 
 
-COLUMN_WEIGHT, ROW_WEIGHT, VALUE_WEIGHT = 0.3, 0.3, 0.4
-
-_MOST_FOR_SHAPE = 0.1
-_MOST_WHEN_WRONG = 0.8
-
-
-@dataclass(frozen=True, slots=True)
-class Score:
-    """The three parts of a score, each already weighted."""
-
-    column: float = 0.0
-    row: float = 0.0
-    value: float = 0.0
-    overlap: Overlap | None = field(default=None, compare=False)
-    """The shares from which partial credit was made. Any other score has none."""
-
-    @property
-    def total(self) -> float:
-        return round(self.column + self.row + self.value, 6)
-
-
 FULL_MARKS = Score(COLUMN_WEIGHT, ROW_WEIGHT, VALUE_WEIGHT)
+
+
 NO_MARKS = Score()
 
 
 def partial_credit(overlap: Overlap) -> Score:
-    """The score of a wrong query. Its cells scale every part, so shape alone earns little."""
+    """Score a wrong answer. Its cells scale every part, so shape alone earns little."""
     scale = _MOST_FOR_SHAPE + (_MOST_WHEN_WRONG - _MOST_FOR_SHAPE) * overlap.cells
     return Score(
         round(scale * COLUMN_WEIGHT * overlap.columns, 6),
@@ -196,17 +194,8 @@ def partial_credit(overlap: Overlap) -> Score:
 
 
 def gain_over(score: Score, start: float) -> Score:
-    """A wrong answer's score, as the share that it covers of the way from `start` to full marks."""
+    """Scale a score to the share that it covers of the way from `start` to full marks."""
     if score.total <= start:
         return NO_MARKS
     scale = (score.total - start) / (1 - start) / score.total
     return Score(*(round(scale * part, 6) for part in (score.column, score.row, score.value)))
-
-
-def overlap_of(score: Score) -> Overlap:
-    """The shares from which `partial_credit` made a score."""
-    least, slope = _MOST_FOR_SHAPE, _MOST_WHEN_WRONG - _MOST_FOR_SHAPE
-    # The value part is (least + slope * cells) * cells, times its weight.
-    cells = (sqrt(least**2 + 4 * slope * score.value / VALUE_WEIGHT) - least) / (2 * slope)
-    scale = least + slope * cells
-    return Overlap(score.column / COLUMN_WEIGHT / scale, score.row / ROW_WEIGHT / scale, cells)

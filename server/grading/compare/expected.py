@@ -13,7 +13,7 @@ from sql_env.server.grading.compare.values import Canon, Cells, Lists, round_cel
 
 
 def is_blank(result: Result) -> bool:
-    """Empty, zero or NULL: what a query that matches nothing gives."""
+    """Whether it is empty, zero or NULL, as from a query that matches nothing."""
     return not result.rows or (len(result.rows) == 1 and not any(result.rows[0]))
 
 
@@ -122,7 +122,7 @@ class Expected:
         return order is not None and self._has_sure_rows([columns[i] for i in order], window)
 
     def _window(self, count: int) -> slice | None:
-        """The positions in the pool that an answer of this many rows stands for."""
+        """Find the positions in the pool that an answer of this many rows stands for."""
         if count == len(self.gold.rows):
             start = self.ties.start if self.ties else 0
             return slice(start, start + count)
@@ -172,7 +172,7 @@ def _round_ties(ties: Ties, places: int) -> Ties:
 
 
 def meant_columns(pairs: Sequence[tuple[Expected, Result]]) -> list[int]:
-    """The answer's columns that stand for the gold's, judged on every database at once.
+    """Find the answer's columns that stand for the gold's, judged on every database at once.
 
     Chosen on each database by itself, `SELECT 'YES', 'NO'` would answer any yes/no question.
     """

@@ -10,7 +10,7 @@ from sql_env.vocabulary import Miss, TaskKind
 
 
 def find_miss(expected: Expected, answer: Result) -> Miss:
-    """The first difference that applies, for an answer that is wrong on this database."""
+    """Name the first difference that applies, for an answer that is wrong on this database."""
     gold = expected.gold
     if len(answer.columns) != len(gold.columns):
         return "extra_columns" if len(answer.columns) > len(gold.columns) else "missing_columns"
@@ -120,5 +120,5 @@ _OF_WRITES: Mapping[Miss, Explanation] = {
 
 
 def explanation_of(miss: Miss, kind: TaskKind = "question") -> Explanation:
-    """A write is told of its changes, and any other kind of its result. The titles are the same."""
+    """Explain a miss: by a write's changes, or by any other kind's result."""
     return _OF_WRITES.get(miss, EXPLANATIONS[miss]) if kind == "write" else EXPLANATIONS[miss]

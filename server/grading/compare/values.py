@@ -31,12 +31,18 @@ ARRAY = "{,}"
 """In `Lists`, it stands for the braces and commas of an array."""
 
 
+_MOST_PLACES = 8
+
+
+_FEW_ROWS = 50
+
+
 def close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
 
 
 def bag_of(cells: Sequence[T]) -> dict[T, int]:
-    """As `Counter`, which takes several times as long over the few cells of a variant's column."""
+    """Count the cells. `Counter` takes several times as long over a variant's few."""
     bag = dict.fromkeys(cells, 1)
     if len(bag) < len(cells):
         bag = dict.fromkeys(bag, 0)
@@ -46,7 +52,7 @@ def bag_of(cells: Sequence[T]) -> dict[T, int]:
 
 
 def as_number(value: Value) -> Value:
-    """Text that is the plain spelling of a number is that number: '1' is 1, and '01' is not."""
+    """Read text that plainly spells a number as that number: '1' is 1, and '01' stays text."""
     if type(value) is not str or value >= _AFTER_NUMERALS:
         return value
     if (numeral := _NUMERAL.fullmatch(value)) and value != "-0":
@@ -55,7 +61,7 @@ def as_number(value: Value) -> Value:
 
 
 def plain_kind(cells: Row) -> type | None:
-    """int if all the cells are, str if all are text that spells no number, and otherwise None."""
+    """Return int if all cells are ints, str if all are text that is no number, or else None."""
     kinds = set(map(type, cells))
     if kinds == {int}:
         return int
@@ -135,18 +141,15 @@ def _items(text: str, separator: str) -> Row:
 
 
 def _near(number: float, ascending: Sequence[float]) -> float | None:
-    """The nearest of the numbers, if it is close."""
+    """Return the nearest of the numbers, if it is close."""
     position = bisect_left(ascending, number)
     neighbours = ascending[max(position - 1, 0) : position + 1]
     nearest = min(neighbours, key=lambda neighbour: abs(neighbour - number), default=math.nan)
     return nearest if close(number, nearest) else None
 
 
-_MOST_PLACES = 8
-
-
 def round_cell(cell: Value, places: int) -> Value:
-    """As SQLite's round() does it. Text such as '2.50' is rounded as the number that it spells."""
+    """Round as SQLite's round() does. Text such as '2.50' is rounded as the number it spells."""
     number = _number(cell)
     if not isinstance(number, float) or not abs(number) < 1e15 / 10**places:
         return cell
@@ -161,7 +164,7 @@ def _number(cell: Value) -> Value:
 
 
 def places_of(cells: Cells) -> int | None:
-    """The fewest decimal places that hold all of these numbers. None if they are not rounded."""
+    """Find the fewest decimal places that hold these numbers, or None if they are not rounded."""
     numbers = {n for n in map(_number, cells) if isinstance(n, (int, float)) and math.isfinite(n)}
     for places in range(_MOST_PLACES + 1) if numbers else ():
         if all(round(n, places) == n for n in numbers):
@@ -170,7 +173,7 @@ def places_of(cells: Cells) -> int | None:
 
 
 def rounded_alike(gold: Result, answer: Result) -> tuple[Result, Result] | None:
-    """Both results, with each column rounded as the other rounds it. None if nothing changes."""
+    """Round each column of both results as the other does. Return None if nothing changes."""
     if float not in map(type, chain(*gold.rows, *answer.rows)):
         return None
     golds, answers = (list(zip(*result.rows, strict=True)) for result in (gold, answer))
@@ -203,11 +206,8 @@ def _rounded_like(columns: Sequence[Cells], others: Sequence[Cells]) -> list[Cel
     return [closest(column) for column in columns]
 
 
-_FEW_ROWS = 50
-
-
 def result_key(result: Result) -> str:
-    """The same for the same rows, whatever their order and their columns' order and names.
+    """Name a result by its rows, whatever their order and their columns' order and names.
 
     Only the gold knows whether order counts, and the key must tell nothing of the gold.
     """
@@ -222,7 +222,7 @@ def result_key(result: Result) -> str:
 
 
 def changes_key(changes: Changes) -> str:
-    """The same for writes that leave the same tables."""
+    """Name a write by the tables that it leaves."""
     return _digest(
         sorted(
             " ".join([repr(table), str(count), *map(_spelling, row)])
@@ -233,7 +233,7 @@ def changes_key(changes: Changes) -> str:
 
 
 def _in_order(columns: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Columns are put in the order of their cells. If two hold the same, the rows around decide."""
+    """Sort columns by their cells. Two that hold the same cells are sorted by their whole rows."""
     bags = [_digest(sorted(column)) for column in columns]
     if len(set(bags)) < len(bags):
         around = [_digest(sorted(row)) for row in zip(*columns, strict=True)]
@@ -242,7 +242,7 @@ def _in_order(columns: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
 
 
 def _spelling(cell: Value) -> str:
-    """Numbers lose their last, noisy digits, and 2, 2.0 and '2' are one."""
+    """Drop a number's last, noisy digits, and spell 2, 2.0 and '2' alike."""
     value = as_number(cell)
     if isinstance(value, float) and math.isfinite(value):
         return str(round(value)) if close(value, round(value)) else f"{value:.9g}"
