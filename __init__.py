@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sql_env.agents.generation import TransformersGenerate
     from sql_env.agents.rollouts import Rollouts, rollout, rollout_async
+    from sql_env.agents.scorer import Scorer
     from sql_env.agents.served_generation import SGLangGenerate, VLLMGenerate
     from sql_env.client import SqlEnv, SQLEnvClient
     from sql_env.models import SQLAction, SQLObservation, SQLState
-    from sql_env.server.scorer import Scorer
     from sql_env.server.scoring import Grade
     from sql_env.server.sql_environment import SQLEnvironment
 
@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Scorer": "sql_env.server.scorer",
+    "Scorer": "sql_env.agents.scorer",
     "Grade": "sql_env.server.scoring",
     "rollout": "sql_env.agents.rollouts",
     "rollout_async": "sql_env.agents.rollouts",

@@ -1,7 +1,16 @@
 """Errors, named for whose mistake they are. An agent's mistake is never one: it is observed."""
 
 
-class UsageError(ValueError):
+class _InputError(ValueError):
+    item: int | None = None
+    """The position of the item at fault, if the input was a batch."""
+
+    def __str__(self) -> str:
+        cause = super().__str__()
+        return cause if self.item is None else f"Item {self.item}: {cause}"
+
+
+class UsageError(_InputError):
     """The caller asked for something that cannot be done. The episode is as it was."""
 
 
@@ -9,7 +18,7 @@ class NotFoundError(UsageError):
     """The caller named a task, split or episode that does not exist."""
 
 
-class DataError(ValueError):
+class DataError(_InputError):
     """A data set, task file or database cannot be used. The message says which, and why."""
 
 

@@ -1,6 +1,7 @@
 """What crosses the wire: actions, observations and state, and their tensors."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -190,6 +191,46 @@ class Connection(Protocol):
 
     async def reset(self, **options: Any) -> SQLObservation: ...
     async def step(self, action: SQLAction | str) -> SQLObservation: ...
+
+
+@dataclass(slots=True)
+class TurnProgress:
+    """One question of an episode, and how it has gone."""
+
+    asked: SQLObservation
+    """The observation that brought the question. It is blank until then."""
+    graded: SQLObservation | None = None
+    """The observation of its last graded step."""
+    best_score: float = 0.0
+
+    @property
+    def is_correct(self) -> bool:
+        return bool(self.graded and self.graded.correct)
+
+
+class Progress:
+    """Follows an episode's observations, and sorts them by the question that each was for."""
+
+    def __init__(self, first: SQLObservation) -> None:
+        self.first = self.latest = first
+        later = (TurnProgress(SQLObservation()) for _ in range(first.turn_count - 1))
+        self.turns = [TurnProgress(first), *later]
+
+    @property
+    def has_moved_on(self) -> bool:
+        """Tell whether the last step brought a new question."""
+        return self.latest.turn > 0 and self.turns[self.latest.turn].asked is self.latest
+
+    def add(self, step: SQLObservation) -> None:
+        """Add a step. Its grade is for the turn that it answered, even if it asks the next."""
+        answered = self.turns[self.latest.turn]
+        if step.correct is not None:
+            answered.graded = step
+        if step.reward_breakdown:
+            answered.best_score = max(answered.best_score, step.reward_breakdown.total_reward)
+        if step.turn != self.latest.turn:
+            self.turns[step.turn].asked = step
+        self.latest = step
 
 
 ReturnTensors = Literal["auto", "pt", "np"] | None

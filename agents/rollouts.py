@@ -2,23 +2,129 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from sql_env.agents.connect import Target
 from sql_env.agents.generation import AsyncGenerate, Generate, is_async
+from sql_env.agents.targets import RemoteTarget, Target, target_for
 from sql_env.errors import TokenizerError, UsageError
 from sql_env.models import Connection, ReturnTensors, SQLAction, SQLObservation, converter
 from sql_env.server.chat.tokenizers import load_chat
 from sql_env.server.episode.resources import Paths
+
+T = TypeVar("T")
+_Options = dict[str, Any]
+
+_CONCURRENCY = 256
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rollouts:
+    """A row an episode, in the order asked for, padded on the right.
+
+    Attributes:
+        tokens: Whole transcripts, int64, shaped (episodes, longest).
+        attention_mask: 0 on padding.
+        loss_mask: 1 on exactly the tokens that `generate` sampled.
+        logprobs: float32: what `generate` gave for the token in the same place, and 0 elsewhere.
+        rewards: Each episode's final score, float32, shaped (episodes,).
+        observations: Each episode's last observation, with its messages and stop reason.
+    """
+
+    tokens: Any
+    attention_mask: Any
+    loss_mask: Any
+    logprobs: Any
+    rewards: Any
+    observations: tuple[SQLObservation, ...]
+
+
+def rollout(
+    generate: Generate | AsyncGenerate,
+    tokenizer: object,
+    episodes: Iterable[str | Mapping[str, Any]],
+    *,
+    url: str | None = None,
+    api_key: str | None = None,
+    data: Paths | None = None,
+    system_prompt: str | None = None,
+    styles: Paths | None = None,
+    return_tensors: ReturnTensors = "auto",
+    **options: Any,
+) -> Rollouts:
+    """Play episodes side by side, with one call of `generate` a turn for all that go on.
+
+    Args:
+        generate: Takes a list of prompts as token ids, and gives `(ids, logprobs)` for each.
+            It runs in the caller's thread. An async one is used as `rollout_async` uses it.
+        tokenizer: The model's: an object, or a Hugging Face name or folder.
+        episodes: A task id, or a mapping of reset options, for each episode.
+        url: The server to play on. By default episodes are played in this process.
+        api_key: That server's key.
+        data: In process, Spider or BIRD folders, or task files.
+        system_prompt: In process, replaces the built-in one.
+        styles: In process, files or folders of your own styles.
+        return_tensors: "pt", "np", None for lists, or "auto": torch if installed, else NumPy.
+        **options: Reset options for every episode. `mode` is "exam" unless given.
+
+    Raises:
+        TokenizerError: The server's tokenizer is not the model's. Nothing has been generated.
+    """
+    converter(return_tensors)  # A bad value is refused before the work, not after it.
+    target = target_for(url, api_key, data, tokenizer, system_prompt, styles)
+    each = _options_of_each(episodes, options)
+    batch = [TokenEpisode(target) for _ in each]
+    # The event loop has its own thread, so it answers a server's pings during a long generation,
+    # and a caller who is already inside a loop, as in a notebook, can call this too.
+    with start_blocking_portal() as portal:
+        if is_async(generate):
+            portal.call(_play_each, generate, batch, each, _CONCURRENCY)
+        else:
+            _play_in_lock_step(portal, generate, batch, each)
+    return _padded(batch, tokenizer, return_tensors)
+
+
+async def rollout_async(
+    generate: AsyncGenerate,
+    tokenizer: object,
+    episodes: Iterable[str | Mapping[str, Any]],
+    *,
+    concurrency: int = _CONCURRENCY,
+    url: str | None = None,
+    api_key: str | None = None,
+    data: Paths | None = None,
+    system_prompt: str | None = None,
+    styles: Paths | None = None,
+    return_tensors: ReturnTensors = "auto",
+    **options: Any,
+) -> Rollouts:
+    """Play each episode at its own pace, so that a slow reply holds up no other.
+
+    The first failure cancels the other episodes, and is raised as it is.
+
+    Args:
+        generate: An async function that takes one prompt as token ids, and gives
+            `(ids, logprobs)`. It runs in the caller's event loop.
+        concurrency: How many episodes are under way at once.
+
+    The other arguments are those of `rollout`.
+    """
+    converter(return_tensors)
+    if not isinstance(concurrency, int) or concurrency < 1:
+        raise UsageError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
+    target = target_for(url, api_key, data, tokenizer, system_prompt, styles)
+    each = _options_of_each(episodes, options)
+    batch = [TokenEpisode(target) for _ in each]
+    await _play_each(generate, batch, each, concurrency)
+    return _padded(batch, tokenizer, return_tensors)
 
 
 def training_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +183,7 @@ class TokenEpisode:
 
     def _check_tokenizer(self) -> None:
         """Every episode is checked, since replicas behind one address may differ."""
-        if self._target.url is None:
+        if not isinstance(self._target, RemoteTarget):
             return
         ours, theirs = load_chat(self._target.tokenizer), self.observation.tokenizer_id
         if theirs != ours.fingerprint:
@@ -95,109 +201,30 @@ def sampled_span(loss_mask: list[int]) -> slice:
     return slice(loss_mask.index(1), len(loss_mask) - loss_mask[::-1].index(1))
 
 
-_Options = dict[str, Any]
-_CONCURRENCY = 256
+async def for_each(
+    items: Collection[T], work: Callable[[T], Awaitable[None]], concurrency: int
+) -> None:
+    """Work on the items in order, `concurrency` at once. The first failure cancels the rest."""
+    waiting = iter(items)
+
+    async def worker() -> None:
+        for item in waiting:
+            await work(item)
+            await asyncio.sleep(0)  # An episode in process may never wait, and Ctrl-C needs a turn.
+
+    with first_error():
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(concurrency, len(items))):
+                group.create_task(worker())
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Rollouts:
-    """A row an episode, in the order asked for, padded on the right.
-
-    Attributes:
-        tokens: Whole transcripts, int64, shaped (episodes, longest).
-        attention_mask: 0 on padding.
-        loss_mask: 1 on exactly the tokens that `generate` sampled.
-        logprobs: float32: what `generate` gave for the token in the same place, and 0 elsewhere.
-        rewards: Each episode's final score, float32, shaped (episodes,).
-        observations: Each episode's last observation, with its messages and stop reason.
-    """
-
-    tokens: Any
-    attention_mask: Any
-    loss_mask: Any
-    logprobs: Any
-    rewards: Any
-    observations: tuple[SQLObservation, ...]
-
-
-def rollout(
-    generate: Generate | AsyncGenerate,
-    tokenizer: object,
-    episodes: Iterable[str | Mapping[str, Any]],
-    *,
-    url: str | None = None,
-    api_key: str | None = None,
-    data: Paths | None = None,
-    system_prompt: str | None = None,
-    styles: Paths | None = None,
-    return_tensors: ReturnTensors = "auto",
-    **options: Any,
-) -> Rollouts:
-    """Play episodes side by side, with one call of `generate` a turn for all that go on.
-
-    Args:
-        generate: Takes a list of prompts as token ids, and gives `(ids, logprobs)` for each.
-            It runs in the caller's thread. An async one is used as `rollout_async` uses it.
-        tokenizer: The model's: an object, or a Hugging Face name or folder.
-        episodes: A task id, or a mapping of reset options, for each episode.
-        url: The server to play on. By default episodes are played in this process.
-        api_key: That server's key.
-        data: In process, Spider or BIRD folders, or task files.
-        system_prompt: In process, replaces the built-in one.
-        styles: In process, files or folders of your own styles.
-        return_tensors: "pt", "np", None for lists, or "auto": torch if installed, else NumPy.
-        **options: Reset options for every episode. `mode` is "exam" unless given.
-
-    Raises:
-        TokenizerError: The server's tokenizer is not the model's. Nothing has been generated.
-    """
-    converter(return_tensors)  # A bad value is refused before the work, not after it.
-    target = Target(url, api_key, data, tokenizer, system_prompt, styles)
-    each = _options_of_each(episodes, options)
-    batch = [TokenEpisode(target) for _ in each]
-    # The event loop has its own thread, so it answers a server's pings during a long generation,
-    # and a caller who is already inside a loop, as in a notebook, can call this too.
-    with start_blocking_portal() as portal:
-        if is_async(generate):
-            portal.call(_play_each, generate, batch, each, _CONCURRENCY)
-        else:
-            _play_in_lock_step(portal, generate, batch, each)
-    return _padded(batch, tokenizer, return_tensors)
-
-
-async def rollout_async(
-    generate: AsyncGenerate,
-    tokenizer: object,
-    episodes: Iterable[str | Mapping[str, Any]],
-    *,
-    concurrency: int = _CONCURRENCY,
-    url: str | None = None,
-    api_key: str | None = None,
-    data: Paths | None = None,
-    system_prompt: str | None = None,
-    styles: Paths | None = None,
-    return_tensors: ReturnTensors = "auto",
-    **options: Any,
-) -> Rollouts:
-    """Play each episode at its own pace, so that a slow reply holds up no other.
-
-    The first failure cancels the other episodes, and is raised as it is.
-
-    Args:
-        generate: An async function that takes one prompt as token ids, and gives
-            `(ids, logprobs)`. It runs in the caller's event loop.
-        concurrency: How many episodes are under way at once.
-
-    The other arguments are those of `rollout`.
-    """
-    converter(return_tensors)
-    if not isinstance(concurrency, int) or concurrency < 1:
-        raise UsageError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
-    target = Target(url, api_key, data, tokenizer, system_prompt, styles)
-    each = _options_of_each(episodes, options)
-    batch = [TokenEpisode(target) for _ in each]
-    await _play_each(generate, batch, each, concurrency)
-    return _padded(batch, tokenizer, return_tensors)
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Raise the error that broke a TaskGroup as itself, so that callers can catch it by type."""
+    try:
+        yield
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
 def _options_of_each(
@@ -217,26 +244,17 @@ def _options_of_each(
 async def _play_each(
     generate: AsyncGenerate, batch: list[TokenEpisode], each: list[_Options], concurrency: int
 ) -> None:
-    waiting = zip(batch, each, strict=True)
+    async def play(position: int) -> None:
+        async with aclosing(batch[position]) as episode:
+            await episode.start(each[position])
+            while not episode.observation.done:
+                reply = generate(episode.observation.tokens)
+                if not isawaitable(reply):
+                    raise UsageError("generate must be async. Give a plain one to `rollout`")
+                ids, logprobs = await reply
+                await episode.step(ids, logprobs)
 
-    async def play_waiting_episodes() -> None:
-        for episode, options in waiting:
-            async with aclosing(episode):
-                await episode.start(options)
-                while not episode.observation.done:
-                    reply = generate(episode.observation.tokens)
-                    if not isawaitable(reply):
-                        raise UsageError("generate must be async. Give a plain one to `rollout`")
-                    ids, logprobs = await reply
-                    await episode.step(ids, logprobs)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(concurrency, len(batch))):
-                group.create_task(play_waiting_episodes())
-    except ExceptionGroup as failures:
-        first = failures.exceptions[0]
-        raise first from first.__cause__
+    await for_each(range(len(batch)), play, concurrency)
 
 
 def _play_in_lock_step(

@@ -14,8 +14,6 @@ from sql_env.errors import UsageError
 from sql_env.vocabulary import PolicyKind
 
 if TYPE_CHECKING:
-    from sql_env.agents.connect import Target
-    from sql_env.agents.evaluation.plan import ListedTask
     from sql_env.agents.policies import Policy
 
 _SET_ELSEWHERE = {
@@ -218,20 +216,21 @@ def evaluate(
 
     from pydantic_core import to_json
 
-    from sql_env.agents.evaluation.plan import (
+    from sql_env.agents.evaluation.records import RunConfig
+    from sql_env.agents.evaluation.run import (
         check_options,
         digest_of,
-        engine_versions,
-        list_tasks,
-        splits_of,
-        style_digest,
+        jobs_left,
+        named_ids,
+        play_run,
+        regrade,
+        regrading_text,
     )
-    from sql_env.agents.evaluation.records import RunConfig
-    from sql_env.agents.evaluation.run import jobs_left, play_run, regrade, regrading_text
     from sql_env.agents.evaluation.run_file import open_run
     from sql_env.agents.evaluation.runner import open_player
     from sql_env.agents.evaluation.text_report import summary_text
     from sql_env.agents.policies import HeuristicPolicy
+    from sql_env.agents.targets import splits_of
     from sql_env.integrations.ray_eval import open_ray_players
 
     agent = PolicyFlags(
@@ -252,10 +251,10 @@ def evaluate(
     if task or tasks_from:
         if difficulty:
             raise UsageError("Give task ids or --difficulty, not both")
-        tasks = _named(target, task or [], tasks_from or [], splits)[:limit]
+        tasks = target.named_tasks(named_ids(task or [], tasks_from or [], splits))[:limit]
         splits = splits_of(one.task_id for one in tasks)
     else:
-        tasks = [one for name in splits for one in list_tasks(target, name, difficulty, limit)]
+        tasks = [one for name in splits for one in target.tasks(name, difficulty, limit)]
     asyncio.run(check_options(target, shared, tasks))
     config = RunConfig(
         split=", ".join(splits),
@@ -265,8 +264,8 @@ def evaluate(
         samples=samples,
         policy=agent.info(),
         options=shared,
-        style_digest=style_digest(target, shared.style),
-        engines=engine_versions(target, shared.engine),
+        style_digest=target.style_digest(shared.style),
+        engines=target.engine_versions(shared.engine),
     )
     open_players = partial(open_ray_players, ray, concurrency=concurrency) if ray else open_player
 
@@ -296,17 +295,3 @@ def evaluate(
     if not summary.is_complete:
         typer.echo("The run is not complete. The same command plays what it lacks", err=True)
         raise typer.Exit(1)
-
-
-def _named(
-    target: "Target", typed: list[str], files: list[Path], splits: list[str]
-) -> list["ListedTask"]:
-    from sql_env.agents.evaluation.plan import named_tasks, read_ids
-
-    names = [name.strip() for text in typed for name in text.split(",") if name.strip()]
-    names += [name for file in files for name in read_ids(file.expanduser())]
-    if not names:
-        raise UsageError("--task needs an id, such as ecommerce/1")
-    if len(splits) > 1 and (bare := next((name for name in names if "/" not in name), None)):
-        raise UsageError(f"With several splits, give whole ids, such as {splits[0]}/{bare}")
-    return named_tasks(target, names, splits[0])

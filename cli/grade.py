@@ -2,9 +2,11 @@
 
 import json
 import sys
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,11 +19,14 @@ from sql_env.cli.options import (
 )
 from sql_env.cli.terminal import console, progress_bar
 from sql_env.errors import UsageError
-from sql_env.vocabulary import DIFFICULTIES, RULES
+from sql_env.vocabulary import RULES, Rule
 
 if TYPE_CHECKING:
     from sql_env.agents.evaluation.html_report import NotedRun
-    from sql_env.datatools.predictions import Counts, Tally
+    from sql_env.agents.evaluation.records import EpisodeRecord
+    from sql_env.agents.evaluation.summary import Rate
+
+_REPORT = Path("report.html")
 
 
 def grade(
@@ -41,10 +46,11 @@ def grade(
     engine: EngineOption = None,
 ) -> None:
     """Grade a file of answers under the robust, spider and bird rules."""
-    from sql_env.datatools.answers import read_answers
-    from sql_env.datatools.predictions import Tally
+    from sql_env.datatools.answers import grade_answers, read_answers
     from sql_env.server import explanation
+    from sql_env.server.engines.result import QueryError
     from sql_env.server.episode.resources import load_resources, settings_for
+    from sql_env.server.kinds import kind_of
 
     resources = load_resources(settings_for(data))
     catalogue, prepared = resources.catalogue, resources.prepared
@@ -59,86 +65,113 @@ def grade(
         typer.echo(json.dumps({"task_id": task.id, "explanation": text}) if as_json else text)
         return
 
-    tally, tasks = Tally(), catalogue.select(split)
+    tasks, graded, ungradable = catalogue.select(split), {}, []
     with progress_bar("Grading", len(tasks)) as bar:
         for task in tasks:
-            tally.add(prepared, resources.on_engine(task, engine), answers[task.index])
             bar.advance()
-    skipped = len(answers) - tally.tasks.graded["all"]
+            kind = kind_of(prepared, resources.on_engine(task, engine))
+            try:
+                kind.check()
+            except QueryError:
+                continue
+            if kind.is_playable():
+                graded[task.index] = grade_answers(kind, answers[task.index])
+            else:
+                ungradable.append(task.index)
+    failed = _failed(graded)
+    figures = {"split": split, "skipped": len(answers) - len(graded), **_accuracy(graded)}
+    figures |= {
+        "lucky": [position for position, episode in graded.items() if _is_lucky(episode)],
+        "ungradable": ungradable,
+        "did_not_run": sorted({position for some in failed.values() for position in some}),
+        "commonest_error": max(failed, key=lambda error: len(failed[error]), default=None),
+    }
     if as_json:
-        typer.echo(json.dumps({"split": split, "skipped": skipped, **_figures(tally)}, indent=2))
+        typer.echo(json.dumps(figures, indent=2))
     else:
-        _print(tally, skipped, has_faulty=any(task.faulty_query for task in tasks))
+        _print(figures, failed, has_faulty=any(task.faulty_query for task in tasks))
 
 
-def _groups(counts: "Counts") -> list[str]:
-    turns = filter(str.isdigit, counts.graded)
-    return [group for group in (*DIFFICULTIES, *turns, "all") if counts.graded[group]]
+def _is_lucky(episode: "EpisodeRecord") -> bool:
+    return any(turn.miss == "hidden_data" for turn in episode.each_turn())
 
 
-def _rates(counts: "Counts", unit: str) -> dict[str, object]:
+def _failed(graded: Mapping[int, "EpisodeRecord"]) -> dict[str, list[int]]:
+    """Group the positions of the answers that did not run by their error."""
+    failed = defaultdict(list)
+    for position, episode in graded.items():
+        for turn in episode.each_turn():
+            if turn.answer_error:
+                failed[turn.answer_error.message].append(position)
+    return failed
+
+
+def _accuracy(graded: Mapping[int, "EpisodeRecord"]) -> dict[str, Any]:
+    """Give the evaluation's rates as counts, by difficulty and by a dialogue's turn."""
+    from sql_env.agents.evaluation.summary import summarize
+    from sql_env.options import EpisodeOptions
+
+    summary = summarize(graded.values(), EpisodeOptions(), len(graded))
+    figures = {"graded": summary.graded, "rules": _counts(summary.by_difficulty, "tasks")}
+    if summary.by_turn:
+        figures["question_match"] = _counts(summary.by_turn, "turns")
+    return figures
+
+
+def _counts(groups: Mapping[Any, Mapping[Rule, "Rate"]], unit: str) -> dict[Rule, Any]:
+    """Count each group's right answers under each rule, and add them up under "all"."""
+
+    def count(rates: list["Rate"]) -> dict[str, float]:
+        total = sum(rate.tasks for rate in rates)
+        correct = sum(round(rate.value * rate.tasks) for rate in rates)
+        return {unit: total, "correct": correct, "accuracy": correct / total}
+
+    rows = {str(name): [rates] for name, rates in groups.items()} | {"all": [*groups.values()]}
     return {
-        rule: {
-            group: {
-                unit: counts.graded[group],
-                "correct": counts.correct[rule][group],
-                "accuracy": counts.correct[rule][group] / counts.graded[group],
-            }
-            for group in _groups(counts)
-        }
+        rule: {name: count([rates[rule] for rates in some]) for name, some in rows.items() if some}
         for rule in RULES
     }
 
 
-def _figures(tally: "Tally") -> dict[str, object]:
-    return {
-        "graded": tally.tasks.graded["all"],
-        "rules": _rates(tally.tasks, "tasks"),
-        **({"question_match": _rates(tally.turns, "turns")} if tally.turns.graded else {}),
-        "lucky": tally.lucky,
-        "ungradable": tally.ungradable,
-        "did_not_run": tally.did_not_run,
-        "commonest_error": tally.commonest_error,
-    }
-
-
-def _print_table(counts: "Counts", grouping: str, unit: str) -> None:
+def _print_table(counts: Mapping[Rule, Any], grouping: str, unit: str) -> None:
     from rich.table import Column, Table
 
     headers = (Column(name, justify="right") for name in (unit, *RULES))
     table = Table(grouping, *headers, box=None, pad_edge=False)
-    for group in _groups(counts):
-        count = counts.graded[group]
-        passes = (counts.correct[rule][group] for rule in RULES)
-        table.add_row(group, str(count), *(f"{n} ({n / count:.1%})" for n in passes))
+    for group in counts[RULES[0]]:
+        cells = [counts[rule][group] for rule in RULES]
+        passes = (f"{cell['correct']} ({cell['accuracy']:.1%})" for cell in cells)
+        table.add_row(group, str(cells[0][unit]), *passes)
     console().print(table)
 
 
-def _print(tally: "Tally", skipped: int, *, has_faulty: bool) -> None:
-    if tally.turns.graded:
+def _print(
+    figures: Mapping[str, Any], failed: Mapping[str, list[int]], *, has_faulty: bool
+) -> None:
+    if "question_match" in figures:
         typer.echo("Question match:")
-        _print_table(tally.turns, "turn", "turns")
+        _print_table(figures["question_match"], "turn", "turns")
         typer.echo("\nInteraction match, which needs every turn of a dialogue:")
-    _print_table(tally.tasks, "difficulty", "tasks")
-    if unusable := skipped - len(tally.ungradable):
+    _print_table(figures["rules"], "difficulty", "tasks")
+    ungradable = len(figures["ungradable"])
+    if unusable := figures["skipped"] - ungradable:
         typer.echo(f"\nNot graded, for a missing database or a gold that does not run: {unusable}")
-    if tally.ungradable:
+    if ungradable:
         also = ", or a faulty query that is right" if has_faulty else ""
         typer.echo(
             f"\nNot graded, for a gold that is random or is always empty{also}: "
-            f"{len(tally.ungradable)}. `sql-env data check` lists them"
+            f"{ungradable}. `sql-env data check` lists them"
         )
-    if error := tally.commonest_error:
-        positions, count = tally.failed[error], sum(map(len, tally.failed.values()))
+    if error := figures["commonest_error"]:
+        positions, count = failed[error], sum(map(len, failed.values()))
         # As a literal, it shows what cannot be seen, such as a no-break space.
         typer.echo(
             f"\nDid not run: {count}. The commonest error ({len(positions)}) is "
             f"{error[:200]!r}. See one with --explain {positions[0]}"
         )
-    if tally.lucky:
+    if lucky := figures["lucky"]:
         typer.echo(
-            f"\nRight on the real database only: {len(tally.lucky)}."
-            f" See one with --explain {tally.lucky[0]}"
+            f"\nRight on the real database only: {len(lucky)}. See one with --explain {lucky[0]}"
         )
 
 
@@ -191,15 +224,12 @@ def _from_stdin() -> str:
     return data.decode(guess_encoding(data), errors="replace").replace("\r\n", "\n")
 
 
-_DEFAULT = Path("report.html")
-
-
 def report(
     run_file: Annotated[Path, typer.Argument(metavar="RUN", help="A file from `sql-env eval`.")],
     other: Annotated[
         Path | None, typer.Argument(metavar="[OTHER]", help="A second run, to compare with it.")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML page to write.")] = _DEFAULT,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML page to write.")] = _REPORT,
     # SQL_ENV_DATA alone must not put golds in a page, so this is not the shared option.
     data: Annotated[
         list[Path] | None,

@@ -22,7 +22,7 @@ from sql_env.vocabulary import (
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
 
-    from sql_env.agents.connect import Target
+    from sql_env.agents.targets import Target
     from sql_env.options import EpisodeOptions
 
 _STYLE_HELP = (
@@ -83,13 +83,13 @@ def target_of(
     url: str | None, data: list[Path] | None, styles: list[Path] | None = None
 ) -> "Target":
     """Return where --url, --data and --style say that episodes are played."""
-    from sql_env.agents.connect import Target
+    from sql_env.agents.targets import target_for
 
     if url and data == _or_from_environment(None):
         data = None  # SQL_ENV_DATA may be set for the very server that the URL names.
     # A Ray worker has another working directory.
     paths = [path.expanduser().absolute() for path in data or ()]
-    return Target(url, os.getenv("SQL_ENV_API_KEY"), paths, styles=styles)
+    return target_for(url, os.getenv("SQL_ENV_API_KEY"), paths, styles=styles)
 
 
 def with_episode_flags(

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sql_env.errors import DataError, TokenizerError, UsageError
@@ -14,10 +15,10 @@ from sql_env.startup import skip_stock_web_ui
 
 # An actor imports this module before it can skip OpenEnv's web page, so these imports wait.
 if TYPE_CHECKING:
-    from sql_env.agents.connect import Target
     from sql_env.agents.evaluation.records import EpisodeRecord
     from sql_env.agents.evaluation.runner import Job, Play
     from sql_env.agents.policies import Policy
+    from sql_env.agents.targets import Target
     from sql_env.options import EpisodeOptions
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ async def open_ray_players(
     address: str, target: "Target", policy: "Policy", options: "EpisodeOptions", concurrency: int
 ) -> AsyncIterator["Play"]:
     """As `open_player`, with an actor on each CPU, or on each GPU for a local model."""
-    from sql_env.agents.evaluation.runner import first_error
+    from sql_env.agents.rollouts import first_error
 
     with ray_cluster(address), first_error():
         import ray
@@ -39,8 +40,10 @@ async def open_ray_players(
         on_gpus = policy.info().kind == "transformers" and resources.get("GPU", 0) >= 1
         actors = max(1, min(concurrency, int(resources.get("GPU" if on_gpus else "CPU", 0))))
         worker = ray.remote(num_cpus=1, num_gpus=int(on_gpus), max_concurrency=concurrency)(_Worker)
+        # A new target has loaded nothing, so each actor reads the data under its own settings.
+        setup = pickle.dumps((replace(target), policy, options))
         async with asyncio.TaskGroup() as group:
-            pool = _ActorPool(worker, pickle.dumps((target, policy, options)), group)
+            pool = _ActorPool(worker, setup, group)
             for _ in range(actors):
                 pool.add_actor(slots=-(-concurrency // actors))
             try:
@@ -54,11 +57,9 @@ class _Worker:
         skip_stock_web_ui()
         os.environ.update(variables)
         from sql_env.agents.evaluation.runner import open_player
-        from sql_env.server.episode.resources import load_resources, settings_for
 
         target, policy, options = pickle.loads(setup)
-        if target.url is None:  # A node without the data must stop the run, not fail its episodes.
-            load_resources(settings_for(target.data))
+        target.check()  # A node without the data must stop the run, not fail its episodes.
         self._stack = AsyncExitStack()  # It lasts as long as the process.
         self._play = await self._stack.enter_async_context(open_player(target, policy, options))
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from sql_env.agents.scorer import Scorer
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import exported_options
 from sql_env.options import ScoreOptions
 from sql_env.server.actions.reading import final_query
 from sql_env.server.actions.sql_text import starts_sql
-from sql_env.server.scorer import Scorer
 from sql_env.server.scoring import blaming, renumbering
 
 __all__ = ["SQLReward", "compute_score"]

@@ -4,20 +4,21 @@ import json
 import logging
 from collections.abc import Mapping, MutableSequence
 from copy import copy
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, is_dataclass
 from functools import lru_cache
 from inspect import signature
 from typing import Any
 
-from sql_env.agents.connect import Target
-from sql_env.agents.evaluation.plan import ListedTask, drawn_tasks, list_tasks
 from sql_env.agents.rollouts import training_options
+from sql_env.agents.targets import ListedTask, Target, target_for
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import SQLObservation
 from sql_env.vocabulary import EngineName
 
+logger = logging.getLogger(__name__)
+
 _MAKE_ROWS = "make the data set with `sql-env data export`"
-_OF_THE_TARGET = {field.name for field in fields(Target)} - {"tokenizer"}
+_OF_THE_TARGET = set(signature(target_for).parameters) - {"tokenizer"}
 
 
 def plain(value: Any) -> Any:
@@ -35,7 +36,7 @@ def target_and_options(
     """Part the settings that say where to play from the reset options."""
     options = plain(settings)
     where = {name: options.pop(name) for name in _OF_THE_TARGET & options.keys()}
-    return Target(tokenizer=tokenizer, **where), options
+    return target_for(tokenizer=tokenizer, **where), options
 
 
 def exported_options(extra_info: object, row_name: str = "The row") -> dict[str, Any]:
@@ -128,9 +129,6 @@ def _with_template(tokenizer: Any, template: str) -> Any:
     return tokenizer
 
 
-logger = logging.getLogger(__name__)
-
-
 def trainable_tasks(
     target: Target,
     split: str,
@@ -138,10 +136,11 @@ def trainable_tasks(
     db_id: str | None,
     engine: EngineName | None = None,
 ) -> list[ListedTask]:
-    listed = [task for task in list_tasks(target, split, difficulty) if db_id in (None, task.db_id)]
+    """List the matching tasks that a random draw may give, and warn of the others."""
+    listed = [task for task in target.tasks(split, difficulty) if db_id in (None, task.db_id)]
     if not listed:
         raise NotFoundError(f"No {difficulty or 'usable'} task in {split} is on {db_id!r}")
-    kept = drawn_tasks(target, split, difficulty, db_id, engine)
+    kept = target.drawn_tasks(split, difficulty, db_id, engine)
     if not kept:
         raise NotFoundError(f"No matching task in {split} has a sound gold query")
     if left_out := len(listed) - len(kept):

@@ -6,7 +6,7 @@ from typing import Any
 import skyrl_gym
 from skyrl_gym.envs.base_text_env import BaseTextEnv, BaseTextEnvStepOutput
 
-from sql_env.agents.connect import BlockingConnection
+from sql_env.agents.targets import BlockingConnection
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import options_of_row, plain, steps_within, target_and_options
 from sql_env.models import Message, SQLObservation

@@ -23,8 +23,8 @@ from tinker_cookbook.rl.types import (
 )
 from tinker_cookbook.tokenizer_utils import get_tokenizer
 
-from sql_env.agents.connect import Target
 from sql_env.agents.rollouts import TokenEpisode, training_options
+from sql_env.agents.targets import Target
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import (
     target_and_options,

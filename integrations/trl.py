@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from sql_env.agents.connect import BlockingConnection, Target
 from sql_env.agents.generation import AsyncGenerate, Generate
 from sql_env.agents.rollouts import Rollouts, rollout, sampled_span
+from sql_env.agents.targets import BlockingConnection, target_for
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import trainable_tasks, with_template_variables
 from sql_env.integrations.trl_sampling import longest_transcript, sampler
@@ -75,7 +75,7 @@ class SQLToolEnv:
         self._score = 0.0
         self._fault: Exception | None = None
         # TRL never closes an environment, and would make a tool of a `close`.
-        self._connection = BlockingConnection(Target(url, api_key, data))
+        self._connection = BlockingConnection(target_for(url, api_key, data))
 
     def reset(self, task_id: str | None = None, **_: Any) -> str:
         """Start the task of a dataset's row, and return the text of its prompt."""
@@ -170,7 +170,7 @@ def task_dataset(
                 "question": task.question,
             }
             for task in trainable_tasks(
-                Target(url, api_key, data), split, difficulty, db_id, engine
+                target_for(url, api_key, data), split, difficulty, db_id, engine
             )
         ]
     )

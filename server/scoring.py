@@ -1,7 +1,6 @@
 """Items to be scored, and grading them in this process by the code that grades an exam."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -41,7 +40,10 @@ from sql_env.vocabulary import DIFFICULTIES, EngineName, Miss
 MAX_REQUEST_ITEMS = 1024
 """The most items in one `POST /score`."""
 
-_POSITION = re.compile(r"Item (\d+): ")
+_NO_SQL = StepError(kind="no_action", message="The reply holds no SQL query.")
+# A run's variants are all made before its replies are graded, so they must fit in the cache.
+_RUN_ITEMS = 128
+_CORES = blocking.usable_cores()
 
 
 def _whole_characters(text: Any) -> Any:
@@ -127,34 +129,24 @@ class Grades(BaseModel):
 
 
 @contextmanager
-def blaming(position: int | None) -> Iterator[None]:
-    """Put an item's position in front of its error. An item that came alone has none."""
+def blaming(position: int) -> Iterator[None]:
+    """Have an error name the position of its item."""
     try:
         yield
     except (UsageError, DataError) as error:
-        if position is not None:
-            error.args = (f"Item {position}: {error}",)
+        error.item = position
         raise
 
 
 @contextmanager
 def renumbering(positions: Sequence[int | None]) -> Iterator[None]:
-    """Have an error in part of a batch name its item's position in the whole."""
+    """Have an error in part of a batch name its item's position in the whole, or none."""
     try:
         yield
     except (UsageError, DataError) as error:
-        found = _POSITION.match(str(error))
-        if found is None:
-            raise
-        error.args = (str(error)[found.end() :],)
-        with blaming(positions[int(found[1])]):
-            raise
-
-
-_NO_SQL = StepError(kind="no_action", message="The reply holds no SQL query.")
-# A run's variants are all made before its replies are graded, so they must fit in the cache.
-_RUN_ITEMS = 128
-_CORES = blocking.usable_cores()
+        if error.item is not None:
+            error.item = positions[error.item]
+        raise
 
 
 def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions) -> list[Grade]:

@@ -12,7 +12,6 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
-from sql_env.agents.connect import Target
 from sql_env.agents.evaluation.records import EpisodeRecord, Problem, Step
 from sql_env.agents.evaluation.runner import Job, open_player
 from sql_env.agents.evaluation.summary import summarize
@@ -20,6 +19,7 @@ from sql_env.agents.evaluation.text_report import summary_text
 from sql_env.agents.local_server import local_server
 from sql_env.agents.log_lines import end_line, start_line, step_line
 from sql_env.agents.policies import EndpointPolicy, HeuristicPolicy, Policy
+from sql_env.agents.targets import target_for
 from sql_env.data import BUILT_IN
 from sql_env.errors import DataError, ServerError, UsageError
 from sql_env.models import SQLObservation
@@ -130,7 +130,7 @@ def _play(
     jobs: list[Job], given: _Variables, policy: Policy, options: EpisodeOptions, log: "_Log"
 ) -> None:
     async def play_each(url: str) -> None:
-        target = Target(url, given.sql_env_api_key)
+        target = target_for(url, given.sql_env_api_key)
         async with open_player(target, policy, options) as play:
             for job in jobs:
                 log.end(await play(job, log.watch))

@@ -141,6 +141,25 @@ class EpisodeRecord(BaseModel, frozen=True):
             raise ValueError("an episode needs either a verdict under each rule, or a failure")
         return self
 
+    @classmethod
+    def of_turns(
+        cls, turns: Sequence[TurnRecord], kind: TaskKind, rule: Rule, **fields: Any
+    ) -> Self:
+        """Make a record whose verdicts and answer follow from those of its turns."""
+        shown = next((turn for turn in turns if turn.reason(rule)), turns[-1])
+        verdicts = {each: all(turn.is_correct(each) for turn in turns) for each in RULES}
+        return cls(
+            question=turns[0].question,
+            verdicts=None if fields.get("failure") else verdicts,
+            answer=shown.answer,
+            answer_error=shown.answer_error,
+            miss=shown.miss,
+            cut_short=next((turn.cut_short for turn in turns if turn.cut_short), None),
+            kind=kind,
+            turns=tuple(turns) if kind == "dialogue" else (),
+            **fields,
+        )
+
     def each_turn(self) -> tuple[TurnRecord, ...]:
         """An episode that is no dialogue is its own only turn."""
         return self.turns or (TurnRecord.model_validate(self, from_attributes=True),)

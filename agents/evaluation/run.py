@@ -1,16 +1,25 @@
-"""A run from start to end: grade what its file holds again, and play what it lacks."""
+"""A run from start to end: find its tasks, grade what its file holds again, and play the rest."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from pydantic_core import to_json
 
 from sql_env.agents.evaluation.comparison import listed
-from sql_env.agents.evaluation.plan import ListedTask
 from sql_env.agents.evaluation.records import OUTDATED, UNPLAYABLE, EpisodeRecord, Problem
 from sql_env.agents.evaluation.run_file import RunRecord, RunWriter, natural_order
-from sql_env.agents.evaluation.runner import Job, Play, play_all
-from sql_env.errors import ServerError
+from sql_env.agents.evaluation.runner import Job, Play
+from sql_env.agents.rollouts import for_each
+from sql_env.agents.targets import ListedTask, Target
+from sql_env.errors import DataError, ServerError, UsageError
+from sql_env.options import EpisodeOptions
 from sql_env.server.engines.render import counted
+from sql_env.server.files import file_encoding, read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +28,50 @@ _FAILURES_IN_A_ROW = 20
 
 class _HopelessError(Exception):
     """The episodes that are left would only fail too."""
+
+
+def named_ids(typed: Sequence[str], files: Sequence[Path], splits: Sequence[str]) -> list[str]:
+    """Read the ids of --task and --tasks-from. An id with no slash is one of the only split."""
+    names = [name.strip() for text in typed for name in text.split(",") if name.strip()]
+    names += [name for file in files for name in _read_ids(file.expanduser())]
+    if not names:
+        raise UsageError("--task needs an id, such as ecommerce/1")
+    if len(splits) > 1 and (bare := next((name for name in names if "/" not in name), None)):
+        raise UsageError(f"With several splits, give whole ids, such as {splits[0]}/{bare}")
+    return [name if "/" in name else f"{splits[0]}/{name}" for name in names]
+
+
+def _read_ids(path: Path) -> list[str]:
+    """Read an id a line. A spreadsheet may have quoted it, or put empty cells after it."""
+    lines = (line.strip().rstrip(",;") for line in read_lines(path, file_encoding(path)))
+    if ids := [name for line in lines if (name := line.strip('"').strip())]:
+        return ids
+    raise DataError(f"{path} names no task. Give an id a line, such as ecommerce/1")
+
+
+def digest_of(tasks: Sequence[ListedTask]) -> str:
+    """Hash the tasks. A question's kind is left out, so that a run file with no kinds resumes."""
+    described = [asdict(task) for task in tasks]
+    for task in described:
+        if task["kind"] == "question":
+            del task["kind"]
+    return hashlib.sha256(to_json(described)).hexdigest()[:16]
+
+
+async def check_options(
+    target: Target, options: EpisodeOptions, tasks: Sequence[ListedTask]
+) -> None:
+    """Raise now if the target refuses the options, or task after task would seem unplayable."""
+    if not options.changed():
+        return
+    async with target.connect() as connection:
+        seen = await connection.reset(task_id="ecommerce/1", view="text", **options.for_reset())
+    dialogue = next((task for task in tasks if task.kind == "dialogue"), None)
+    if dialogue and seen.reply_style == "single_turn":
+        raise UsageError(
+            f"{dialogue.task_id} is a dialogue, but the {options.style} style takes only one "
+            "reply. Choose another --style, or other tasks"
+        )
 
 
 async def regrade(
@@ -31,7 +84,8 @@ async def regrade(
     votes, changed = run.config.samples > 1, []
     jobs = [Job(e.task_id, e.sample, votes=votes, stored=e) for e in run.played()]
 
-    def keep(episode: EpisodeRecord) -> None:
+    async def play_one(play: Play, job: Job) -> None:
+        episode = await play(job)
         stored = run.episodes[episode.task_id, episode.sample]
         if failure := episode.failure:
             if failure.kind not in (OUTDATED, UNPLAYABLE):
@@ -45,7 +99,7 @@ async def regrade(
         on_episode()
 
     async with players as play:
-        await play_all(play, jobs, concurrency, keep)
+        await for_each(jobs, partial(play_one, play), concurrency)
     return changed
 
 
@@ -92,14 +146,15 @@ async def play_run(
     """Play the jobs, and write each episode as it ends."""
     failures = _FailureWatch()
 
-    def keep(episode: EpisodeRecord) -> None:
+    async def play_one(play: Play, job: Job) -> None:
+        episode = await play(job)
         writer.append(episode)
         on_episode()
         failures.note(episode.task_id, episode.failure)
 
     with suppress(_HopelessError):
         async with players as play:
-            await play_all(play, jobs, concurrency, keep)
+            await for_each(jobs, partial(play_one, play), concurrency)
 
 
 class _FailureWatch:

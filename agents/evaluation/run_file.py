@@ -15,9 +15,9 @@ from typing import BinaryIO, Literal, TypeVar
 from pydantic import BaseModel, PositiveInt, ValidationError
 from pydantic_core import from_json
 
-from sql_env.agents.evaluation.plan import ListedTask
 from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig, with_answer
 from sql_env.agents.evaluation.summary import Summary, summarize
+from sql_env.agents.targets import ListedTask
 from sql_env.data import BUILT_IN, KIND_SPLITS
 from sql_env.errors import DataError, UsageError
 from sql_env.server.files import atomic_write

@@ -1,8 +1,16 @@
+import json
+
 import pytest
 
 from sql_env import SQLObservation
+from sql_env.agents.targets import target_for
 from sql_env.errors import UsageError
-from sql_env.integrations.settings import options_of_row, steps_within, target_and_options
+from sql_env.integrations.settings import (
+    options_of_row,
+    steps_within,
+    target_and_options,
+    trainable_tasks,
+)
 
 ROW = {"extra_info": {"task_id": "own/0", "options": '{"hints": false, "max_steps": 4}'}}
 
@@ -42,3 +50,19 @@ def test_a_dialogues_questions_share_a_trainers_limit_on_turns():
     assert [steps_within(most, first) for most in (None, 20, 11, 3)] == [4, 4, 3, 1]
     with pytest.raises(UsageError, match=r"own/0 asks 3 questions.* at least 3"):
         steps_within(2, first)
+
+
+def test_a_task_of_any_kind_is_left_out_only_if_a_draw_would_leave_it_out(make_tasks):
+    data = make_tasks("CREATE TABLE t (n INTEGER); INSERT INTO t VALUES (1), (2), (3)")
+    sound, broken = ({"question": "N?", "query": f"SELECT {name} FROM t"} for name in "nx")
+    tasks = [
+        {"kind": "dialogue", "turns": [sound, sound]},
+        {"kind": "dialogue", "turns": [sound, broken]},
+        {"kind": "repair", **sound, "faulty_query": broken["query"]},
+        {"kind": "repair", **sound, "faulty_query": "SELECT n + 0 FROM t"},
+        {"kind": "write", "question": "Drop those over 1.", "query": "DELETE FROM t WHERE n > 1"},
+        {"kind": "write", "question": "Drop those over 1.", "query": "DELETE FROM t WHERE x > 1"},
+    ]
+    data.write_text("".join(json.dumps({"db": "db.sqlite"} | task) + "\n" for task in tasks))
+    kept = trainable_tasks(target_for(data=data), "own", None, None)
+    assert [task.task_id for task in kept] == ["own/0", "own/2", "own/4"]

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env import Scorer, SQLEnvironment
-from sql_env.agents.connect import Target
+from sql_env.agents.targets import target_for
 from sql_env.cli.main import app
 from sql_env.errors import NotFoundError
 from sql_env.integrations.settings import trainable_tasks
@@ -119,7 +119,7 @@ def test_no_draw_demonstration_or_selection_holds_a_wrong_gold(file, tmp_path):
 
 def test_no_trainers_data_set_holds_a_wrong_gold_even_from_a_server(file, start_server):
     sound = [f"own/{len(WRONG) + n}" for n in range(len(SOUND))]
-    for target in (Target(data=file), Target(url=start_server(f"--data={file}").url)):
+    for target in (target_for(data=file), target_for(url=start_server(f"--data={file}").url)):
         assert [task.task_id for task in trainable_tasks(target, "own", None, None)] == sound
 
 

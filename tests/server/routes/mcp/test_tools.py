@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from sql_env.agents.connect import Target
+from sql_env.agents.targets import target_for
 from sql_env.server.routes.mcp.stdio import ConnectedEpisode
 from sql_env.server.routes.mcp.tools import StandaloneTools
 
@@ -10,7 +10,7 @@ from sql_env.server.routes.mcp.tools import StandaloneTools
 @pytest.mark.parametrize(("style", "may_explore"), [("tags", True), ("single_turn", False)])
 def test_a_client_is_told_to_explore_only_if_it_has_the_steps(style, may_explore):
     async def instructions():
-        async with Target().connect() as connection:
+        async with target_for().connect() as connection:
             episode = ConnectedEpisode(connection)
             tools = StandaloneTools(episode, {"task_id": "ecommerce/1", "style": style})
             await tools.start()
@@ -24,7 +24,7 @@ def test_a_question_that_a_style_asks_in_the_system_prompt_is_shown(tmp_path):
     style.write_text('system = "Asked: {question}"\nquestion = "{schema}"')
 
     async def question():
-        async with Target(styles=style).connect() as connection:
+        async with target_for(styles=style).connect() as connection:
             options = {"task_id": "ecommerce/1", "style": "ahead"}
             tools = StandaloneTools(ConnectedEpisode(connection), options)
             await tools.start()
