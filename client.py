@@ -98,7 +98,7 @@ class SQLEnvClient(EnvClient[SQLAction, SQLObservation, SQLState]):
         return sibling
 
     def __getstate__(self) -> Json:
-        """The options and the episode so far, without the socket, its event loop or a container."""
+        """Keep the options and the episode so far, but not the socket, its loop or a container."""
         if self.base_url is None:
             raise UsageError("This client has no URL to copy until its provider has started")
         blank = vars(self._create_session_client())
@@ -111,7 +111,7 @@ class SQLEnvClient(EnvClient[SQLAction, SQLObservation, SQLState]):
         return deepcopy(self)
 
     def sync(self) -> SyncEnvClient[SQLAction, SQLObservation, SQLState]:
-        """This client, with methods that wait for their replies."""
+        """Wrap this client in methods that wait for their replies."""
         if self._sync_client is None:
             self._sync_client = _SyncClient(self)
         return self._sync_client
@@ -212,7 +212,7 @@ class SQLEnvClient(EnvClient[SQLAction, SQLObservation, SQLState]):
         self._socket_with_episode = socket
 
     async def _exchange(self, socket: ClientConnection, request: Json) -> Json:
-        """One request and its reply. OpenEnv's own would reconnect to a blank environment."""
+        """Send a request and read its reply. OpenEnv's way would reconnect to a blank episode."""
         try:
             text = to_json(request).decode()
         except ValueError as error:
@@ -238,7 +238,7 @@ class SQLEnvClient(EnvClient[SQLAction, SQLObservation, SQLState]):
         raise (ServerError if ours else RefusedError)(data["message"], data["code"])
 
     async def _open_socket(self) -> ClientConnection:
-        """The socket, or a new one if it has closed or belongs to another event loop."""
+        """Return the socket, or a new one if it has closed or belongs to another event loop."""
         token = _reconnecting.set(True)
         try:
             await self._connect_async()

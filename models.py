@@ -33,6 +33,8 @@ from sql_env.vocabulary import (
     TaskKind,
 )
 
+ReturnTensors = Literal["auto", "pt", "np"] | None
+
 
 def _as_list(ids: Any) -> Any:
     return ids.tolist() if hasattr(ids, "tolist") else ids
@@ -233,12 +235,9 @@ class Progress:
         self.latest = step
 
 
-ReturnTensors = Literal["auto", "pt", "np"] | None
-
-
 @cache
 def converter(return_tensors: ReturnTensors) -> Callable[[Iterable[int]], Any]:
-    """A function from ids to a new list, or to a new 1-D int64 array or tensor."""
+    """Return a function from ids to a new list, or to a new 1-D int64 array or tensor."""
     if return_tensors is None:
         return list
     if return_tensors not in ("auto", "pt", "np"):

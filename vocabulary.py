@@ -16,14 +16,14 @@ EngineName = Literal["sqlite", "postgres"]
 ENGINE_NAMES: tuple[EngineName, ...] = get_args(EngineName)
 
 Mode = Literal["practice", "exam"]
-"""In practice every query is graded. In an exam only the answer is."""
+"""The mode of an episode. In practice every query is graded; in an exam, only the answer."""
 
 Rule = Literal["robust", "spider", "bird"]
 """What makes a query correct. It is the value of the `verifier` option."""
 RULES: tuple[Rule, ...] = get_args(Rule)
 
 RewardKind = Literal["shaped", "binary"]
-"""Whether a wrong query earns partial credit."""
+"""The kind of reward. Only a shaped one gives a wrong query partial credit."""
 
 Miss = Literal[
     "hidden_data",

@@ -155,14 +155,14 @@ def require_torch() -> None:
 
 
 def context_length(model: Any) -> int | None:
-    """How many tokens a transformers model can read, if its config says."""
+    """Return how many tokens a transformers model can read, if its config says."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def _left_padded(
     prompts: Sequence[Sequence[int]], device: "torch.device"
 ) -> tuple["torch.Tensor", "torch.Tensor"]:
-    """The ids and their attention mask. Padding is never attended to, so any id serves."""
+    """Return the ids and their attention mask. Padding is never attended to, so any id serves."""
     import torch
 
     width = max(map(len, prompts))
@@ -173,7 +173,7 @@ def _left_padded(
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """In training mode, dropout is on and gradient checkpointing turns the cache off."""
+    """Leave training mode, in which dropout is on and gradient checkpointing disables the cache."""
     was_training = model.training
     model.eval()
     try:

@@ -20,6 +20,27 @@ _REFERENCE = re.compile(rf"REFERENCES ({_NAME})\(({_NAME})\)")
 _CELLS = re.compile(r"(?:^| \| )('(?:[^']|'')*'(?:\.\.\.)?|[^ ]*)")
 
 
+Span = tuple[int, int]
+
+_LONGEST_PHRASE = 4
+_FILLERS = frozenset({"a", "and", "by", "for", "from", "in", "is", "of", "the", "to", "number"})
+
+_HIGH = "highest|largest|greatest|biggest|longest|latest|most|maximum|max"
+_LOW = "lowest|smallest|shortest|earliest|fewest|least|minimum|min"
+_FUNCTIONS = {"avg": "average|mean", "sum": "total|sum", "max": _HIGH, "min": _LOW}
+_ANY_FUNCTION = "|".join(_FUNCTIONS.values())
+_OPERATORS = {
+    ">=": "at least|no less than",
+    "<=": "at most|no more than",
+    ">": "(?:more|greater|higher|larger|bigger|longer|older|later) than|above|over|after",
+    "<": "(?:less|fewer|lower|smaller|shorter|younger|earlier) than|below|under|before",
+    "=": "equal to|exactly|is|of|in",
+}
+_QUOTED = re.compile(r"""(?<!\w)(['"])(.+?)\1(?!\w)""")
+_POINTS_BACK = re.compile(r"\b(?:those|these|them|they|their|ones?|its?|that|also|only)\b", re.I)
+_VALUE = r"""(?:(?P<number>\d+(?:\.\d+)?)|(['"])(?P<text>.+?)\2)(?!\w)"""
+
+
 @dataclass(frozen=True, slots=True)
 class ShownColumn:
     """A column as the agent sees it. Names are quoted where a query must quote them."""
@@ -39,7 +60,7 @@ class ShownTable:
 
 
 def read_tables(text: str) -> list[ShownTable]:
-    """The tables of a prompt, in either form, or of DESCRIBE. Names alone give none."""
+    """Read the tables of a prompt, in either form, or of DESCRIBE. Names alone give none."""
     tables: dict[str, list[str]] = {}
     definitions: list[str] = []
     for line in text.splitlines():
@@ -65,21 +86,15 @@ def _columns(table: str, definitions: list[str]) -> Iterator[ShownColumn]:
 
 
 def read_values(table: ShownTable, sample: str) -> Iterator[tuple[str, ShownColumn]]:
-    """Each text in the rows that SAMPLE showed, with its column."""
+    """Yield each text in the rows that SAMPLE showed, with its column."""
     for line in sample.splitlines()[1:]:
         for column, cell in zip(table.columns, _CELLS.findall(line), strict=False):
             if len(cell) > 2 and cell[0] == cell[-1] == "'":
                 yield cell[1:-1].replace("''", "'"), column
 
 
-Span = tuple[int, int]
-
-_LONGEST_PHRASE = 4
-_FILLERS = frozenset({"a", "and", "by", "for", "from", "in", "is", "of", "the", "to", "number"})
-
-
 @dataclass(frozen=True, slots=True)
-class WordMatch:
+class _WordMatch:
     """A column, and the characters of the question that name it."""
 
     column: ShownColumn
@@ -89,14 +104,14 @@ class WordMatch:
 
 @lru_cache(maxsize=4096)
 def words_of(name: str) -> tuple[str, ...]:
-    """`StudentCourses`, `student_course` and "student courses" all give the same words."""
+    """Split a name into singular words, so that `StudentCourses` equals "student course"."""
     words = re.findall(r"[^\W_]+", inflection.underscore(name))
     return tuple(map(inflection.singularize, words))
 
 
 @lru_cache(maxsize=256)
 def _phrases(question: str) -> Mapping[str, Sequence[Span]]:
-    """Each run of a few words, written without spaces, and where the question has it."""
+    """Map each run of a few words, written without spaces, to where the question has it."""
     said = list(re.finditer(r"[^\W_]+", question))
     stems = ["".join(words_of(word[0])) for word in said]
     phrases = defaultdict(list)
@@ -112,7 +127,7 @@ def _runs(question: str, words: Sequence[str]) -> Sequence[Span]:
 
 
 def _spellings(column: ShownColumn) -> Iterator[tuple[str, ...]]:
-    """From the whole name down to its last word: `product_name` may be called just "name"."""
+    """Yield a column's names, the longest first: `product_name` may be called just "name"."""
     words, table = words_of(column.name), words_of(column.table)
     yield table + words
     yield words
@@ -121,7 +136,7 @@ def _spellings(column: ShownColumn) -> Iterator[tuple[str, ...]]:
 
 
 def ranked_tables(question: str, tables: Sequence[ShownTable]) -> list[ShownTable]:
-    """The tables, with the one that the question is most about first."""
+    """Sort the tables, with the one that the question is most about first."""
 
     def relevance(table: ShownTable) -> float:
         named = min(_runs(question, words_of(table.name)), default=None)
@@ -133,11 +148,11 @@ def ranked_tables(question: str, tables: Sequence[ShownTable]) -> list[ShownTabl
     return sorted(tables, key=relevance, reverse=True)
 
 
-def find_mentions(question: str, tables: Sequence[ShownTable]) -> list[WordMatch]:
-    """In the question's order. Of two readings, the longer wins, and then the earlier table's."""
+def _find_mentions(question: str, tables: Sequence[ShownTable]) -> list[_WordMatch]:
+    """Find the columns named, in order. Where two overlap, the longer or earlier table's wins."""
     table_names = {span for table in tables for span in _runs(question, words_of(table.name))}
     readings = [
-        (start - end, position, looseness, WordMatch(column, start, end))
+        (start - end, position, looseness, _WordMatch(column, start, end))
         for position, table in enumerate(tables)
         for column in table.columns
         for looseness, spelling in enumerate(_spellings(column))
@@ -145,27 +160,11 @@ def find_mentions(question: str, tables: Sequence[ShownTable]) -> list[WordMatch
         if looseness < 2 or (position == 0 and (start, end) not in table_names)
         if position == 0 or (start, end) not in table_names
     ]
-    mentions: list[WordMatch] = []
+    mentions: list[_WordMatch] = []
     for *_, mention in sorted(readings, key=lambda reading: reading[:3]):
         if all(mention.end <= other.start or other.end <= mention.start for other in mentions):
             mentions.append(mention)
     return sorted(mentions, key=lambda mention: mention.start)
-
-
-_HIGH = "highest|largest|greatest|biggest|longest|latest|most|maximum|max"
-_LOW = "lowest|smallest|shortest|earliest|fewest|least|minimum|min"
-_FUNCTIONS = {"avg": "average|mean", "sum": "total|sum", "max": _HIGH, "min": _LOW}
-_ANY_FUNCTION = "|".join(_FUNCTIONS.values())
-_OPERATORS = {
-    ">=": "at least|no less than",
-    "<=": "at most|no more than",
-    ">": "(?:more|greater|higher|larger|bigger|longer|older|later) than|above|over|after",
-    "<": "(?:less|fewer|lower|smaller|shorter|younger|earlier) than|below|under|before",
-    "=": "equal to|exactly|is|of|in",
-}
-_QUOTED = re.compile(r"""(?<!\w)(['"])(.+?)\1(?!\w)""")
-_POINTS_BACK = re.compile(r"\b(?:those|these|them|they|their|ones?|its?|that|also|only)\b", re.I)
-_VALUE = r"""(?:(?P<number>\d+(?:\.\d+)?)|(['"])(?P<text>.+?)\2)(?!\w)"""
 
 
 def guess_query(
@@ -174,7 +173,7 @@ def guess_query(
     values: Mapping[str, ShownColumn],
     earlier: Sequence[str] = (),
 ) -> str:
-    """A query on `tables[0]`, joined to neighbours as needed. `values` are texts seen in rows.
+    """Write a query on `tables[0]`, with joins as needed. `values` are texts seen in rows.
 
     A question that points back keeps the conditions of the `earlier` one, and so on backwards.
     """
@@ -185,7 +184,7 @@ def guess_query(
 
 
 def guess_write(request: str, table: ShownTable, values: Mapping[str, ShownColumn]) -> str:
-    """A DELETE, an UPDATE of one column, or else the INSERT of a row with the values named."""
+    """Write a DELETE, an UPDATE of one column, or else the INSERT of a row of the values named."""
     return _QueryBuilder(request, [table], values).write()
 
 
@@ -200,7 +199,7 @@ class _QueryBuilder:
         self._joins = dict(_joins(tables))
         near = [table for table in tables if table is self._main or table.name in self._joins]
         unquoted = _QUOTED.sub(lambda match: " " * len(match[0]), question)
-        self._mentions = find_mentions(unquoted, near)
+        self._mentions = _find_mentions(unquoted, near)
         self._values = {
             text: column
             for text, column in values.items()
@@ -322,14 +321,14 @@ class _QueryBuilder:
                 yield f"{function}({self._take(mention.column)})"
 
     def _labels(self) -> Sequence[ShownColumn]:
-        """What stands for a row, when the question names no column."""
+        """Choose the columns that stand for a row, when the question names none."""
         columns = self._main.columns
         return [c for c in columns if {"name", "title"} & set(words_of(c.name))][:1] or columns
 
     def _says(self, pattern: str) -> bool:
         return bool(re.search(rf"(?<!\w)(?:{pattern})(?!\w)", self._question, re.I))
 
-    def _following(self, pattern: str) -> WordMatch | None:
+    def _following(self, pattern: str) -> _WordMatch | None:
         cue = re.compile(rf"\b(?:{pattern}) (?:the |their |its )?$", re.I)
         return next((m for m in self._mentions if cue.search(self._question[: m.start])), None)
 
@@ -352,7 +351,7 @@ def _literal(value: re.Match[str]) -> str:
 
 
 def _joins(tables: Sequence[ShownTable]) -> Iterator[tuple[str, str]]:
-    """Each table that one foreign key links with the first, and its JOIN clause."""
+    """Yield each table that one foreign key links with the first, and its JOIN clause."""
     main = tables[0].name
     for column in (column for table in tables for column in table.columns):
         if column.references and (column.table == main) != (column.references[0] == main):

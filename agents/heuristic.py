@@ -25,7 +25,7 @@ _ASKED = re.compile(r"^(?:Next question|Question): (.*)", re.MULTILINE)
 
 
 def heuristic_reply(observation: SQLObservation) -> str:
-    """The next reply: look at the likeliest tables, try a query on each, and answer with the best.
+    """Choose a reply: look at the likeliest tables, try a query on each, and answer with the best.
 
     A pure function of the observation, whose `messages` must be whole (not the delta view).
     """
@@ -75,7 +75,7 @@ def _next_command(observation: SQLObservation) -> Command:
 
 
 def _start_of_turn(observation: SQLObservation) -> int:
-    """The position of the message that asked this question, after a response and a blank line."""
+    """Find the message that asked this question, after a response and a blank line."""
     asking = (
         position
         for position, message in enumerate(observation.messages)
@@ -98,7 +98,7 @@ def _unwrapped(response: str) -> str:
 
 
 def _rank(response: str) -> tuple[bool, float, bool]:
-    """A query that ran beats one that failed; then its score counts, if shown; then having rows."""
+    """Rank a query by whether it ran, then by its score if shown, and then by having rows."""
     score = re.search(r"^Not correct\. Score: (\d\.\d+)", response, re.M)
     ran = not response.startswith("Error:")
     return (

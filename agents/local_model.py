@@ -73,7 +73,7 @@ class LocalChat:
         top_p: float | None = None,
         template_variables: Mapping[str, Any] | None = None,
     ) -> Self:
-        """`model` is a Hugging Face name or a folder. It goes on a GPU if there is one."""
+        """Load a model from a Hugging Face name or a folder, onto a GPU if there is one."""
         require_torch()
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -15,7 +15,7 @@ def step_line(step: int, action: str, reward: float, done: bool, error: str | No
 
 
 def end_line(success: bool, score: float, rewards: Sequence[float]) -> str:
-    """`rewards` holds one reward a step."""
+    """Write an episode's last line. `rewards` holds one reward a step."""
     listed = ",".join(f"{reward:.2f}" for reward in rewards)
     return f"[END] success={_flag(success)} steps={len(rewards)} score={score:.3f} rewards={listed}"
 

@@ -52,7 +52,7 @@ class PolicyInfo(BaseModel, frozen=True):
 
 
 def sample_seed(seed: int | None, sample: int) -> int | None:
-    """Each sample has its own seed. With `seed + sample`, neighbouring runs would overlap."""
+    """Give each sample its own seed. With `seed + sample`, neighbouring runs would overlap."""
     if seed is None or sample == 0:
         return seed
     return random.Random(f"{seed} {sample}").getrandbits(31)

@@ -128,7 +128,7 @@ async def rollout_async(
 
 
 def training_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The reset options of an episode that is trained on: an exam, unless they say otherwise."""
+    """Return the reset options of a training episode: an exam, unless they say otherwise."""
     if "view" in options:
         raise UsageError("A rollout holds whole transcripts, so it takes no `view`")
     return {"mode": "exam", **options}
@@ -148,11 +148,11 @@ class TokenEpisode:
 
     @property
     def is_correct(self) -> bool:
-        """Whether every question has been answered rightly, and not only a dialogue's last."""
+        """Tell whether every question was answered rightly, and not only a dialogue's last."""
         return self._solved == self.observation.turn_count
 
     async def start(self, options: Mapping[str, Any]) -> None:
-        """Raises TokenizerError if a server's tokenizer is not the model's."""
+        """Reset, and raise TokenizerError if a server's tokenizer is not the model's."""
         if self._connection is None:
             self._connection = await self._stack.enter_async_context(self._target.connect())
         self.logprobs, self._solved = [], 0
@@ -160,7 +160,7 @@ class TokenEpisode:
         self._check_tokenizer()
 
     async def step(self, ids: Sequence[int], logprobs: Sequence[float] | None = None) -> None:
-        """Without `logprobs`, each is recorded as NaN."""
+        """Play the sampled ids. Without `logprobs`, each is recorded as NaN."""
         if self._connection is None:
             raise UsageError("There is no episode to step")
         if logprobs is None:
@@ -195,7 +195,7 @@ class TokenEpisode:
 
 
 def sampled_span(loss_mask: list[int]) -> slice:
-    """From the first sampled token to the last. What follows could only cost compute."""
+    """Span the first sampled token to the last. What follows could only cost compute."""
     if 1 not in loss_mask:  # No trainer takes an empty completion, so it gets one masked token.
         return slice(len(loss_mask) - 1, len(loss_mask))
     return slice(loss_mask.index(1), len(loss_mask) - loss_mask[::-1].index(1))

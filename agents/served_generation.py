@@ -137,7 +137,7 @@ class _SGLangReply(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class SGLangGenerate(_ServedGenerate):
-    """As `VLLMGenerate`, for an SGLang server or router. It takes no `model`."""
+    """An async `generate` function for SGLang. It takes `VLLMGenerate`'s arguments but `model`."""
 
     async def __call__(self, prompt: Sequence[int]) -> Completion:
         request = {

@@ -12,6 +12,12 @@ from sql_env.cli.options import DataOption, EngineOption, ForceOption, JsonOptio
 from sql_env.cli.terminal import console, progress_bar
 from sql_env.errors import UsageError
 
+_NEARLY_FULL = 0.6
+_NOT_KEPT = (
+    "The disk is full, a query ran out of time (SQL_ENV_CPU_SECONDS), "
+    "or a result is too large for the store (SQL_ENV_STORE_BYTES)."
+)
+
 
 def data_list(data: DataOption = None) -> None:
     """Show the splits, with their counts, difficulties and kinds of task."""
@@ -130,13 +136,6 @@ def data_check(
             typer.echo(f"{count:>7}  {fault}")
     if strict and faulty:
         raise typer.Exit(1)
-
-
-_NEARLY_FULL = 0.6
-_NOT_KEPT = (
-    "The disk is full, a query ran out of time (SQL_ENV_CPU_SECONDS), "
-    "or a result is too large for the store (SQL_ENV_STORE_BYTES)."
-)
 
 
 def data_prepare(

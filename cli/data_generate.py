@@ -221,7 +221,7 @@ def _write_repairs(
 
 
 def _warn_of_namesakes(databases: Iterable["DatabaseRef"], out: Path) -> None:
-    """A task file names a built-in database by a name, which a file near it may also have."""
+    """Warn if a file near the task file would be read in place of a built-in database."""
     from sql_env.server.tasks.layouts import find_task_files
     from sql_env.server.tasks.split import find_databases
     from sql_env.server.tasks.table import DatabaseName

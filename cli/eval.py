@@ -31,8 +31,8 @@ _SET_ELSEWHERE = {
 
 
 @dataclass(frozen=True, slots=True)
-class PolicyFlags:
-    """Each is the flag of that name, as it was given."""
+class _PolicyFlags:
+    """The flags that choose and set up the policy, as they were given."""
 
     kind: PolicyKind
     model: str | None
@@ -233,7 +233,7 @@ def evaluate(
     from sql_env.agents.targets import splits_of
     from sql_env.integrations.ray_eval import open_ray_players
 
-    agent = PolicyFlags(
+    agent = _PolicyFlags(
         policy,
         model,
         base_url,

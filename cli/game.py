@@ -79,7 +79,7 @@ class Game:
     _episode: Progress
 
     def __init__(self, connection: Connection, options: Mapping[str, Any]) -> None:
-        """`options` are reset's. Their `seed` fixes every draw."""
+        """Take reset's options, whose `seed` fixes every draw."""
         self._connection = connection
         self._options = options
         self._seed: int | None = options["seed"]
@@ -318,7 +318,7 @@ def _show_score(score: RewardBreakdown, step: SQLObservation) -> None:
 
 
 def _final_score(episode: Progress) -> str:
-    """Says why, where it is not the score of the last query."""
+    """State the final score, and why, if it is not the score of the last query."""
     observation = episode.latest
     final, last = observation.final_score or 0.0, observation.reward_breakdown
     if observation.turn_count > 1:

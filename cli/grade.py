@@ -268,7 +268,7 @@ def report(
 
 
 def _names(paths: list[Path]) -> list[str]:
-    """A page may be passed on, so it names a run's folder only to tell it from the other's."""
+    """Name the runs. A page may be passed on, so it shows a folder only to tell two apart."""
     names = [path.name for path in paths]
     if len(set(names)) == len(names):
         return names

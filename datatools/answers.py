@@ -63,11 +63,11 @@ class Answer:
     """The task's id or position."""
     turn: int | None = None
     listed: tuple[str, ...] | None = None
-    """In place of `sql`: a dialogue's answers, or a write's statements."""
+    """A dialogue's answers, or a write's statements, in place of `sql`."""
 
 
 def read_answers(path: Path, split: Split, field: str | None = None) -> list[tuple[str, ...]]:
-    """For each position of the split, return the answer to each turn. A missing one is blank."""
+    """Return the answer to each turn, for each position of the split. A missing one is blank."""
     if is_run(path):
         raise UsageError(f"{path} is a run, and is graded already. Give it to `sql-env report`")
     places, start = _Placer(path, split), read_start(path).lstrip("\ufeff")
@@ -177,7 +177,7 @@ def _check_turn_order(path: Path, answers: Sequence[Answer]) -> None:
 
 
 def _answer_field(path: Path, fields: Sequence[dict[str, object]], spelt: dict[str, str]) -> str:
-    """Records often carry the gold too, as `sql` or `query`. Grading that would give full marks."""
+    """Find the answer's field. Records often carry the gold too, as `sql` or `query`."""
     found = list(filter(_PREDICTED.fullmatch, spelt))
     if not found and (found := [name for name in spelt if name in _PLAIN]):
         others = (name for name in spelt if name in found or not _NOT_AN_ANSWER.search(name))
@@ -253,7 +253,7 @@ class _Placer:
         self._entries = [split.at(position) for position in range(split.size)]
 
     def of_lines(self, lines: list[Answer]) -> list[tuple[str, ...]]:
-        """A blank line is a missing answer, or the end of a dialogue."""
+        """Place a file's lines. A blank one is a missing answer, or the end of a dialogue."""
         if self._has_dialogues:
             return self._queries(self._between_blanks(lines))
         while len(lines) > len(self._entries) and _is_blank(lines[-1]):
@@ -265,7 +265,7 @@ class _Placer:
         return self._queries(self._by_key(answers) if is_keyed else self._in_order(answers))
 
     def _between_blanks(self, lines: list[Answer]) -> _Groups:
-        """Where a turn's line is blank too, or no line is, the numbers of turns tell them apart."""
+        """Group lines into dialogues by blank lines, or failing that by their numbers of turns."""
         blocks = [list(block) for is_blank, block in groupby(lines, _is_blank) if not is_blank]
         pairs = list(zip(blocks, self._entries, strict=False))
         misfit = next((pair for pair in pairs if not _fits(*pair)), None)
@@ -287,7 +287,7 @@ class _Placer:
         )
 
     def _by_turn_counts(self, answers: list[Answer], gap: int) -> _Groups | None:
-        """None unless they come out even, with `gap` blank ones after each task's."""
+        """Group answers by each task's turns, with `gap` blanks after each. None if they misfit."""
         groups, start = [], 0
         for entry in self._entries:
             if isinstance(entry, Task):
@@ -354,7 +354,7 @@ class _Placer:
         return sorted(group, key=lambda answer: answer.turn or 0)
 
     def _queries(self, groups: _Groups) -> list[tuple[str, ...]]:
-        """For each position of the split, an answer for each turn. A skipped task has none."""
+        """Return each turn's answer, for each position of the split. A skipped task has none."""
         pairs = [
             list(zip(self._spread(group, entry), entry.turns(), strict=True))
             if isinstance(entry, Task)

@@ -26,6 +26,11 @@ NAME = "sql_env"
 _GROUP_ROWS = 2000
 
 
+FORMAT_VERSION = 1
+
+_OVERVIEW = Command("describe", "")
+
+
 def require_pyarrow() -> None:
     if not has_pyarrow():
         raise UsageError(NEEDS_EXTRA)
@@ -34,7 +39,7 @@ def require_pyarrow() -> None:
 def trainer_rows(
     resources: Resources, tasks: Iterable[Task], options: Mapping[str, Any]
 ) -> Iterator[dict[str, object]]:
-    """A row for each task, with the messages that a reset with these options opens with."""
+    """Yield a row for each task, with the messages that a reset with these options opens with."""
     environment = SQLEnvironment.for_server(resources)
     # Parquet has no column for an object with no fields, or for one whose fields vary.
     options_text = json.dumps(options, sort_keys=True)
@@ -59,23 +64,16 @@ def trainer_rows(
         }
 
 
-def write_parquet(path: Path, rows: Iterator[dict[str, object]]) -> int:
-    """Write the rows a group at a time, and return how many there were."""
+def write_parquet(path: Path, rows: Iterator[dict[str, object]]) -> None:
+    """Write the rows a group at a time."""
     from pyarrow import Table
     from pyarrow.parquet import ParquetWriter
 
-    group, count = Table.from_pylist(list(islice(rows, _GROUP_ROWS))), 0
+    group = Table.from_pylist(list(islice(rows, _GROUP_ROWS)))
     with path.open("wb") as file, ParquetWriter(file, group.schema) as writer:
         while len(group):
             writer.write_table(group)
-            count += len(group)
             group = Table.from_pylist(list(islice(rows, _GROUP_ROWS)), group.schema)
-    return count
-
-
-FORMAT_VERSION = 1
-
-_OVERVIEW = Command("describe", "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +84,7 @@ class Demo:
     messages: list[dict[str, Any]]
     """The conversation, up to the assistant's last answer."""
     tools: list[dict[str, Any]] | None = None
-    """In the `tools` style. The calls are then in `tool_calls`, for any template to write."""
+    """The declarations of the `tools` style, whose calls are in `tool_calls` for any template."""
 
 
 class Demonstrator:
@@ -108,7 +106,7 @@ class Demonstrator:
         self._options = options
 
     def play(self, task: Task) -> Demo | None:
-        """The task's demonstration, unless a draw would leave it out or it misses full marks."""
+        """Demonstrate a task, unless a draw would leave it out or it misses full marks."""
         task = self._resources.on_engine(task, self._options.engine, self._options.now)
         if not kind_of(self._prepared, task).can_be_drawn():
             return None
@@ -140,7 +138,7 @@ class Demonstrator:
         return [_OVERVIEW] if len(looks) > spare else looks
 
     def _tables_named(self, turn: Task) -> list[str]:
-        """Every table, if the gold cannot be parsed."""
+        """List the tables that the gold names, or every table if it cannot be parsed."""
         tables, engine = self._prepared.open(turn.database).tables, turn.database.engine
         if turn.kind == "write":
             named = ParsedWrite(turn.gold, engine, tables).tables_named() or None

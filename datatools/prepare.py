@@ -30,6 +30,7 @@ _CACHE_BYTES = 16_000_000
 
 
 def writable_store(prepared: PreparedTasks) -> Store:
+    """Return the store of prepared tasks, or say why nothing can be kept in it."""
     store = prepared.store
     if store is None:
         raise UsageError("SQL_ENV_STORE_BYTES is 0, so prepared tasks are not kept")
@@ -45,7 +46,7 @@ def fill_store(
     advance: Callable[[int], object] = lambda count: None,
     engine: EngineName | None = None,
 ) -> Counter[str]:
-    """How many tasks met each `Fate`, or each error of a database that cannot be read."""
+    """Prepare the tasks, and count them by `Fate`, or by the error of an unreadable database."""
     jobs = jobs or blocking.usable_cores()
     batches, lock, tally = _batches(tasks), threading.Lock(), Counter[str]()
 

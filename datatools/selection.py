@@ -71,7 +71,7 @@ class Selection:
         return min(count, self._criteria.limit or count)
 
     def __iter__(self) -> Iterator[Task]:
-        """Raises NotFoundError if there is none."""
+        """Yield the tasks, or raise NotFoundError if there is none."""
         seed, streams = self._criteria.seed, []
         for tasks in self._groups:
             in_order = iter(tasks) if seed is None else shuffled(tasks, Random(seed))
@@ -101,7 +101,7 @@ class Selection:
     def _in_range(
         self, matching: Sequence[Task], splits: list[str], rates: Mapping[Task, float]
     ) -> list[Task]:
-        """By default, those that were solved only sometimes: equal rewards teach nothing."""
+        """Filter by pass rate. By default 0 and 1 are left out, as equal rewards teach nothing."""
         criteria = self._criteria
         low, high = criteria.min_pass_rate, criteria.max_pass_rate
         played = [
@@ -169,7 +169,7 @@ def _are_correct(
 
 
 def _read_splits(given: Sequence[str], catalogue: Catalogue) -> tuple[list[str], list[float]]:
-    """The names, and their weights if they have any."""
+    """Return the splits' names, and their weights if they have any."""
     weighted = [text for text in given if "=" in text and text not in catalogue.splits]
     if not weighted:
         return list(dict.fromkeys(given)), []

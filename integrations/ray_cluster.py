@@ -47,7 +47,7 @@ def ray_cluster(address: str = "local", *, cpus: int | None = None) -> Iterator[
 
 
 def ray_internal(name: str) -> Any:
-    """A private name of Ray's that a guard needs. Without it, nothing may start."""
+    """Look up a private name of Ray's that a guard needs. Without it, nothing may start."""
     import ray
 
     with suppress(ImportError, AttributeError):

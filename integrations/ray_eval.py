@@ -30,7 +30,7 @@ _DEATHS_PER_EPISODE = 3
 async def open_ray_players(
     address: str, target: "Target", policy: "Policy", options: "EpisodeOptions", concurrency: int
 ) -> AsyncIterator["Play"]:
-    """As `open_player`, with an actor on each CPU, or on each GPU for a local model."""
+    """Yield a function that plays a job on an actor: one a CPU, or one a GPU for a local model."""
     from sql_env.agents.rollouts import first_error
 
     with ray_cluster(address), first_error():

@@ -77,7 +77,7 @@ def _keep_replica_on_loopback() -> None:
 
 
 def _number(given: dict[str, Any], name: str, kind: type[float], default: int) -> float:
-    """`serve run` passes every argument as text."""
+    """Take a number out of the arguments, which `serve run` passes as text."""
     value = given.pop(name, default)
     try:
         if (number := kind(str(value))) > 0:

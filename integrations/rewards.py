@@ -94,7 +94,7 @@ def _task_in(row: Row) -> dict[str, Any]:
 
 
 def _options_in(extra_info: object, without: set[str]) -> dict[str, Any]:
-    """Those of an exported row's reset options that bear on a grade."""
+    """Pick the reset options of an exported row that bear on a grade."""
     options = exported_options(extra_info)
     if options.get("format_penalty"):
         raise UsageError("A scorer reads any style, so it cannot apply the row's format_penalty")
@@ -103,7 +103,7 @@ def _options_in(extra_info: object, without: set[str]) -> dict[str, Any]:
 
 
 def _reply_in(completion: Any) -> Any:
-    """Of a conversation, the model's last turn that holds a query."""
+    """Return the completion, or for a conversation the model's last turn that holds a query."""
     if not isinstance(completion, list):
         return completion
     turns = [_text_of(message) for message in completion if message.get("role") == "assistant"]

@@ -22,7 +22,7 @@ _OF_THE_TARGET = set(signature(target_for).parameters) - {"tokenizer"}
 
 
 def plain(value: Any) -> Any:
-    """The same in dicts and lists. A trainer's config may hold dataclasses or OmegaConf types."""
+    """Turn a trainer's config, which may hold dataclasses or OmegaConf types, into plain data."""
     if is_dataclass(value) and not isinstance(value, type):
         value = asdict(value)
     if isinstance(value, Mapping):
@@ -33,14 +33,14 @@ def plain(value: Any) -> Any:
 def target_and_options(
     settings: Mapping[str, Any], tokenizer: object = None
 ) -> tuple[Target, dict[str, Any]]:
-    """Part the settings that say where to play from the reset options."""
+    """Separate the settings that say where to play from the reset options."""
     options = plain(settings)
     where = {name: options.pop(name) for name in _OF_THE_TARGET & options.keys()}
     return target_for(tokenizer=tokenizer, **where), options
 
 
 def exported_options(extra_info: object, row_name: str = "The row") -> dict[str, Any]:
-    """The reset options that a row was exported with. A row made in another way has none."""
+    """Read the reset options that a row was exported with. A row made in another way has none."""
     text = extra_info.get("options") if isinstance(extra_info, Mapping) else None
     try:
         return {**json.loads(text or "{}")}
@@ -53,7 +53,7 @@ def exported_options(extra_info: object, row_name: str = "The row") -> dict[str,
 def options_of_row(
     row: Mapping[str, Any], configured: Mapping[str, Any], most_turns: int | None
 ) -> dict[str, Any]:
-    """The row's task and reset options, under the `configured` ones, which win.
+    """Merge the row's task and reset options with the `configured` ones, which win.
 
     `most_turns` is the trainer's own limit, if it has one. The lower of it and `max_steps` holds.
     """
@@ -71,7 +71,7 @@ def options_of_row(
 
 
 def steps_within(most_turns: int | None, first: SQLObservation) -> int:
-    """The `max_steps` with which a whole episode fits in a trainer's limit on replies.
+    """Find the `max_steps` with which a whole episode fits in a trainer's limit on replies.
 
     A dialogue has that many steps for each question, which only its first observation tells.
     """
@@ -88,7 +88,7 @@ def steps_within(most_turns: int | None, first: SQLObservation) -> int:
 def with_template_variables(
     tokenizer: Any, variables: Mapping[str, Any] | None, url: str | None
 ) -> Any:
-    """A tokenizer whose template sets `variables`, such as `enable_thinking`, before it runs.
+    """Return a tokenizer whose template first sets `variables`, such as `enable_thinking`.
 
     The given one is not changed. A processor, which a model that also takes images has, gives
     its tokenizer with the processor's template.
@@ -123,7 +123,7 @@ def _setting(tokenizer: Any, name: str, value: Any) -> str:
 
 @lru_cache(maxsize=8)
 def _with_template(tokenizer: Any, template: str) -> Any:
-    """Cached, since each new tokenizer object has its template compiled and vocabulary hashed."""
+    """Copy a tokenizer once, since each copy has its template compiled and vocabulary hashed."""
     tokenizer = copy(tokenizer)
     tokenizer.chat_template = template
     return tokenizer

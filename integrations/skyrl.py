@@ -53,7 +53,7 @@ class SQLTextEnv(BaseTextEnv):
         self._solved = 0
 
     def init(self, prompt: Any = None) -> tuple[list[Message], dict[str, Any]]:
-        """The environment writes the prompt anew, since the run's options may change it."""
+        """Start the episode. The row's prompt is ignored, since the run's options may change it."""
         self._connection = self._connection or BlockingConnection(self._target)
         try:
             first = self._start(self._connection)

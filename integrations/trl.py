@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from trl import GRPOTrainer
 
+__all__ = ["SQLToolEnv", "episode_reward", "make_rollout_func", "task_dataset"]
+
+_Columns = dict[str, list[Any]]
+"""What TRL takes from a `rollout_func`: under each name, a value for each episode."""
+
+
 # The environment's own system prompt teaches the text commands, which are not the way here.
 _INSTRUCTIONS = (
     "Answer the question by writing SQL for a {engine} database. Explore it with the "
@@ -88,7 +94,7 @@ class SQLToolEnv:
         return f"{instructions}{more}\n\n{self._see(observation)}"
 
     def get_reward(self) -> float:
-        """The episode's score. In an exam it is 0 until the model answers."""
+        """Return the episode's score. In an exam it is 0 until the model answers."""
         if self._fault is not None:
             raise self._fault
         return self._score
@@ -133,12 +139,6 @@ for _action in BASIC_ACTIONS.values():
     setattr(SQLToolEnv, _action.name, _as_method(_action, DEFAULT_ENGINE))
 
 
-__all__ = ["SQLToolEnv", "episode_reward", "make_rollout_func", "task_dataset"]
-
-_Columns = dict[str, list[Any]]
-"""What TRL takes from a `rollout_func`: under each name, a value for each episode."""
-
-
 def task_dataset(
     split: str,
     *,
@@ -149,7 +149,7 @@ def task_dataset(
     data: Paths | None = None,
     engine: EngineName | None = None,
 ) -> "Dataset":
-    """A split's tasks as a `train_dataset` for either hook. A GRPO group shares one row.
+    """Make a split's tasks a `train_dataset` for either hook. A GRPO group shares one row.
 
     The columns are `prompt`, `task_id`, `db_id` and `question`; the gold query is
     in none. Tasks whose gold fails are left out, and in process so is any other that a random
@@ -179,7 +179,7 @@ def task_dataset(
 def make_rollout_func(
     *, generate: Generate | AsyncGenerate | None = None, **options: Any
 ) -> Callable[[list[Any], "GRPOTrainer"], _Columns]:
-    """A token-exact `rollout_func`. Use it with `task_dataset` and `episode_reward`.
+    """Make a token-exact `rollout_func`. Use it with `task_dataset` and `episode_reward`.
 
     Args:
         generate: Replaces sampling as the config says: from vLLM under `use_vllm`, and else
@@ -210,7 +210,7 @@ def make_rollout_func(
 
 
 def episode_reward(final_score: Sequence[float] | None = None, **_: Any) -> list[float]:
-    """The reward function that goes with `make_rollout_func`: each episode's final score."""
+    """Give each episode its final score. This is the reward function for `make_rollout_func`."""
     if final_score is None:
         raise UsageError("episode_reward needs rollout_func=make_rollout_func(...) on the trainer")
     return list(final_score)

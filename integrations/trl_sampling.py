@@ -33,7 +33,7 @@ _OTHER_WAYS = "set use_vllm, or give make_rollout_func your own generate"
 def sampler(
     trainer: "GRPOTrainer", tokenizer: Any, own: Generate | AsyncGenerate | None
 ) -> Iterator[Generate | AsyncGenerate]:
-    """The `generate` function for one batch of episodes: `own`, or else the config's."""
+    """Yield the `generate` function for one batch of episodes: `own`, or else the config's."""
     from trl.models import unwrap_model_for_generation
 
     if own is None and trainer.use_vllm:
@@ -53,6 +53,7 @@ def sampler(
 
 
 def longest_transcript(trainer: "GRPOTrainer") -> int | None:
+    """Find the most tokens that a transcript may have, if the model's context is known."""
     config = trainer.args
     context = context_length(trainer.accelerator.unwrap_model(trainer.model))
     if not trainer.use_vllm:
@@ -109,7 +110,7 @@ def _any_process(has_prompts: bool) -> bool:
 
 
 def _refuse_a_sharded_model(trainer: "GRPOTrainer") -> None:
-    """Its forward pass needs every process, but each samples for a different number of passes."""
+    """Refuse a model whose forward pass needs every process, since they sample unequally long."""
     from trl.distributed import DistributedBackend
 
     backend = DistributedBackend(trainer.accelerator)
@@ -126,7 +127,7 @@ def _refuse_a_sharded_model(trainer: "GRPOTrainer") -> None:
 
 
 def _sampling_settings(config: Any) -> dict[str, Any]:
-    """As in TRL, `generation_kwargs` wins over the config's own fields."""
+    """Read the settings. As in TRL, `generation_kwargs` wins over the config's own fields."""
     settings = {name: getattr(config, name) for name in _NOT_APPLIED}
     settings |= {"max_new_tokens": config.max_completion_length, "temperature": config.temperature}
     settings |= config.generation_kwargs or {}

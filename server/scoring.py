@@ -150,7 +150,7 @@ def renumbering(positions: Sequence[int | None]) -> Iterator[None]:
 
 
 def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions) -> list[Grade]:
-    """Raises for the first item that is at fault, before any reply is run."""
+    """Grade the items. The first that is at fault raises, before any reply is run."""
     blocking.may_block()
     asked, seen = [], []
     for position, item in enumerate(items):
@@ -207,7 +207,7 @@ def _grade(
 
 
 def _asked_by(resources: Resources, item: Item, options: ScoreOptions) -> Question:
-    """The task that an item answers, or the one turn of a dialogue."""
+    """Find the task that an item answers, or the one turn of a dialogue."""
     if item.task_id in DIFFICULTIES:
         raise NotFoundError(f"{item.task_id!r} is a difficulty, and not a task's id")
     if item.task_id is None:
@@ -233,7 +233,7 @@ def _asked_by(resources: Resources, item: Item, options: ScoreOptions) -> Questi
 
 
 def _given(catalogue: Catalogue, item: Item, engine: EngineName | None) -> Task:
-    """A caller's gold is in the dialect of the engine that grades, and is not translated."""
+    """Make a task of a caller's gold, which is in the grading engine's dialect already."""
     path = item.db if isinstance(item, LocalItem) else None
     gold, *alternatives = map(_as_in_a_file, (item.gold, *(item.alternatives or ())))
     return Task(
@@ -254,7 +254,7 @@ def _given(catalogue: Catalogue, item: Item, engine: EngineName | None) -> Task:
 
 
 def _as_in_a_file(text: str | None) -> str:
-    """The text as a task file's reader leaves it, so that both get the same hidden variants."""
+    """Clean the text as a task file's reader does, so that both get the same hidden variants."""
     return (text or "").strip().replace("\r\n", "\n")
 
 

@@ -49,7 +49,7 @@ class _Variables(BaseModel, frozen=True, alias_generator=str.upper, str_strip_wh
 
 
 def main() -> int:
-    """The exit status is 0 when every episode was graded, whatever it scored."""
+    """Play the episodes. Return 0 if every one was graded, whatever it scored."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         variables = {k: v.strip() for k, v in os.environ.items() if v.strip()}

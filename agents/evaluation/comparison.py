@@ -28,11 +28,11 @@ class Comparison:
     only: tuple[list[str], list[str]]
     """The tasks that A alone graded, and those that B alone did."""
     reworded: list[str]
-    """These have another question in each run, so they are not compared."""
+    """The tasks that have another question in each run, and so are not compared."""
     settings: dict[str, tuple[object, object]]
-    """Those that differ."""
+    """The settings that differ, with their values in A and in B."""
     question_match: tuple[Rate, ...] = ()
-    """Of A and of B, if dialogues are among those tasks."""
+    """The share of right turns in A and in B, if the shared tasks include dialogues."""
     graded_apart: Sequence[str] = ()
     """The tasks on which one answer is right in one run and wrong in the other."""
 
@@ -54,7 +54,7 @@ class Comparison:
 
     @property
     def difference(self) -> Rate:
-        """The interval is Bonett and Price's: one gain and one loss more keep it from vanishing."""
+        """Return B minus A, with Bonett and Price's interval, which adds one gain and one loss."""
         padded = [*self.changes, 1.0, -1.0]
         centre, half = fmean(padded), Z_95 * pstdev(padded) / math.sqrt(len(padded))
         low, high = max(-1.0, centre - half), min(1.0, centre + half)
@@ -79,6 +79,7 @@ class Comparison:
 
 
 def compare(a: RunRecord, b: RunRecord) -> Comparison:
+    """Compare two runs on the tasks that both graded and that ask the same in each."""
     rule = a.config.options.verifier
     first, second = (by_task(e for e in run.in_order() if not e.failure) for run in (a, b))
     shared = [task for task in first if task in second]
@@ -114,7 +115,7 @@ def _has_two_verdicts(episodes: Sequence[EpisodeRecord], rule: Rule) -> bool:
 
 
 def paired_test(changes: Sequence[float]) -> float:
-    """The chance of a net change this large, were each task's as likely to go either way.
+    """Find the chance of a net change this large, if each task could as well go either way.
 
     Where all are of one size, as with one sample a task, this is McNemar's exact test.
     """
@@ -138,4 +139,5 @@ def p_text(p_value: float) -> str:
 
 
 def listed(ids: Sequence[str], most: int = 5) -> str:
+    """Name the first few ids, and count the rest."""
     return ", ".join(ids[:most]) + (f" and {len(ids) - most:,} more" if len(ids) > most else "")

@@ -35,14 +35,22 @@ from sql_env.vocabulary import DIFFICULTIES, Rule, TaskKind
 Record = TypeVar("Record", EpisodeRecord, TurnRecord)
 
 
+OPENING = "<!doctype html><!-- sql-env report -->"
+"""How a report starts, so that a new one can tell that it replaces nothing else."""
+
+_PAGE = files("sql_env.agents.evaluation") / "page"
+_SCRIPTS = ("episode.js", "browse.js")
+_COLUMNS = 10
+
+
 @dataclass(frozen=True, slots=True)
 class GoldNote:
-    """For one episode. `caution` says where today's data or grader disagrees with the run."""
+    """An episode's golds. `caution` says where today's data or grader disagrees with the run."""
 
     turns: tuple[Task, ...] = ()
-    """The task's, with their golds."""
+    """The task's turns, with their golds."""
     findings: tuple[Findings | None, ...] = ()
-    """On each turn's answer, if that is wrong."""
+    """The explanation of each turn's answer, if that is wrong."""
     caution: str | None = None
 
 
@@ -55,10 +63,68 @@ class NotedRun:
     notes: dict[tuple[str, int], GoldNote] = field(default_factory=dict)
 
 
+def report_html(runs: Sequence[NotedRun], comparison: Comparison | None = None) -> str:
+    """Render the page of one run, or of two with their comparison."""
+    jinja = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_read),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    jinja.filters["percent"] = lambda share: f"{100 * share:.1f}"
+    jinja.filters["grouped"] = "{:,}".format
+    for function in (cautions, coverage_cautions, p_text, points, sampled, setting_text):
+        jinja.filters[function.__name__] = function
+    jinja.filters["step_columns"] = _step_columns
+    jinja.globals["reasons"] = REASONS
+
+    rule, script = runs[0].run.config.options.verifier, "\n".join(map(_read, _SCRIPTS))
+    levels = {episode.difficulty for noted in runs for episode in noted.run.episodes.values()}
+    sides = [
+        {
+            "name": noted.name,
+            "title": noted.run.title,
+            "config": noted.run.config,
+            "summary": noted.run.summary(rule),
+            "tallies": tallies(noted.run.episodes.values(), rule),
+        }
+        for noted in runs
+    ]
+    return OPENING + jinja.get_template("comparison.html" if comparison else "run.html").render(
+        runs=sides,
+        rule=rule,
+        comparison=comparison,
+        levels=[level for level in DIFFICULTIES if level in levels],
+        has_gold=any(note.turns for noted in runs for note in noted.notes.values()),
+        data=_page_json(runs, rule, comparison),
+        style=_read("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _read(name: str) -> str:
+    return (_PAGE / name).read_text("utf-8")
+
+
+def _step_columns(steps: Mapping[int, int], max_steps: int) -> dict[str, int]:
+    """Count episodes by their number of steps, in ranges wide enough for all to fit a phone."""
+    most = max(*steps, min(max_steps, _COLUMNS))
+    width = -(-most // _COLUMNS)
+    counts: Counter[int] = Counter()
+    for taken, count in steps.items():
+        counts[-(-taken // width)] += count
+    columns = {"0": counts[0]} if counts[0] else {}
+    for n in range(1, -(-most // width) + 1):
+        columns[str(n) if width == 1 else f"{(n - 1) * width + 1}\u2013{n * width}"] = counts[n]
+    return columns
+
+
 def with_gold(
     runs: Sequence[NotedRun], resources: Resources, on_episode: Callable[[], None]
 ) -> list[NotedRun]:
-    """No verdict changes. An episode that lacks its `miss`, as in an older file, gets it."""
+    """Add golds and explanations, and any `miss` that an older file lacks. No verdict changes."""
     rule = runs[0].run.config.options.verifier
     unknown: list[Exception] = []
     explained = cache(partial(explain, resources.prepared))
@@ -120,8 +186,8 @@ def _with_misses(episode: EpisodeRecord, findings: Sequence[Findings | None]) ->
     return episode.model_copy(update={"turns": tuple(map(filled, episode.turns, findings))})
 
 
-def tags_of(episode: EpisodeRecord, rule: Rule) -> list[str]:
-    """The page counts these and filters by them, so a count always agrees with its list."""
+def _tags_of(episode: EpisodeRecord, rule: Rule) -> list[str]:
+    """Tag an episode. The page both counts and filters by tags, so the two always agree."""
     if episode.failure:
         return ["outcome:failed", f"failure:{episode.failure.kind}"]
     reason = episode.reason(rule)
@@ -136,9 +202,9 @@ def tags_of(episode: EpisodeRecord, rule: Rule) -> list[str]:
 
 
 def tallies(episodes: Iterable[EpisodeRecord], rule: Rule) -> dict[str, dict[str, int]]:
-    """How many episodes have each tag, by the tag's group, the commonest first."""
+    """Count the episodes with each tag, by the tag's group, the commonest first."""
     groups: dict[str, dict[str, int]] = {g: {} for g in ("why", "ending", "mistake", "failure")}
-    for tag, count in Counter(t for e in episodes for t in tags_of(e, rule)).most_common():
+    for tag, count in Counter(t for e in episodes for t in _tags_of(e, rule)).most_common():
         group, _, name = tag.partition(":")
         groups.setdefault(group, {})[name] = count
     return groups
@@ -151,7 +217,8 @@ class _Texts(dict[str, int]):
         return self.setdefault(text, len(self))
 
 
-def page_json(runs: Sequence[NotedRun], rule: Rule, comparison: Comparison | None) -> str:
+def _page_json(runs: Sequence[NotedRun], rule: Rule, comparison: Comparison | None) -> str:
+    """Write the tasks and episodes as the JSON that the page's script reads."""
     texts, tasks = _Texts(), dict[str, dict[str, Any]]()
     for side, noted in enumerate(runs):
         for episode in noted.run.in_order():
@@ -185,7 +252,7 @@ def _episode(episode: EpisodeRecord, note: GoldNote, rule: Rule, texts: _Texts) 
     as_stored = {"sample", "verdicts", "failure", "score", "answer", "usage"}
     shown = episode.model_dump(include=as_stored, exclude_none=True)
     shown |= {
-        "tags": tags_of(episode, rule),
+        "tags": _tags_of(episode, rule),
         "reason": episode.reason(rule),
         "ending": episode.ending,
         "turns": [
@@ -224,69 +291,3 @@ def _change(shares: tuple[float, float] | None) -> str:
         return "not compared"
     a, b = shares
     return "gained" if b > a else "lost" if b < a else "unchanged"
-
-
-OPENING = "<!doctype html><!-- sql-env report -->"
-"""How a report starts, so that a new one can tell that it replaces nothing else."""
-
-_PAGE = files("sql_env.agents.evaluation") / "page"
-_SCRIPTS = ("episode.js", "browse.js")
-_COLUMNS = 10
-
-
-def report_html(runs: Sequence[NotedRun], comparison: Comparison | None = None) -> str:
-    """Of one run, or of two with their comparison."""
-    jinja = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_read),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    jinja.filters["percent"] = lambda share: f"{100 * share:.1f}"
-    jinja.filters["grouped"] = "{:,}".format
-    for function in (cautions, coverage_cautions, p_text, points, sampled, setting_text):
-        jinja.filters[function.__name__] = function
-    jinja.filters["step_columns"] = _step_columns
-    jinja.globals["reasons"] = REASONS
-
-    rule, script = runs[0].run.config.options.verifier, "\n".join(map(_read, _SCRIPTS))
-    levels = {episode.difficulty for noted in runs for episode in noted.run.episodes.values()}
-    sides = [
-        {
-            "name": noted.name,
-            "title": noted.run.title,
-            "config": noted.run.config,
-            "summary": noted.run.summary(rule),
-            "tallies": tallies(noted.run.episodes.values(), rule),
-        }
-        for noted in runs
-    ]
-    return OPENING + jinja.get_template("comparison.html" if comparison else "run.html").render(
-        runs=sides,
-        rule=rule,
-        comparison=comparison,
-        levels=[level for level in DIFFICULTIES if level in levels],
-        has_gold=any(note.turns for noted in runs for note in noted.notes.values()),
-        data=page_json(runs, rule, comparison),
-        style=_read("report.css"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
-
-
-def _read(name: str) -> str:
-    return (_PAGE / name).read_text("utf-8")
-
-
-def _step_columns(steps: Mapping[int, int], max_steps: int) -> dict[str, int]:
-    """Episodes by their number of steps, in ranges wide enough for all to fit a phone."""
-    most = max(*steps, min(max_steps, _COLUMNS))
-    width = -(-most // _COLUMNS)
-    counts: Counter[int] = Counter()
-    for taken, count in steps.items():
-        counts[-(-taken // width)] += count
-    columns = {"0": counts[0]} if counts[0] else {}
-    for n in range(1, -(-most // width) + 1):
-        columns[str(n) if width == 1 else f"{(n - 1) * width + 1}\u2013{n * width}"] = counts[n]
-    return columns

@@ -40,12 +40,12 @@ class RunConfig(BaseModel, frozen=True):
     policy: PolicyInfo
     options: EpisodeOptions
     style_digest: str | None = None
-    """Of the templates of a user's own style, unless a server holds them."""
+    """A hash of the templates of a user's own style, unless a server holds them."""
     engines: dict[str, str] = {}
     """The version of each database engine. An older run file or server names none."""
 
     def differences(self, other: "RunConfig") -> dict[str, tuple[Any, Any]]:
-        """Each setting that both runs name and that differs, with its value here and there."""
+        """Return each setting that both runs name and that differs, with its two values."""
         ours, theirs = self._settings(), other._settings()
         return {k: (v, theirs[k]) for k, v in ours.items() if k in theirs and v != theirs[k]}
 
@@ -77,7 +77,7 @@ class TurnRecord(BaseModel, frozen=True):
     """One question, and how it was answered. The fields are those of `EpisodeRecord`."""
 
     question: str = ""
-    """Empty if the episode ended before it was asked."""
+    """The question, which is empty if the episode ended before it was asked."""
     verdicts: dict[Rule, bool] | None = None
     answer: str | None = None
     answer_error: Problem | None = None
@@ -92,7 +92,7 @@ class TurnRecord(BaseModel, frozen=True):
         return self.answer is not None and not self.answer_error
 
     def reason(self, rule: Rule) -> str | None:
-        """Why it is wrong, if it was graded so: a key of `reasons.REASONS`."""
+        """Say why the turn is wrong, if it was graded so, as a key of `text_report.REASONS`."""
         if self.verdicts is None or self.is_correct(rule):
             return None
         if self.cut_short or self.miss:
@@ -120,7 +120,7 @@ class EpisodeRecord(BaseModel, frozen=True):
     answer_error: Problem | None = None
     miss: Miss | None = None
     result_key: str | None = None
-    """Of the answer's result, in a run with several samples."""
+    """A hash of the answer's result, in a run with several samples."""
     cut_short: CutShort | None = None
     """Why the model did not finish the last reply of a wrong episode."""
     cut_replies: NonNegativeInt = 0
@@ -132,7 +132,7 @@ class EpisodeRecord(BaseModel, frozen=True):
     faulty_query: str | None = Field(default=None, exclude_if=not_)
     faulty_result: str | None = Field(default=None, exclude_if=not_)
     turns: tuple[TurnRecord, ...] = Field(default=(), exclude_if=not_)
-    """Of a dialogue, which is right under a rule only if each of them is."""
+    """A dialogue's turns. It is right under a rule only if each of them is."""
 
     @model_validator(mode="after")
     def _is_graded_or_failed(self) -> Self:
@@ -161,7 +161,7 @@ class EpisodeRecord(BaseModel, frozen=True):
         )
 
     def each_turn(self) -> tuple[TurnRecord, ...]:
-        """An episode that is no dialogue is its own only turn."""
+        """Return a dialogue's turns, or any other episode as a single turn."""
         return self.turns or (TurnRecord.model_validate(self, from_attributes=True),)
 
     def is_correct(self, rule: Rule) -> bool:
@@ -169,7 +169,7 @@ class EpisodeRecord(BaseModel, frozen=True):
 
     @property
     def can_be_graded(self) -> bool:
-        """Whether the model played it to its end, even if its task has changed since."""
+        """Tell whether the model played it to its end, even if its task has changed since."""
         kind = self.failure and self.failure.kind
         return kind is None or (kind in (UNPLAYABLE, OUTDATED) and bool(self.prompt))
 
@@ -184,18 +184,18 @@ class EpisodeRecord(BaseModel, frozen=True):
         return self.cut_short or str(self.stop_reason)
 
     def reason(self, rule: Rule) -> str | None:
-        """That of its first wrong turn."""
+        """Say why the first wrong turn is wrong."""
         return next(filter(None, (turn.reason(rule) for turn in self.each_turn())), None)
 
     def is_on(self, task: Task) -> bool:
-        """Whether it was asked what this task asks today."""
+        """Tell whether the episode was asked what this task asks today."""
         return self._agrees([turn.question for turn in task.turns()], task.faulty_query)
 
     def asks_as(self, other: "EpisodeRecord") -> bool:
         return self._agrees([turn.question for turn in other.each_turn()], other.faulty_query)
 
     def _agrees(self, questions: Sequence[str], faulty_query: str | None) -> bool:
-        """A question that was never asked agrees with any."""
+        """Compare the questions. One that was never asked agrees with any."""
         own = [turn.question for turn in self.each_turn()]
         if (len(own), self.faulty_query) != (len(questions), faulty_query):
             return False
@@ -203,13 +203,13 @@ class EpisodeRecord(BaseModel, frozen=True):
 
 
 def query_in(reply: str, style: str) -> str | None:
-    """What the environment read in a reply that it graded."""
+    """Return the query that the environment read in a reply that it graded."""
     command = final_command(reply) if style == "single_turn" else parse_reply(reply)
     return command.argument if command else None
 
 
 def with_answer(episode: EpisodeRecord, options: EpisodeOptions) -> EpisodeRecord:
-    """Older run files have no `answer`, but their steps hold it."""
+    """Fill in `answer` from the steps, for a run file that was written without it."""
     if "answer" in episode.model_fields_set:
         return episode
     if options.mode == "exam":

@@ -122,7 +122,7 @@ def regrading_text(run: RunRecord, changed: Sequence[EpisodeRecord]) -> str:
 
 
 def jobs_left(run: RunRecord, tasks: Sequence[ListedTask]) -> list[Job]:
-    """The episodes that need the model. A task's samples go together, to share its caches."""
+    """List the episodes that need the model. A task's samples go together, to share its caches."""
     done = {
         (episode.task_id, episode.sample)
         for episode in run.played()

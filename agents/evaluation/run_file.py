@@ -49,7 +49,7 @@ class RunRecord:
 
     config: RunConfig
     episodes: dict[tuple[str, int], EpisodeRecord]
-    """By task and sample. A later line takes the place of an earlier one."""
+    """The episodes by task and sample. A later line takes the place of an earlier one."""
 
     @property
     def title(self) -> str:
@@ -67,13 +67,14 @@ class RunRecord:
         return sorted(self.episodes.values(), key=lambda e: (natural_order(e.task_id), e.sample))
 
     def summary(self, rule: Rule | None = None) -> Summary:
-        """Under the run's own rule, unless another is given."""
+        """Summarize the run under its own rule, unless another is given."""
         options = self.config.options.model_copy(update={"verifier": rule} if rule else None)
         planned = self.config.tasks * self.config.samples
         return summarize(self.episodes.values(), options, planned)
 
 
 def natural_order(task_id: str) -> str:
+    """Return a sort key that puts task 2 before task 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), task_id)
 
 
@@ -147,7 +148,7 @@ def _begin(file: BinaryIO, config: RunConfig) -> RunRecord:
 
 
 def _never_began(file: BinaryIO) -> bool:
-    """Whether the file is empty, or holds only a torn header."""
+    """Tell whether the file is empty, or holds only a torn header."""
     file.seek(0)
     first = file.readline(1_000_000)
     return _OPENING.startswith(first[: len(_OPENING)]) and _is_torn(first)
@@ -156,7 +157,7 @@ def _never_began(file: BinaryIO) -> bool:
 def _resume(
     file: BinaryIO, path: Path, config: RunConfig, tasks: Sequence[ListedTask]
 ) -> RunRecord | None:
-    """The run in the file. None if nothing was graded, as after a misspelt model name."""
+    """Read the run in the file, or None if nothing was graded, as after a misspelt model name."""
     file.seek(0)
     run, end = _read(file, path)
     if not run.played():
@@ -177,7 +178,7 @@ def _resume(
 
 
 def _is_on(run: RunRecord, tasks: Sequence[ListedTask]) -> bool:
-    """Whether these are the run's tasks, perhaps reworded.
+    """Tell whether these are the run's tasks, perhaps reworded.
 
     A user's split in which no question is as it was may be other data altogether.
     """
@@ -194,7 +195,7 @@ def _write(file: BinaryIO, line: BaseModel) -> None:
 
 
 def _read(file: BinaryIO, path: Path) -> tuple[RunRecord, int]:
-    """The run, and where its last whole line ends."""
+    """Return the run, and where its last whole line ends."""
     run, end = None, 0
     for number, raw in enumerate(file, 1):
         line, where = raw.decode("utf-8-sig", errors="replace"), f"{path}, line {number}"

@@ -43,9 +43,9 @@ class Job:
     sample: int = 0
     seed: int | None = None
     votes: bool = False
-    """Its answer's `result_key` is wanted, for a vote among the task's samples."""
+    """The answer's `result_key` is wanted, for a vote among the task's samples."""
     stored: EpisodeRecord | None = None
-    """Its replies are graded again, and the policy is not asked."""
+    """An earlier episode whose replies are graded again, in place of asking the policy."""
 
     @property
     def name(self) -> str:
@@ -54,7 +54,7 @@ class Job:
 
 Play = Callable[[Job], Awaitable[EpisodeRecord]]
 Watch = Callable[[SQLObservation, Step | None], None]
-"""Is called with an episode's first observation, and then after each step."""
+"""A callback that gets an episode's first observation, and then each step's."""
 
 
 @asynccontextmanager
@@ -80,7 +80,7 @@ class Player:
         self._idle: list[Connection] = []
 
     async def __call__(self, job: Job, watch: Watch = lambda *_: None) -> EpisodeRecord:
-        """A failure of the endpoint or the server is recorded. A bug is raised."""
+        """Play an episode. A failure of the endpoint or the server is recorded; a bug is raised."""
         if job.stored is None:
             return await self._episode(job, self._reply, watch)
         stored = _StoredReplies(job.stored, self._options.style)
@@ -162,7 +162,7 @@ class Player:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether the task exists but cannot be played. A missing task or key is another matter."""
+    """Tell whether the task exists but cannot be played, as opposed to a missing task or key."""
     if isinstance(error, ServerError):
         return error.code == "VALIDATION_ERROR"
     return isinstance(error, UsageError) and not isinstance(error, NotFoundError)
@@ -351,7 +351,7 @@ class _StoredReplies:
         return replayed.model_copy(update={**kept, "steps": tuple(self._steps)})
 
     def _opens_alike(self, seen: SQLObservation) -> bool:
-        """What a prompt shows of the data may differ, and so may a built-in system prompt."""
+        """Compare the prompts. The data that they show may differ, as may a built-in system one."""
         stored = self._stored
         if (seen.turn_count, seen.faulty_query) != (len(self._turns), stored.faulty_query):
             return False
@@ -366,7 +366,7 @@ class _StoredReplies:
         return re.fullmatch(pattern, "\n".join(was[first:]), re.DOTALL) is not None
 
     def _goes_on_alike(self, seen: SQLObservation, last_of_turn: Step) -> bool:
-        """The next question ends a turn's last response, with its evidence and hint."""
+        """Compare the next question, with its evidence and hint, with the stored response's end."""
         question, response = seen.task_description, seen.messages[-1]["content"]
         is_same = question == self._turns[seen.turn].question
         return is_same and last_of_turn.response.endswith(response[response.rfind(question) :])

@@ -1,4 +1,4 @@
-"""A run's figures. An episode that failed is in none but those that name failures."""
+"""A run's figures. An episode that failed counts only in the figures about failures."""
 
 import math
 from collections import Counter, defaultdict
@@ -46,7 +46,7 @@ class Summary:
     planned: int
     graded: int
     accuracy: dict[Rule, Rate]
-    """Empty if nothing was graded."""
+    """The accuracy under each rule. It is empty if nothing was graded."""
     by_difficulty: dict[str, dict[Rule, Rate]]
     pass_at: dict[int, Rate]
     mean_score: float | None
@@ -55,13 +55,13 @@ class Summary:
     """How many episodes took each number of steps."""
     stop_reasons: dict[str, int]
     mistakes: dict[str, int]
-    """The agent's, by kind. Each cost a step."""
+    """The agent's mistakes, by kind. Each cost a step."""
     failures: dict[str, int]
     """Episodes that got no verdict, by kind."""
     reasons: dict[str, int]
     """Wrong episodes, by `miss` or by why there is none."""
     cut_short: dict[str, int]
-    """Of those, the ones in which the model did not finish its last reply."""
+    """The wrong episodes in which the model did not finish its last reply."""
     majority: Rate | None
     """The accuracy of the result that most of a task's samples gave."""
     with_failures_wrong: float | None
@@ -72,11 +72,11 @@ class Summary:
     usage: TotalUsage | None
     # The JSON of a run of questions has none of these.
     by_kind: dict[str, dict[Rule, Rate]] = pydantic.Field(exclude_if=not_)
-    """Empty unless there are several kinds of task."""
+    """The accuracy on each kind of task, if there are several kinds."""
     question_match: dict[Rule, Rate] = pydantic.Field(exclude_if=not_)
     """The share of the dialogues' turns that are right."""
     by_turn: dict[int, dict[Rule, Rate]] = pydantic.Field(exclude_if=not_)
-    """That share among first turns, second turns and so on, from 1."""
+    """The share of right answers among first turns, second turns and so on, from 1."""
 
     @property
     def failed(self) -> int:
@@ -88,13 +88,14 @@ class Summary:
 
     @property
     def is_complete(self) -> bool:
-        """Whether running again has nothing to add."""
+        """Tell whether running again has nothing to add."""
         return self.graded + self.failures.get(UNPLAYABLE, 0) >= self.planned
 
 
 def summarize(
     episodes: Collection[EpisodeRecord], options: EpisodeOptions, planned: int
 ) -> Summary:
+    """Work out a run's figures. `planned` is how many episodes the whole run has."""
     graded = [episode for episode in episodes if not episode.failure]
     tasks, rule = list(by_task(graded).values()), options.verifier
     playable = by_task(e for e in episodes if not e.failure or e.failure.kind != UNPLAYABLE)
@@ -139,7 +140,7 @@ def by_task(episodes: Iterable[EpisodeRecord]) -> dict[str, list[EpisodeRecord]]
 
 
 def rate_of(shares: Sequence[float], weights: Sequence[int] | None = None) -> Rate:
-    """Wilson's interval over tasks, since samples of one task are not independent.
+    """Find the mean and Wilson's interval over tasks, since a task's samples are not independent.
 
     A share in [0, 1] varies no more than a coin with its mean, so with several samples the
     interval errs on the wide side. Tasks of unequal weight count for Kish's effective number.
@@ -153,7 +154,7 @@ def rate_of(shares: Sequence[float], weights: Sequence[int] | None = None) -> Ra
 
 
 def question_match(dialogues: Sequence[_Samples], rule: Rule) -> Rate:
-    """Each turn counts once. The interval is over dialogues, whose turns are not independent."""
+    """Rate the turns. The interval is over dialogues, since their turns are not independent."""
     shares = [fmean(turn.is_correct(rule) for e in task for turn in e.turns) for task in dialogues]
     return rate_of(shares, [len(task[0].turns) for task in dialogues])
 
@@ -181,13 +182,13 @@ def _pass_at(tasks: Sequence[_Samples], rule: Rule) -> dict[int, Rate]:
 
 
 def _passes(task: _Samples, k: int, rule: Rule) -> float:
-    """The chance that k of these samples hold a correct one: the unbiased estimate of pass@k."""
+    """Estimate pass@k without bias, as the chance that k of these samples hold a correct one."""
     wrong = sum(not episode.is_correct(rule) for episode in task)
     return 1 - math.comb(wrong, k) / math.comb(len(task), k)
 
 
 def _majority(tasks: Sequence[_Samples], rule: Rule) -> Rate | None:
-    """Over the tasks whose every result is known. An older run file has no keys."""
+    """Rate the majority vote on the tasks whose every result has a key. An older file has none."""
     known = [
         task
         for task in tasks
@@ -198,7 +199,7 @@ def _majority(tasks: Sequence[_Samples], rule: Rule) -> Rate | None:
 
 
 def _wins_vote(task: _Samples, rule: Rule) -> float:
-    """The chance that a sample with the commonest result is correct. A tie is drawn by lot."""
+    """Find the chance that a sample with the commonest result is correct. A tie is drawn by lot."""
     votes = Counter(episode.result_key for episode in task if episode.result_key)
     most = max(votes.values(), default=0)
     winners = [e for e in task if e.result_key and votes[e.result_key] == most]

@@ -17,6 +17,30 @@ _CUT_SHORT = {
 }
 
 
+REASONS: Mapping[str, Explanation] = {
+    **{str(miss): explanation for miss, explanation in EXPLANATIONS.items()},
+    "did_not_run": Explanation("Did not run", "The database refused the answer."),
+    "no_answer": Explanation("No answer", "The episode ended before the agent gave an answer."),
+    "out_of_tokens": Explanation(
+        "Out of tokens",
+        "The model's last reply was cut off at the run's --max-new-tokens. A reasoning model may "
+        "need more.",
+    ),
+    "out_of_context": Explanation(
+        "Out of context", "The transcript left too little of the model's context for a reply."
+    ),
+    "no_reply": Explanation("Said nothing", "The model ended its turn with no text."),
+    "malformed_call": Explanation(
+        "Malformed call", "The model wrote a tool call that its endpoint could not read."
+    ),
+    "not_recorded": Explanation(
+        "Reason not recorded",
+        "The answer ran and is wrong, but the run's file does not say why. A report made with "
+        "--data or --gold works it out.",
+    ),
+}
+
+
 def summary_text(title: str, summary: Summary) -> str:
     heading = f"{title}, {summary.mode} mode: {summary.graded} of {summary.planned} episodes graded"
     lines = [heading, *(_figures(summary) if summary.graded else ())]
@@ -27,7 +51,7 @@ def summary_text(title: str, summary: Summary) -> str:
 
 
 def comparison_text(comparison: Comparison, runs: Sequence[tuple[str, Summary]]) -> str:
-    """`runs` has the title and summary of A, and of B."""
+    """Describe a comparison. `runs` has the title and summary of A, and of B."""
     change, (a, b) = comparison.difference, comparison.accuracy
     lines = [
         *(f"{side}: {title}" for side, (title, _) in zip("AB", runs, strict=True)),
@@ -52,6 +76,7 @@ def comparison_text(comparison: Comparison, runs: Sequence[tuple[str, Summary]])
 
 
 def points(share: float) -> str:
+    """Write a change in a share as signed percentage points."""
     return f"{100 * share:+.1f}"
 
 
@@ -62,7 +87,7 @@ def setting_text(value: object) -> str:
 
 
 def cautions(summary: Summary) -> Iterator[str]:
-    """What a reader must know before quoting the accuracy."""
+    """Yield what a reader must know before quoting the accuracy."""
     if not summary.graded:
         return
     accuracy, floor = summary.accuracy[summary.verifier], summary.with_failures_wrong
@@ -83,6 +108,7 @@ def cautions(summary: Summary) -> Iterator[str]:
 
 
 def coverage_cautions(summary: Summary) -> Iterator[str]:
+    """Warn if pass@k or the vote covers fewer tasks than the accuracy."""
     tasks = summary.accuracy[summary.verifier].tasks if summary.graded else 0
     if fewer := [
         f"{name} has {r.tasks}" for name, r in sampled(summary).items() if r.tasks < tasks
@@ -94,7 +120,7 @@ def coverage_cautions(summary: Summary) -> Iterator[str]:
 
 
 def sampled(summary: Summary) -> dict[str, Rate]:
-    """The figures that need several samples a task, by name."""
+    """Return the figures that need several samples a task, by name."""
     rates = {f"pass@{k}": rate for k, rate in summary.pass_at.items()}
     return rates | ({"majority vote": summary.majority} if summary.majority else {})
 
@@ -148,31 +174,7 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "   ".join([name.ljust(first), *map(str.rjust, cells, widths)])
 
 
-REASONS: Mapping[str, Explanation] = {
-    **{str(miss): explanation for miss, explanation in EXPLANATIONS.items()},
-    "did_not_run": Explanation("Did not run", "The database refused the answer."),
-    "no_answer": Explanation("No answer", "The episode ended before the agent gave an answer."),
-    "out_of_tokens": Explanation(
-        "Out of tokens",
-        "The model's last reply was cut off at the run's --max-new-tokens. A reasoning model may "
-        "need more.",
-    ),
-    "out_of_context": Explanation(
-        "Out of context", "The transcript left too little of the model's context for a reply."
-    ),
-    "no_reply": Explanation("Said nothing", "The model ended its turn with no text."),
-    "malformed_call": Explanation(
-        "Malformed call", "The model wrote a tool call that its endpoint could not read."
-    ),
-    "not_recorded": Explanation(
-        "Reason not recorded",
-        "The answer ran and is wrong, but the run's file does not say why. A report made with "
-        "--data or --gold works it out.",
-    ),
-}
-
-
 def reason_text(reason: str, kind: TaskKind) -> str:
-    """A write's `miss` is told in other words than a query's."""
+    """Explain why an episode is wrong. A write's `miss` has other words than a query's."""
     miss = next((miss for miss in EXPLANATIONS if miss == reason), None)
     return (explanation_of(miss, kind) if miss else REASONS[reason]).text
