@@ -58,24 +58,29 @@ class Grading(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    verifier: Rule = Field("robust", description="The rule by which a query is correct")
-    reward: RewardKind = Field("shaped", description="Binary gives no partial credit")
+    verifier: Rule = Field(default="robust", description="The rule by which a query is correct")
+    reward: RewardKind = Field(default="shaped", description="Binary gives no partial credit")
     decimals: int | None = Field(
-        None,
+        default=None,
         strict=True,
         ge=0,
         le=MAX_DECIMALS,
         description="Compare numbers rounded to this many places",
     )
-    allow_extra_columns: StrictBool = Field(False, description="Ignore columns beside the gold's")
+    allow_extra_columns: StrictBool = Field(
+        default=False, description="Ignore columns beside the gold's"
+    )
 
 
 class AnswerOptions(Grading):
     """Where and when an answer runs, besides how it is graded."""
 
-    engine: EngineName | None = Field(None, description="Where SQL runs. By default the task's own")
+    engine: EngineName | None = Field(
+        default=None, description="Where SQL runs. By default the task's own"
+    )
     now: Time | None = Field(
-        None, description="The ISO date or time that queries see, in UTC. By default the task's own"
+        default=None,
+        description="The ISO date or time that queries see, in UTC. By default the task's own",
     )
 
 
@@ -83,33 +88,41 @@ class ScoreOptions(AnswerOptions):
     """How a reply is read and graded with no episode."""
 
     thinking: StrictBool = Field(
-        False, description="The prompt opened a <think> block, which a reply must close"
+        default=False, description="The prompt opened a <think> block, which a reply must close"
     )
 
 
 class EpisodeOptions(AnswerOptions):
     """How an episode is played, whichever its task. Every episode of a run shares these."""
 
-    mode: Mode = Field("exam", description="Practice grades every query; an exam, only the answer")
+    mode: Mode = Field(
+        default="exam", description="Practice grades every query; an exam, only the answer"
+    )
     schema: SchemaDetail = Field(  # type: ignore[assignment]
-        "full",
+        default="full",
         description="Show a line for each table, their names alone, or CREATE TABLE statements",
     )
-    hints: StrictBool = Field(True, description="Show the task's hint in its prompt")
-    max_steps: StrictInt = Field(10, ge=1, le=1000, description="The most actions for a question")
-    style: Name = Field("commands", description="What the environment says, and what it expects")
+    hints: StrictBool = Field(default=True, description="Show the task's hint in its prompt")
+    max_steps: StrictInt = Field(
+        default=10, ge=1, le=1000, description="The most actions for a question"
+    )
+    style: Name = Field(
+        default="commands", description="What the environment says, and what it expects"
+    )
     example_values: Natural = Field(
-        0, le=MAX_EXAMPLE_VALUES, description="Show this many real values of each column"
+        default=0, le=MAX_EXAMPLE_VALUES, description="Show this many real values of each column"
     )
     max_schema_chars: StrictInt = Field(
-        DEFAULT_SCHEMA_CHARS,
+        default=DEFAULT_SCHEMA_CHARS,
         ge=MIN_SCHEMA_CHARS,
         description="Show only part of a schema that is longer than this",
     )
     format_penalty: Penalty = Field(
-        0.0, description="Take this off for each reply that breaks the style's form"
+        default=0.0, description="Take this off for each reply that breaks the style's form"
     )
-    step_penalty: Penalty = Field(0.0, description="Take this off for each step before the last")
+    step_penalty: Penalty = Field(
+        default=0.0, description="Take this off for each step before the last"
+    )
 
     def changed(self) -> dict[str, Any]:
         """Return the options that are not at their defaults."""
@@ -146,15 +159,27 @@ class ResetOptions(EpisodeOptions):
     """Which task to play, and how."""
 
     mode: Mode | None = Field(  # type: ignore[assignment]
-        None, description="Practice grades every query; an exam, only the answer"
+        default=None, description="Practice grades every query; an exam, only the answer"
     )
-    task_id: Name | StrictInt | None = Field(None, description="A task's id, or a difficulty")
-    task_name: Name | StrictInt | None = Field(None, description="Another name for task_id")
-    split: Splits | None = Field(None, description="Draw from a split, a list, or by weights")
-    index: Natural | None = Field(None, description="The task at this position in the split")
-    difficulty: Difficulty | None = Field(None, description="Draw a task of this difficulty")
-    db_id: Name | None = Field(None, description="Draw a task on this database")
-    seed: Natural | None = Field(None, description="The same seed draws the same task")
-    episode_id: Name | None = Field(None, description="Names the episode. Random by default")
-    max_tokens: Count | None = Field(None, description="The most tokens in the transcript")
-    view: View = Field("full", description="How much of the transcript an observation carries")
+    task_id: Name | StrictInt | None = Field(
+        default=None, description="A task's id, or a difficulty"
+    )
+    task_name: Name | StrictInt | None = Field(default=None, description="Another name for task_id")
+    split: Splits | None = Field(
+        default=None, description="Draw from a split, a list, or by weights"
+    )
+    index: Natural | None = Field(
+        default=None, description="The task at this position in the split"
+    )
+    difficulty: Difficulty | None = Field(
+        default=None, description="Draw a task of this difficulty"
+    )
+    db_id: Name | None = Field(default=None, description="Draw a task on this database")
+    seed: Natural | None = Field(default=None, description="The same seed draws the same task")
+    episode_id: Name | None = Field(
+        default=None, description="Names the episode. Random by default"
+    )
+    max_tokens: Count | None = Field(default=None, description="The most tokens in the transcript")
+    view: View = Field(
+        default="full", description="How much of the transcript an observation carries"
+    )

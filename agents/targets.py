@@ -297,7 +297,7 @@ def splits_of(ids: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(task_id.partition("/")[0] for task_id in ids))
 
 
-def _grading_engines(chosen: EngineName | None, usual: list[str]) -> list[str]:
+def _grading_engines(chosen: EngineName | None, usual: Sequence[str]) -> Sequence[str]:
     """Name the engines that may grade. A translated gold is checked on the default one too."""
     return [DEFAULT_ENGINE.dialect, chosen] if chosen else usual
 

@@ -66,7 +66,8 @@ def test_an_episode_that_ends_leaves_the_batch_and_is_padded(own):
 def test_episodes_are_exams_unless_asked_otherwise(own):
     def reward(**options):
         generate = Scripted("QUERY SELECT n FROM t")
-        return rollout(generate, None, ["own/0"], data=own, max_steps=1, **options).rewards[0]
+        options |= {"max_steps": 1, "return_tensors": None}
+        return rollout(generate, None, ["own/0"], data=own, **options).rewards[0]
 
     assert (reward(), reward(mode="practice")) == (0, 1)
 

@@ -52,7 +52,9 @@ def test_a_row_names_its_task_and_holds_no_gold(own, out, monkeypatch):
         "data_source": "sql_env",
         "env_class": "sql_env",
         "agent_name": "sql_env",
-        "prompt": SQLEnvironment(data=own).reset(task_id="own/1", mode="exam").messages,
+        "prompt": SQLEnvironment(data=own, return_tensors=None)
+        .reset(task_id="own/1", mode="exam")
+        .messages,
         "reward_model": {"style": "rule", "ground_truth": "own/1"},
         "reward_spec": {"method": "rule", "ground_truth": "own/1"},
         "task_id": "own/1",
@@ -74,7 +76,7 @@ def test_a_rows_options_start_the_episode_that_its_prompt_opens(own, out, style)
     row = rows_of(out)[0]
     options = json.loads(row["extra_info"]["options"])
     assert options == {"style": style, "schema": "ddl", "mode": "practice"}
-    opening = SQLEnvironment(data=own).reset(task_id=row["task_id"], **options)
+    opening = SQLEnvironment(data=own, return_tensors=None).reset(task_id=row["task_id"], **options)
     assert opening.messages == row["prompt"]
 
 

@@ -48,7 +48,7 @@ def test_a_demonstration_replays_as_an_exam_with_full_marks(own, out):
         (1, "own/2"),
         (1, "own/3"),
     ]
-    env = SQLEnvironment(data=own)
+    env = SQLEnvironment(data=own, return_tensors=None)
     for demo in read(out):
         env.reset(task_id=demo["task_id"], mode="exam")
         *_, last = map(env.step, replies(demo))

@@ -111,7 +111,10 @@ def test_the_heuristic_plays_alike_in_each_style_and_schema(tmp_path):
 @pytest.mark.parametrize("style", BUILT_IN_STYLES)
 def test_a_demonstration_replays_to_full_marks_in_its_style(tmp_path, style):
     run("demos", "--split=ecommerce", "--limit=1", f"--style={style}", "--schema=tables")
-    demo, env = json.loads((tmp_path / "demos.jsonl").read_text()), SQLEnvironment()
+    demo, env = (
+        json.loads((tmp_path / "demos.jsonl").read_text()),
+        SQLEnvironment(return_tensors=None),
+    )
     options = {"mode": "exam", "style": style, "schema": "tables", "format_penalty": 1}
     seen = env.reset(task_id=demo["task_id"], **options)
     assert (demo["messages"][:2], demo.get("tools")) == (seen.messages, seen.tools)
@@ -131,11 +134,16 @@ def test_the_game_plays_in_a_style():
 def test_the_baseline_script_takes_the_options_as_variables(server, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     variables = {"ENV_URL": server.url, "TASK_ID": "1", "SQL_ENV_STYLE": "tags"}
-    for name, value in (variables | {"SQL_ENV_STEP_PENALTY": "0.01"}).items():
+    numbers = {"SQL_ENV_STEP_PENALTY": "0.01", "SQL_ENV_DECIMALS": "2", "SQL_ENV_HINTS": "0"}
+    for name, value in (variables | numbers).items():
         monkeypatch.setenv(name, value)
     assert inference() == 0
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["options"]["step_penalty"] == 0.01
+    read = {"step_penalty": 0.01, "decimals": 2, "hints": False}
+    assert read.items() <= results["options"].items()
     assert results["episodes"][0]["steps"][0]["reply"].startswith("<sample>")
     monkeypatch.setenv("SQL_ENV_SCHEMA", "all")
     assert (inference(), "SQL_ENV_SCHEMA" in capsys.readouterr().err) == (2, True)
+    monkeypatch.setenv("SQL_ENV_SCHEMA", "ddl")
+    monkeypatch.setenv("SQL_ENV_DECIMALS", "99")
+    assert (inference(), "SQL_ENV_DECIMALS" in capsys.readouterr().err) == (2, True)

@@ -27,6 +27,12 @@ def test_version_1_stays_readable_and_a_later_line_replaces_a_failure():
         assert episode.steps[-1].reply == f"ANSWER {episode.answer}"
 
 
+def test_an_option_that_a_later_release_adds_is_passed_over(copy):
+    later = copy(lambda data: data.replace(b'"options":{', b'"options":{"later":1,'))
+    assert b"later" in later.read_bytes()
+    assert read_run(later) == read_run(VERSION_1)
+
+
 def test_a_windows_editor_changes_nothing(copy):
     saved = copy(lambda data: codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n\r\n"))
     assert read_run(saved) == read_run(VERSION_1)

@@ -37,7 +37,7 @@ def test_a_question_that_a_style_asks_in_the_system_prompt_is_shown(tmp_path):
 
 def test_a_call_after_the_end_is_told_of_next_question_and_no_other_words_are_changed():
     async def results():
-        async with Target().connect() as connection:
+        async with target_for().connect() as connection:
             tools = StandaloneTools(ConnectedEpisode(connection), {"task_id": "ecommerce/1"})
             await tools.start()
             await tools.call("answer", {"sql": "SELECT 1"})
