@@ -96,12 +96,12 @@ def data_import(
     ] = False,
 ) -> None:
     """Make a snapshot of files or of another database, with stand-ins for its secrets."""
-    from sql_env.datatools.importing.from_csv import CsvOptions
     from sql_env.datatools.importing.from_sql import TableChoice, import_as_dump
     from sql_env.datatools.importing.secrets import Secrets
     from sql_env.datatools.importing.sources import import_data
     from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
     from sql_env.server.settings import Settings
+    from sql_env.server.tasks.csv_file import CsvOptions
 
     out = out.expanduser()
     csv_options = CsvOptions(

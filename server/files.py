@@ -1,19 +1,16 @@
-"""Reading and writing files: their text, their state, the cache's folder, and whole writes.
+"""Reading and writing files: their text, their state, the cache's folder, and whole writes."""
 
-Pydantic refuses it in actions and reset options. Text that enters another way passes through here.
-"""
-
-import codecs
 import json
 import logging
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain, filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import chardet
 from platformdirs import user_cache_path
@@ -21,6 +18,7 @@ from platformdirs import user_cache_path
 from sql_env.errors import DataError, UsageError
 
 logger = logging.getLogger(__name__)
+
 
 # Given more to choose from, chardet misreads short Windows-1252 files.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -38,22 +36,62 @@ _NOT_TEXT = {
 }
 # What Cyrillic, Greek or stray UTF-8 turns into when it is read as Windows-1252.
 _GARBLED = re.compile("[¡-ÿ]{4}|Ã[¡-º]")
-_ACCENTED_WORD = re.compile(r"\w{0,20}[^\0-\x7f]\w{0,20}")
 
-# No text holds half of a surrogate pair, so one can mark the line on which decoding failed.
-_UNDECODED = "\ud800"
-codecs.register_error("sql_env.mark", lambda error: (_UNDECODED, error.end))
+
+class EncodingError(DataError):
+    """A file is not in the encoding that it was read in."""
 
 
 class NulError(DataError):
     """A line holds a NUL byte, and is otherwise text."""
 
 
-def guess_encoding(data: bytes) -> str:
-    found = chardet.detect(
-        data.translate(_MASK_ASCII), max_bytes=_BLOCK_BYTES, include_encodings=_ENCODINGS
-    )
-    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+@contextmanager
+def open_text(
+    path: Path, encoding: str | None = None, newline: str | None = None
+) -> Iterator[TextIO]:
+    """Open a file in its own encoding. Bytes that cannot be decoded raise an EncodingError."""
+    encoding = encoding or file_encoding(path)
+    with path.open(encoding=encoding, newline=newline) as file:
+        try:
+            yield file
+        except UnicodeError:
+            raise EncodingError(
+                f"{path}, line {_undecodable_line(path, encoding)}: this is not valid "
+                f"{encoding.upper()} text. Save the file as UTF-8"
+            ) from None
+
+
+def read_lines(
+    path: Path, encoding: str | None = None, newline: str | None = None, *, drop_nul: bool = False
+) -> Generator[str, None, None]:
+    """Yield a file's lines, or raise a DataError that names one which is not text."""
+    with open_text(path, encoding, newline) as file:
+        for number, line in enumerate(file, start=1):
+            if "\0" in line and not drop_nul:
+                raise _has_nul(path, number)
+            # Joining files leaves byte order marks in the middle.
+            yield line.replace("\0", "").lstrip("\ufeff")
+
+
+def read_blocks(path: Path) -> Generator[str, None, None]:
+    """Yield a file's text in blocks, for a format in which one line may be a whole huge file."""
+    number = 1
+    with open_text(path) as file:
+        while block := file.read(_BLOCK_BYTES):
+            text, nul, _ = block.partition("\0")
+            number += text.count("\n")
+            if nul:
+                raise _has_nul(path, number)
+            yield block
+
+
+def read_dump(path: Path, encoding: str | None = None) -> Generator[str, None, None]:
+    """Yield the lines of a file of SQL, in whose values a carriage return may stand."""
+    encoding = encoding or file_encoding(path)
+    # A carriage return is part of a value, unless Windows has put one at each line's end.
+    is_from_unix = "\r" not in next(read_lines(path, encoding, newline=""), "")[-2:]
+    return read_lines(path, encoding, newline="\n" if is_from_unix else None)
 
 
 def read_start(path: Path, size: int = 2**16) -> str:
@@ -64,104 +102,69 @@ def read_start(path: Path, size: int = 2**16) -> str:
 
 
 def file_encoding(path: Path) -> str:
-    """Guess from the first block that is not ASCII, which may lie deep in a large file."""
+    """Return a file's encoding. Windows-1252 gets a warning, so ask only once for a file."""
     with path.open("rb") as file:
         start = file.read(_BLOCK_BYTES)
         for magic, what in _NOT_TEXT.items():
             if start.startswith(magic):
                 raise DataError(f"{path} is not a text file: it is {what}")
-        file.seek(0)
-        blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
-        encoding = guess_encoding(next((b for b in blocks if not b.isascii()), start))
+        # The first accent may lie deep in a large file.
+        blocks = chain([start], iter(partial(file.read, _BLOCK_BYTES), b""))
+        encoding = guess_encoding(next(filterfalse(bytes.isascii, blocks), start))
     if encoding == "Windows-1252":
-        _report_windows_text(path)
+        _check_windows_text(path)
     return encoding
 
 
-def read_lines(
-    path: Path, encoding: str, newline: str | None = None, *, drop_nul: bool = False
-) -> Generator[str, None, None]:
-    """Yield a file's lines, or raise a DataError that names the first that is not text."""
+def guess_encoding(data: bytes) -> str:
+    """Choose among UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    found = chardet.detect(
+        data.translate(_MASK_ASCII), max_bytes=_BLOCK_BYTES, include_encodings=_ENCODINGS
+    )
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+
+
+def _check_windows_text(path: Path) -> None:
+    """Refuse garbled text, and warn of any other: almost any bytes pass for Windows-1252."""
+    example = None
+    for number, line in enumerate(read_lines(path, "cp1252", drop_nul=True), start=1):
+        if line.isascii():
+            continue
+        if _GARBLED.search(line):
+            raise EncodingError(
+                f"{path}, line {number}: this is neither UTF-8 nor Windows-1252 throughout. "
+                "Save the file as UTF-8"
+            )
+        if not example:  # It shows no word, since that could be a password.
+            letters = sorted(set(filterfalse(str.isascii, line)))
+            example = f"line {number} has {', '.join(map(repr, letters[:5]))}"
+    logger.warning("%s is not UTF-8, and was read as Windows-1252: %s", path, example)
+
+
+def _undecodable_line(path: Path, encoding: str) -> int:
+    """Find the first line that differs between marking bad bytes and dropping them."""
     number = 1
-    with path.open(encoding=encoding, errors="sql_env.mark", newline=newline) as file:
-        try:
-            for number, line in enumerate(file, start=1):
-                if _UNDECODED in line:
-                    raise UnicodeError
-                if "\0" in line:
-                    if not drop_nul:
-                        raise _has_nul(path, number)
-                    line = line.replace("\0", "")
-                yield line.lstrip("\ufeff")  # Joining files leaves byte order marks in the middle.
-        except UnicodeError:
-            raise _not_text(path, number, encoding) from None
-
-
-def read_dump(path: Path, encoding: str | None = None) -> Generator[str, None, None]:
-    """The lines of a file of SQL, in whose values a carriage return may stand."""
-    codec = encoding or file_encoding(path)
-    # It is part of a value, unless Windows has put one at each line's end.
-    is_from_unix = next(read_lines(path, codec, newline=""), "")[-2:].count("\r") == 0
-    return read_lines(path, codec, newline="\n" if is_from_unix else None)
-
-
-def read_blocks(path: Path, encoding: str) -> Generator[str, None, None]:
-    """As `read_lines`, for a format in which one line may be the whole of a huge file."""
-    number = 1
-    with path.open(encoding=encoding, errors="sql_env.mark") as file:
-        try:
-            while block := file.read(_BLOCK_BYTES):
-                text = block.partition(_UNDECODED)[0].partition("\0")[0]
-                number += text.count("\n")
-                if block.startswith("\0", len(text)):
-                    raise _has_nul(path, number)
-                if len(text) < len(block):
-                    raise UnicodeError
-                yield block
-        except UnicodeError:
-            raise _not_text(path, number, encoding) from None
+    with (
+        path.open(encoding=encoding, errors="replace") as marked,
+        path.open(encoding=encoding, errors="ignore") as dropped,
+        suppress(UnicodeError),  # UTF-16 with no byte order mark fails under any handler.
+    ):
+        while (text := marked.readline(_BLOCK_BYTES)) and text == dropped.readline(_BLOCK_BYTES):
+            number += text.endswith("\n")
+    return number
 
 
 def _has_nul(path: Path, line: int) -> NulError:
     return NulError(f"{path}, line {line}: this holds a NUL byte, which is not text")
 
 
-def _not_text(path: Path, line: int, encoding: str) -> DataError:
-    return DataError(
-        f"{path}, line {line}: this is not valid {encoding.upper()} text. Save the file as UTF-8"
-    )
-
-
-def _report_windows_text(path: Path) -> None:
-    """Any bytes pass for Windows-1252, so show the user a word as it was read."""
-    example = None
-    for number, line in enumerate(read_lines(path, "cp1252", drop_nul=True), start=1):
-        if not line.isascii() and (word := _ACCENTED_WORD.search(line)):
-            if _GARBLED.search(line):
-                raise DataError(
-                    f"{path}, line {number}: this is neither UTF-8 nor Windows-1252 throughout. "
-                    "Save the file as UTF-8"
-                )
-            example = example or f"line {number} has {word[0]!r}"
-    logger.warning("%s is not UTF-8, and was read as Windows-1252: %s", path, example)
-
-
 def without_surrogates(text: str) -> str:
+    """Replace each half of a surrogate pair, which UTF-8 cannot hold, by a question mark."""
     return text.encode(errors="replace").decode()
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield the path of a draft, which takes the place of `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".sql-env-draft-", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        draft.replace(path)
-
-
 class Stamp(NamedTuple):
-    """What any write changes."""
+    """A file's state, which any write changes."""
 
     size: int
     modified: int
@@ -170,7 +173,7 @@ class Stamp(NamedTuple):
 
 
 def stamp(path: Path) -> Stamp | None:
-    """None if there is nothing at the path that can be seen."""
+    """Return a file's state, or None if nothing can be seen at the path."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -193,6 +196,7 @@ class Watch:
 
 
 def cache_folder() -> Path:
+    """Return `SQL_ENV_CACHE`, or else the user's cache folder."""
     configured = os.environ.get("SQL_ENV_CACHE")
     return Path(configured).expanduser() if configured else user_cache_path("sql-env")
 
@@ -218,6 +222,21 @@ def new_file(
         _refuse_to_replace(out, force)  # It may have appeared meanwhile.
 
 
+def _refuse_to_replace(out: Path, force: bool) -> None:
+    if out.exists() and not force:
+        raise UsageError(f"{out} already exists. Add --force to replace it")
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield the path of a draft, which takes the place of `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".sql-env-draft-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        draft.replace(path)
+
+
 def write_json_lines(path: Path, records: Iterable[Mapping[str, object]]) -> int:
     """Write a record a line, and return how many there were."""
     count = 0
@@ -226,8 +245,3 @@ def write_json_lines(path: Path, records: Iterable[Mapping[str, object]]) -> int
             print(json.dumps(record, ensure_ascii=False), file=file)
             count += 1
     return count
-
-
-def _refuse_to_replace(out: Path, force: bool) -> None:
-    if out.exists() and not force:
-        raise UsageError(f"{out} already exists. Add --force to replace it")

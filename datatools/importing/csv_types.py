@@ -9,9 +9,9 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import partial
 from itertools import filterfalse
-from typing import Literal
 
 from sql_env.server.engines.result import Value
+from sql_env.server.tasks.csv_file import DecimalMark
 
 _TIME = (
     r"(?:(?:T|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)"
@@ -110,8 +110,6 @@ def date_format_advice(texts: Sequence[str]) -> str:
             fitting.append(f"--date-format {pattern!r}")
     return f"add {' or '.join(fitting)}" if fitting else "give its --date-format, as for strptime"
 
-
-DecimalMark = Literal[".", ","]
 
 # These mean NULL only among numbers or dates. Among text, NA may be Namibia.
 _GAPS = frozenset({"", "NULL", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None", "\\N"})

@@ -13,11 +13,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.datatools.importing.inputs import chosen, require_extra
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.external.source import clock_text
-from sql_env.server.tasks.csv_file import SAMPLE_ROWS, CsvRow, find_header
+from sql_env.server.tasks.csv_file import SAMPLE_ROWS, CsvOptions, CsvRow, find_header
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,6 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import islice
 from typing import Protocol
 
@@ -14,15 +12,13 @@ from sql_env.datatools.importing.csv_types import (
     WHOLE_ID,
     CellFormat,
     ColumnSurvey,
-    DecimalMark,
     cell_formats,
 )
 from sql_env.datatools.importing.inputs import OnRows, batch_rows, column_names, is_named
 from sql_env.datatools.importing.secrets import Secrets
-from sql_env.errors import UsageError
 from sql_env.server.engines.schema import Column, Table
 from sql_env.server.engines.sqlite.writer import SnapshotWriter
-from sql_env.server.tasks.csv_file import CsvForm, CsvRow, Quotes, values_in
+from sql_env.server.tasks.csv_file import CsvOptions, CsvRow, DecimalMark, values_in
 
 logger = logging.getLogger(__name__)
 
@@ -30,49 +26,6 @@ _NULL_WORDS = ("NULL", "\\N")
 _ID_NAME = re.compile(r"(^|[_ ])id$|I[Dd]$")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b.{0,20}", re.IGNORECASE)
 _ONLY_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\W*", re.IGNORECASE)
-
-
-@dataclass(frozen=True, slots=True)
-class CsvOptions:
-    """What the user says in place of what would be detected."""
-
-    delimiter: str | None = None
-    encoding: str | None = None
-    decimal: DecimalMark | None = None
-    date_formats: tuple[str, ...] = ()
-    text_columns: tuple[str, ...] = ()
-    nulls: tuple[str, ...] = ()
-    latest_year: int | None = None
-    quotes: Quotes | None = None
-    skip_lines: int | None = None
-    has_header: bool = True
-    drop_nul: bool = False
-
-    @property
-    def form(self) -> CsvForm:
-        return CsvForm(
-            self.delimiter,
-            self.encoding,
-            self.quotes,
-            self.skip_lines,
-            self.has_header,
-            self.drop_nul,
-        )
-
-    def __post_init__(self) -> None:
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise UsageError(f"--delimiter takes one character or `tab`, not {self.delimiter!r}")
-        if self.delimiter == "\\" and self.quotes == "backslash":
-            raise UsageError("--quotes backslash needs another --delimiter")
-        try:
-            "".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise UsageError(f"--encoding does not know {self.encoding!r}") from None
-        for pattern in self.date_formats:
-            try:
-                datetime.strptime(datetime.now(UTC).strftime(pattern), pattern)
-            except (ValueError, re.error):
-                raise UsageError(f"--date-format {pattern!r} is no format like %d/%m/%Y") from None
 
 
 class TextRows(Protocol):

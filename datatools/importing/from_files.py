@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sql_env.datatools.importing.excel import read_sheets
-from sql_env.datatools.importing.from_csv import CsvOptions, TextTable
+from sql_env.datatools.importing.from_csv import TextTable
 from sql_env.datatools.importing.inputs import (
     Kind,
     OnRows,
@@ -26,7 +26,7 @@ from sql_env.server.engines.profile import guess_foreign_keys, id_names, plain_n
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.schema import Column, Table
 from sql_env.server.engines.sqlite.writer import SnapshotWriter
-from sql_env.server.tasks.csv_file import CsvFile
+from sql_env.server.tasks.csv_file import CsvFile, CsvOptions
 from sql_env.server.tasks.records import open_parquet
 
 _Batches = Callable[..., Iterator[Any]]
@@ -167,9 +167,7 @@ def _open(
             return [
                 TextTable(table_name(s.name), s.place, s, options, secrets, "row") for s in found
             ]
-    return [
-        TextTable(table_name(path.stem), str(path), CsvFile(path, options.form), options, secrets)
-    ]
+    return [TextTable(table_name(path.stem), str(path), CsvFile(path, options), options, secrets)]
 
 
 def _check_names(sources: Sequence[_FileTable], options: CsvOptions) -> None:

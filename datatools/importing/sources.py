@@ -10,7 +10,6 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.datatools.importing.from_files import import_files
 from sql_env.datatools.importing.from_sql import TableChoice, import_tables
 from sql_env.datatools.importing.inputs import (
@@ -35,7 +34,8 @@ from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.snapshot_time import record_time, snapshot_time
 from sql_env.server.engines.sqlite.writer import SnapshotWriter, source_engine, write_snapshot
-from sql_env.server.files import new_file, read_dump
+from sql_env.server.files import EncodingError, new_file, read_dump
+from sql_env.server.tasks.csv_file import CsvOptions
 from sql_env.server.tasks.layouts import visible_entries
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def import_data(
 
     moment, flows = datetime.now(UTC), []
     with new_file(out, force=force, sources=files) as draft:
-        with write_snapshot(draft, out) as snapshot:
+        with _naming_encoding_option(), write_snapshot(draft, out) as snapshot:
             if kinds <= _TABLE_FILES:
                 import_files(files, snapshot, csv_options, selection.tables, secrets, on_rows)
             elif kinds == {Kind.DUMP} and selection == TableChoice():
@@ -109,6 +109,14 @@ def _check_options(
             raise UsageError("--delimiter, --encoding, --quotes and --drop-nul are for CSV")
     elif options != CsvOptions(encoding=options.encoding if Kind.DUMP in kinds else None):
         raise UsageError(f"The options that say how to read cells are for CSV, not for {given}")
+
+
+@contextmanager
+def _naming_encoding_option() -> Iterator[None]:
+    try:
+        yield
+    except EncodingError as error:
+        raise DataError(f"{error}, or name its encoding with --encoding") from None
 
 
 def _load_dumps(paths: Sequence[Path], snapshot: SnapshotWriter, encoding: str | None) -> None:

@@ -1,22 +1,36 @@
-"""CSV as people and spreadsheets save it, read a row at a time."""
+"""Reads CSV as people and spreadsheets save it, a row at a time."""
 
 import csv
 import logging
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from sql_env.errors import DataError
+from sql_env.errors import DataError, UsageError
 from sql_env.server.files import NulError, file_encoding, read_lines
 
+logger = logging.getLogger(__name__)
+
+
 SAMPLE_ROWS = 50
+"""How many rows decide the delimiter and the header."""
 
 _VALUE_LIKE = re.compile(r"\s*-?\d[\d.,:/-]*\s*")
 _YEAR = re.compile(r"(19|20)\d\d")
+
+_DELIMITERS = (",", ";", "\t", "|")
+_LIST_MARKS = (";", "|")
+_EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_MAX_CELL_CHARACTERS = 16 * 2**20
+
+Quotes = Literal["double", "backslash", "none"]
+DecimalMark = Literal[".", ","]
 
 
 class CsvRow(NamedTuple):
@@ -26,8 +40,229 @@ class CsvRow(NamedTuple):
     cells: list[str]
 
 
+@dataclass(frozen=True, slots=True)
+class CsvOptions:
+    """The options of `data import` that say how to read cells. What is None is detected."""
+
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: DecimalMark | None = None
+    date_formats: tuple[str, ...] = ()
+    text_columns: tuple[str, ...] = ()
+    nulls: tuple[str, ...] = ()
+    latest_year: int | None = None
+    quotes: Quotes | None = None
+    skip_lines: int | None = None
+    has_header: bool = True
+    drop_nul: bool = False
+
+    def __post_init__(self) -> None:
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UsageError(f"--delimiter takes one character or `tab`, not {self.delimiter!r}")
+        if self.delimiter == "\\" and self.quotes == "backslash":
+            raise UsageError("--quotes backslash needs another --delimiter")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding does not know {self.encoding!r}") from None
+        for pattern in self.date_formats:
+            try:
+                datetime.strptime(datetime.now(UTC).strftime(pattern), pattern)
+            except (ValueError, re.error):
+                raise UsageError(f"--date-format {pattern!r} is no format like %d/%m/%Y") from None
+
+
+class CsvFile:
+    """A CSV file, with its encoding, delimiter and header worked out.
+
+    A task file is read with no `options`. No message then names one.
+    """
+
+    def __init__(self, path: Path, options: CsvOptions | None = None) -> None:
+        # The module's own limit, 128 KB, is process-wide and less than a document in a cell.
+        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
+        self.path, self._has_options = path, options is not None
+        self._options = options or CsvOptions()
+        self._encoding = self._options.encoding or file_encoding(path)
+        self._skipped = self._options.skip_lines or 0
+        self._has_warned_of_quote = False
+        with closing(self._lines()) as lines:
+            if stated := _EXCEL_DELIMITER_LINE.fullmatch(next(lines, "")):
+                self._skipped += 1
+        self._stated_delimiter = self._options.delimiter or (stated[1] if stated else None)
+
+        candidates = (self._stated_delimiter,) if self._stated_delimiter else _DELIMITERS
+        samples = {each: self._sample(each, spaced=True) for each in candidates}
+        self.delimiter = max(samples, key=lambda each: self._regularity(each, samples[each]))
+        sample = samples[self.delimiter]
+        if not sample:
+            next(self._read(self.delimiter, spaced=False), None)  # A broken header says why.
+            raise DataError(
+                f"{path} is empty{f' below line {self._skipped}' * bool(self._skipped)}"
+            )
+        self.header = self._find_header(self.delimiter, sample)
+        """The header, or the first row of a file that has none."""
+        self._report_choice(samples)
+        verbatim = {row.line: row.cells for row in self._sample(self.delimiter, spaced=False)}
+        # A space follows each delimiter when a file is typed by hand.
+        self._spaced = any(cell.startswith(" ") for cell in verbatim.get(self.header.line, [])[1:])
+
+    def rows(self) -> Iterator[CsvRow]:
+        """Yield the rows below the header, each as wide as it, less blank ones."""
+        header, has_header = self.header, self._options.has_header
+        first: CsvRow | None = None
+        for row in self._read(self.delimiter, self._spaced, width=len(header.cells)):
+            # Joining files with `cat` repeats the header.
+            if has_header and (
+                row.line <= header.line or (row.cells == header.cells and len(row.cells) > 1)
+            ):
+                continue
+            first = first or row
+            regular = len(row.cells) == len(first.cells) == len(header.cells)
+            yield row if regular else self._fitted(row, first)
+
+    def _fitted(self, row: CsvRow, first: CsvRow) -> CsvRow:
+        """Allow for a delimiter that ends every row, or only the header."""
+        width = len(self.header.cells)
+        surplus = row.cells[width:] + self.header.cells[len(row.cells) :]
+        if len(row.cells) == len(first.cells) and not "".join(surplus).strip():
+            return CsvRow(row.line, (row.cells + [""] * width)[:width])
+        odd = first if len(row.cells) == width else row
+        advice = "Complete the row or remove it"
+        if len(odd.cells) > width:
+            advice = f"Put a value that holds {self.delimiter!r} in double quotes"
+        if any(cell.endswith("\\") or '\\"' in cell for cell in odd.cells):
+            advice += self._hint("If a backslash escapes what follows it, add --quotes backslash")
+        elif odd.line < self.header.line + SAMPLE_ROWS:
+            advice += self._hint(f"If the table starts here, add --skip-lines {odd.line - 1}")
+        model = "header" if self._options.has_header else "first row"
+        raise DataError(
+            f"{self.path}, line {odd.line}: the {model} has {width} cells, "
+            f"but this row has {len(odd.cells)}. {advice}"
+        )
+
+    def _hint(self, text: str) -> str:
+        return f". {text}" if self._has_options else ""
+
+    def _sample(self, delimiter: str, *, spaced: bool) -> list[CsvRow]:
+        sample: list[CsvRow] = []
+        # An error means the wrong delimiter, or a fault that reading the rows will report.
+        with closing(self._read(delimiter, spaced, strict=False)) as rows, suppress(DataError):
+            sample.extend(islice(rows, SAMPLE_ROWS))
+        return sample
+
+    def _regularity(self, delimiter: str, sample: list[CsvRow]) -> tuple[bool, int, int]:
+        """Rate a delimiter: it should split the header, and split every row alike."""
+        if not sample:
+            return False, 0, 0
+        width = len(self._find_header(delimiter, sample).cells)
+        return width > 1, sum(len(row.cells) == width for row in sample), width
+
+    def _find_header(self, delimiter: str, sample: list[CsvRow]) -> CsvRow:
+        if self._options.skip_lines is not None or not self._options.has_header:
+            return sample[0]
+        if not self._has_options or self._stated_delimiter:
+            return find_header(sample)
+        # As in "Doe, Jane", a space after each comma may be that of ordinary writing.
+        verbatim = self._sample(delimiter, spaced=False)
+        is_prose = all(cell.startswith(" ") for row in verbatim for cell in row.cells[1:])
+        return find_header(sample, may_be_lists=delimiter in _LIST_MARKS or is_prose)
+
+    def _report_choice(self, samples: dict[str, list[CsvRow]]) -> None:
+        """Say where the file could have been read in another way."""
+        first = samples[self.delimiter][0]
+        if self.header is not first:
+            logger.warning(
+                "%s: ignored what stands above the header on line %d%s",
+                self.path,
+                self.header.line,
+                self._hint(
+                    f"If line {first.line} is the header, add --skip-lines {first.line - 1}"
+                ),
+            )
+        elif len(first.cells) == 1 and self._options.skip_lines is None:
+            for delimiter, sample in samples.items():
+                if 2 * sum(len(row.cells) > 1 for row in sample) > len(sample):
+                    logger.warning(
+                        "%s was read as one column, though most values hold %r%s",
+                        self.path,
+                        delimiter,
+                        self._hint(
+                            f"If line {first.line} is a title, add --skip-lines {first.line}"
+                        ),
+                    )
+                    break
+
+    def _lines(self) -> Generator[str, None, None]:
+        lines = read_lines(self.path, self._encoding, newline="", drop_nul=self._options.drop_nul)
+        try:
+            with closing(lines):
+                yield from islice(lines, self._skipped, None)
+        except NulError as error:
+            hint = self._hint("To leave such bytes out, add --drop-nul")
+            raise DataError(f"{error}{hint}") from None
+
+    def _read(
+        self, delimiter: str, spaced: bool, *, strict: bool = True, width: int = 0
+    ) -> Generator[CsvRow, None, None]:
+        quotes = self._options.quotes
+        with closing(self._lines()) as lines:
+            reader = csv.reader(
+                _with_plain_backslashes(lines, delimiter) if quotes == "backslash" else lines,
+                delimiter=delimiter,
+                skipinitialspace=spaced,
+                strict=strict,
+                quoting=csv.QUOTE_NONE if quotes == "none" else csv.QUOTE_MINIMAL,
+                escapechar="\\" if quotes == "backslash" else None,
+            )
+            line = self._skipped + 1
+            try:
+                for cells in reader:
+                    last = self._skipped + reader.line_num
+                    if last > line and width > 1 and quotes is None:
+                        self._check_for_swallowed_rows(CsvRow(line, cells), last, width)
+                    if "".join(cells).strip(" \t\xa0\x1a"):  # Ctrl-Z ends files from DOS.
+                        yield CsvRow(line, cells)
+                    line = last + 1
+            except csv.Error as error:
+                hint = self._hint(
+                    'If the file writes it as \\", add --quotes backslash. '
+                    "If its quotes are ordinary characters, add --quotes none"
+                )
+                raise DataError(
+                    f"{self.path}, line {line}: a quoted value is not closed properly ({error}). "
+                    f'Write a quote inside one as ""{hint}'
+                ) from None
+
+    def _check_for_swallowed_rows(self, row: CsvRow, last: int, width: int) -> None:
+        """Report a stray quote that has joined several lines, each of which is a whole row."""
+        lines = [each for each in re.split("[\r\n]", self.delimiter.join(row.cells)) if each]
+        if len(lines) < 2 or any(each.count(self.delimiter) != width - 1 for each in lines):
+            return
+        message = (
+            f"{self.path}, line {row.line}: a quote makes one row of all up to line {last}, though "
+            "each line could be a row"
+        ) + self._hint(
+            "If quotes are ordinary characters here, add --quotes none. "
+            "If it is one row, add --quotes double"
+        )
+        # An address of two lines often has just that many commas, but seldom that many tabs.
+        if self._has_options and self.delimiter != ",":
+            raise DataError(message)
+        if not self._has_warned_of_quote:
+            self._has_warned_of_quote = True
+            logger.warning("%s", message)
+
+
+def _with_plain_backslashes(lines: Iterator[str], delimiter: str) -> Iterator[str]:
+    """Double each backslash that escapes nothing, as in a Windows path. `csv` would drop it."""
+    escaped = f'"\\\r\n{delimiter}'
+    for line in lines:
+        yield _ESCAPE.sub(lambda found: found[0] if found[1] in escaped else f"\\{found[0]}", line)
+
+
 def find_header(sample: Sequence[CsvRow], *, may_be_lists: bool = False) -> CsvRow:
-    """Choose among a table's first rows that are not blank.
+    """Choose the header among a table's first rows that are not blank.
 
     With `may_be_lists`, the delimiter may instead separate the items of a single column's values.
     """
@@ -37,7 +272,7 @@ def find_header(sample: Sequence[CsvRow], *, may_be_lists: bool = False) -> CsvR
 
 
 def _below_preamble(sample: Sequence[CsvRow]) -> CsvRow | None:
-    """A preamble ends in a blank line, and is narrower than the table below it."""
+    """Pass over a preamble, which ends in a blank line and is narrower than the table."""
     gaps = [
         row.line > above.line + 1 + "".join(above.cells).count("\n")
         for above, row in pairwise(sample)
@@ -69,7 +304,7 @@ def _below_titles(sample: Sequence[CsvRow], may_be_lists: bool) -> CsvRow | None
 
 
 def _is_header(first: CsvRow, table: Sequence[CsvRow], may_be_lists: bool) -> bool:
-    """Whether a first row with one name heads the rows below it, and so is no title."""
+    """Tell whether a first row with one name heads the rows below it, and so is no title."""
     row, below = table[0], table[1:]
     if first.cells[0].startswith("#"):
         return False
@@ -90,7 +325,7 @@ def _is_header(first: CsvRow, table: Sequence[CsvRow], may_be_lists: bool) -> bo
 
 
 def values_in(row: CsvRow) -> list[str]:
-    """The cells that look like numbers or dates, and so not like names. A run of years may be."""
+    """List the cells that look like numbers or dates. A run of years counts as names."""
     values = [cell.strip() for cell in row.cells if _VALUE_LIKE.fullmatch(cell)]
     are_years = len(values) > 1 and all(map(_YEAR.fullmatch, values))
     return [] if are_years and values == sorted(set(values)) else values
@@ -105,217 +340,5 @@ def _filled(row: CsvRow) -> int:
 
 
 def _extent(row: CsvRow) -> int:
-    """How wide a row is without the empty cells that a spreadsheet pads it with."""
+    """Measure a row's width without the empty cells that a spreadsheet pads it with."""
     return max((n for n, cell in enumerate(row.cells, start=1) if cell.strip()), default=0)
-
-
-logger = logging.getLogger(__name__)
-
-Quotes = Literal["double", "backslash", "none"]
-
-_DELIMITERS = (",", ";", "\t", "|")
-_LIST_MARKS = (";", "|")
-_EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_MAX_CELL_CHARACTERS = 16 * 2**20
-
-
-@dataclass(frozen=True, slots=True)
-class CsvForm:
-    """What the options of `data import` say of a file. What is None is worked out."""
-
-    delimiter: str | None = None
-    encoding: str | None = None
-    quotes: Quotes | None = None
-    skip_lines: int | None = None
-    has_header: bool = True
-    drop_nul: bool = False
-
-
-class CsvFile:
-    """A CSV file, with its encoding, delimiter and header worked out.
-
-    A task file is read with no `form`. Its reader has no options, so no message names one.
-    """
-
-    def __init__(self, path: Path, form: CsvForm | None = None) -> None:
-        # The module's own limit, 128 KB, is process-wide and less than a document in a cell.
-        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-        self.path, self._has_options = path, form is not None
-        self._form = form or CsvForm()
-        self._encoding = self._form.encoding or file_encoding(path)
-        self._skipped = self._form.skip_lines or 0
-        self._has_warned_of_quote = False
-        with closing(self._lines()) as lines:
-            if stated := _EXCEL_DELIMITER_LINE.fullmatch(next(lines, "")):
-                self._skipped += 1
-                self._form = replace(self._form, delimiter=self._form.delimiter or stated[1])
-
-        candidates = (self._form.delimiter,) if self._form.delimiter else _DELIMITERS
-        samples = {each: self._sample(each, spaced=True) for each in candidates}
-        self.delimiter = max(samples, key=lambda each: self._regularity(each, samples[each]))
-        sample = samples[self.delimiter]
-        if not sample:
-            next(self._read(self.delimiter, spaced=False), None)  # A broken header says why.
-            raise DataError(
-                f"{path} is empty{f' below line {self._skipped}' * bool(self._skipped)}"
-            )
-        self.header = self._find_header(self.delimiter, sample)
-        """In a file that has none, the first row."""
-        self._report_choice(samples)
-        verbatim = {row.line: row.cells for row in self._sample(self.delimiter, spaced=False)}
-        # A space follows each delimiter when a file is typed by hand.
-        self._spaced = any(cell.startswith(" ") for cell in verbatim.get(self.header.line, [])[1:])
-
-    def rows(self) -> Iterator[CsvRow]:
-        """Yield the rows below the header, each as wide as it, less blank ones."""
-        header, has_header = self.header, self._form.has_header
-        first: CsvRow | None = None
-        for row in self._read(self.delimiter, self._spaced, width=len(header.cells)):
-            # Joining files with `cat` repeats the header.
-            if has_header and (
-                row.line <= header.line or (row.cells == header.cells and len(row.cells) > 1)
-            ):
-                continue
-            first = first or row
-            regular = len(row.cells) == len(first.cells) == len(header.cells)
-            yield row if regular else self._fitted(row, first)
-
-    def _fitted(self, row: CsvRow, first: CsvRow) -> CsvRow:
-        """Allow for a delimiter that ends every row, or only the header."""
-        width = len(self.header.cells)
-        surplus = row.cells[width:] + self.header.cells[len(row.cells) :]
-        if len(row.cells) == len(first.cells) and not "".join(surplus).strip():
-            return CsvRow(row.line, (row.cells + [""] * width)[:width])
-        odd = first if len(row.cells) == width else row
-        advice = "Complete the row or remove it"
-        if len(odd.cells) > width:
-            advice = f"Put a value that holds {self.delimiter!r} in double quotes"
-        if any(cell.endswith("\\") or '\\"' in cell for cell in odd.cells):
-            advice += self._hint("If a backslash escapes what follows it, add --quotes backslash")
-        elif odd.line < self.header.line + SAMPLE_ROWS:
-            advice += self._hint(f"If the table starts here, add --skip-lines {odd.line - 1}")
-        model = "header" if self._form.has_header else "first row"
-        raise DataError(
-            f"{self.path}, line {odd.line}: the {model} has {width} cells, "
-            f"but this row has {len(odd.cells)}. {advice}"
-        )
-
-    def _hint(self, text: str) -> str:
-        return f". {text}" if self._has_options else ""
-
-    def _sample(self, delimiter: str, *, spaced: bool) -> list[CsvRow]:
-        sample: list[CsvRow] = []
-        # An error means the wrong delimiter, or a fault that reading the rows will report.
-        with closing(self._read(delimiter, spaced, strict=False)) as rows, suppress(DataError):
-            sample.extend(islice(rows, SAMPLE_ROWS))
-        return sample
-
-    def _regularity(self, delimiter: str, sample: list[CsvRow]) -> tuple[bool, int, int]:
-        """Rate a delimiter: it should split the header, and split every row alike."""
-        if not sample:
-            return False, 0, 0
-        width = len(self._find_header(delimiter, sample).cells)
-        return width > 1, sum(len(row.cells) == width for row in sample), width
-
-    def _find_header(self, delimiter: str, sample: list[CsvRow]) -> CsvRow:
-        if self._form.skip_lines is not None or not self._form.has_header:
-            return sample[0]
-        if not self._has_options or self._form.delimiter:
-            return find_header(sample)
-        # As in "Doe, Jane", a space after each comma may be that of ordinary writing.
-        verbatim = self._sample(delimiter, spaced=False)
-        is_prose = all(cell.startswith(" ") for row in verbatim for cell in row.cells[1:])
-        return find_header(sample, may_be_lists=delimiter in _LIST_MARKS or is_prose)
-
-    def _report_choice(self, samples: dict[str, list[CsvRow]]) -> None:
-        """Say where the file could have been read in another way."""
-        first = samples[self.delimiter][0]
-        if self.header is not first:
-            logger.warning(
-                "%s: ignored what stands above the header on line %d%s",
-                self.path,
-                self.header.line,
-                self._hint(
-                    f"If line {first.line} is the header, add --skip-lines {first.line - 1}"
-                ),
-            )
-        elif len(first.cells) == 1 and self._form.skip_lines is None:
-            for delimiter, sample in samples.items():
-                if 2 * sum(len(row.cells) > 1 for row in sample) > len(sample):
-                    logger.warning(
-                        "%s was read as one column, though most values hold %r%s",
-                        self.path,
-                        delimiter,
-                        self._hint(
-                            f"If line {first.line} is a title, add --skip-lines {first.line}"
-                        ),
-                    )
-                    break
-
-    def _lines(self) -> Generator[str, None, None]:
-        lines = read_lines(self.path, self._encoding, newline="", drop_nul=self._form.drop_nul)
-        try:
-            with closing(lines):
-                yield from islice(lines, self._skipped, None)
-        except NulError as error:
-            hint = self._hint("To leave such bytes out, add --drop-nul")
-            raise DataError(f"{error}{hint}") from None
-
-    def _read(
-        self, delimiter: str, spaced: bool, *, strict: bool = True, width: int = 0
-    ) -> Generator[CsvRow, None, None]:
-        quotes = self._form.quotes
-        with closing(self._lines()) as lines:
-            reader = csv.reader(
-                _with_plain_backslashes(lines, delimiter) if quotes == "backslash" else lines,
-                delimiter=delimiter,
-                skipinitialspace=spaced,
-                strict=strict,
-                quoting=csv.QUOTE_NONE if quotes == "none" else csv.QUOTE_MINIMAL,
-                escapechar="\\" if quotes == "backslash" else None,
-            )
-            line = self._skipped + 1
-            try:
-                for cells in reader:
-                    last = self._skipped + reader.line_num
-                    if last > line and width > 1 and quotes is None:
-                        self._check_for_swallowed_rows(CsvRow(line, cells), last, width)
-                    if "".join(cells).strip(" \t\xa0\x1a"):  # Ctrl-Z ends files from DOS.
-                        yield CsvRow(line, cells)
-                    line = last + 1
-            except csv.Error as error:
-                hint = self._hint(
-                    'If the file writes it as \\", add --quotes backslash. '
-                    "If its quotes are ordinary characters, add --quotes none"
-                )
-                raise DataError(
-                    f"{self.path}, line {line}: a quoted value is not closed properly ({error}). "
-                    f'Write a quote inside one as ""{hint}'
-                ) from None
-
-    def _check_for_swallowed_rows(self, row: CsvRow, last: int, width: int) -> None:
-        """A stray quote joins all lines up to the next one, and each of those is a whole row."""
-        lines = [each for each in re.split("[\r\n]", self.delimiter.join(row.cells)) if each]
-        if len(lines) < 2 or any(each.count(self.delimiter) != width - 1 for each in lines):
-            return
-        message = (
-            f"{self.path}, line {row.line}: a quote makes one row of all up to line {last}, though "
-            "each line could be a row"
-        ) + self._hint(
-            "If quotes are ordinary characters here, add --quotes none. "
-            "If it is one row, add --quotes double"
-        )
-        # An address of two lines often has just that many commas, but seldom that many tabs.
-        if self._has_options and self.delimiter != ",":
-            raise DataError(message)
-        if not self._has_warned_of_quote:
-            self._has_warned_of_quote = True
-            logger.warning("%s", message)
-
-
-def _with_plain_backslashes(lines: Iterator[str], delimiter: str) -> Iterator[str]:
-    """Double each backslash that escapes nothing, as in a Windows path. `csv` would drop it."""
-    escaped = f'"\\\r\n{delimiter}'
-    for line in lines:
-        yield _ESCAPE.sub(lambda found: found[0] if found[1] in escaped else f"\\{found[0]}", line)

@@ -1,6 +1,5 @@
-"""BIRD's column descriptions: a CSV file a table."""
+"""Reads BIRD's column descriptions, which are one CSV file for each table."""
 
-import codecs
 import csv
 import io
 import logging
@@ -15,13 +14,15 @@ from sql_env.server.files import guess_encoding
 logger = logging.getLogger(__name__)
 
 _KEY = "originalcolumnname"
+# Maps each byte that `surrogateescape` sets aside to its character in Windows-1252.
+_AS_WINDOWS = dict(enumerate(bytes(range(0x80, 0x100)).decode("cp1252", "replace"), start=0xDC80))
 
 
 def read_descriptions(folder: Path, tables: Sequence[Table] = ()) -> dict[tuple[str, str], str]:
     """Return one line of text for each described column, by lower-cased (table, column).
 
     Descriptions are optional help, so a file that cannot be read is passed over with a warning.
-    There is also one for what describes nothing in `tables`.
+    A description of a table or column that `tables` lacks gets a warning too.
     """
     columns = {table.name.lower(): {c.name.lower() for c in table.columns} for table in tables}
     descriptions: dict[tuple[str, str], str] = {}
@@ -48,20 +49,8 @@ def _warn_of_unknown(path: Path, kind: str, name: str, known: Collection[str]) -
     logger.warning("%s: ignored the %s %r, which the database lacks.%s", path, kind, name, advice)
 
 
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
-
-
-codecs.register_error("sql_env.windows", _as_windows)
-
-
 def _read_table(path: Path) -> Iterator[tuple[str, str]]:
-    content = path.read_bytes()
-    if b"\0" in content:  # UTF-16 or UTF-32
-        header, rows = _open(content.decode(guess_encoding(content), errors="replace"))
-    else:  # Some of BIRD's files mix UTF-8 with Windows-1252, under UTF-8's mark.
-        header, rows = _open(content.decode("utf-8-sig", errors="sql_env.windows"))
+    header, rows = _find_header(_decode(path.read_bytes()))
     for row in rows:
         cells = {name: " ".join(cell.split()) for name, cell in zip(header, row, strict=False)}
         column = cells.get(_KEY, "")
@@ -73,7 +62,14 @@ def _read_table(path: Path) -> Iterator[tuple[str, str]]:
             yield column, text
 
 
-def _open(text: str) -> tuple[list[str], Iterator[list[str]]]:
+def _decode(content: bytes) -> str:
+    if b"\0" in content:  # UTF-16 or UTF-32
+        return content.decode(guess_encoding(content), errors="replace")
+    # Some of BIRD's files mix UTF-8 with Windows-1252, under UTF-8's mark.
+    return content.decode("utf-8-sig", errors="surrogateescape").translate(_AS_WINDOWS)
+
+
+def _find_header(text: str) -> tuple[list[str], Iterator[list[str]]]:
     """Find the header. This forgives more than `CsvFile`: nobody can mend a published file."""
     for delimiter in ",;\t":
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)

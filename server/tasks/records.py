@@ -1,4 +1,4 @@
-"""A task file's records, one at a time, whether it is JSON Lines, JSON, CSV or Parquet."""
+"""Reads a task file's records one at a time, from JSON Lines, JSON, CSV or Parquet."""
 
 import ast
 import json
@@ -13,62 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sql_env.errors import DataError
-from sql_env.server.files import file_encoding, read_blocks, read_start
+from sql_env.server.files import read_blocks, read_start
 from sql_env.server.tasks.csv_file import CsvFile
 
 NEEDS_EXTRA = "Parquet needs pyarrow: install this package's parquet extra"
-
-_BATCH_ROWS = 512
-
-
-def has_pyarrow() -> bool:
-    return find_spec("pyarrow") is not None
-
-
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
-
-
-def parquet_columns(path: Path) -> list[str]:
-    with open_parquet(path) as file:
-        return list(file.schema_arrow.names)
-
-
-def parquet_rows(path: Path) -> Iterator[dict[str, object]]:
-    with open_parquet(path) as file:
-        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-            for row in batch.to_pylist():
-                yield {name: _plain(value) for name, value in row.items()}
-
-
-def _plain(value: object) -> object:
-    """Some writers store text as bytes. pandas stores a gap as NaN."""
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")  # A field that we use is then refused.
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
-    return None if value != value else value
-
-
-@contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
-    if not has_pyarrow():
-        raise DataError(f"{path} cannot be read. {NEEDS_EXTRA}")
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    # Given a name, pyarrow would take one that looks like a URL for an address to fetch.
-    with path.open("rb") as file:
-        try:
-            yield ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            raise DataError(f"{path} is not a whole Parquet file: {error}") from None
-
-
 MAX_RECORD_CHARACTERS = 64 * 2**20
 
+_PARQUET_BATCH_ROWS = 512
 _MAX_LITERAL_CHARACTERS = 2**17  # Python takes far more memory over one than JSON does.
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Commas count as space, so a missing or trailing one between two tasks does no harm.
@@ -80,17 +31,17 @@ class Record(NamedTuple):
     """One task as its file has it, before its fields are recognised."""
 
     line: int
-    """In Parquet, the row. Both count from 1."""
+    """The line, or in Parquet the row. Both count from 1."""
     names: tuple[str, ...]
-    """As the file spells them, repeats included."""
+    """The names as the file spells them, repeats included."""
     values: Sequence[object]
 
 
 class Skip(NamedTuple):
-    """In place of the record of a published task that cannot be graded here."""
+    """Stands for the record of a published task that cannot be graded here."""
 
     cause: str
-    """It follows "because"."""
+    """The words that follow "because" in a message."""
     id: str | None = None
 
 
@@ -111,9 +62,9 @@ _DECODER = json.JSONDecoder(
 
 
 def read_records(path: Path) -> Iterator[Record]:
+    """Yield a file's records, or raise a DataError that names the line at fault."""
     if is_parquet(path):
-        rows = enumerate(parquet_rows(path), start=1)
-        return (Record(number, tuple(row), tuple(row.values())) for number, row in rows)
+        return _parquet_records(path)
     if is_json(path):
         return read_json_records(path)
     file = CsvFile(path)
@@ -129,18 +80,27 @@ def is_json(path: Path) -> bool:
     return path.suffix.lower() in _JSON_SUFFIXES or read_start(path).lstrip().startswith(("{", "["))
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
 def place(path: Path, line: int) -> str:
-    """Where a record stands, in the word of its file's format."""
+    """Name a record's place as its file's format does: "line 3" or "row 3"."""
     return f"{'row' if is_parquet(path) else 'line'} {line}"
 
 
+def error_at(path: Path, line: int, cause: object) -> DataError:
+    """Make the error that names a record's file and place."""
+    return DataError(f"{path}, {place(path, line)}: {cause}")
+
+
 def member(value: object, name: str) -> object:
-    """What an object inside a record holds under `name`. None if it is no object, or lacks it."""
+    """Return what an object holds under `name`, or None if it lacks that or is no object."""
     return dict(value).get(name) if isinstance(value, _Object | dict) else None
 
 
 def inner_record(value: object, line: int) -> Record | None:
-    """An object inside a record, as a record of its own. None if it is no object."""
+    """Return an object inside a record as a record of its own, or None if it is no object."""
     if not isinstance(value, _Object | dict):
         return None
     pairs = list(value.items()) if isinstance(value, dict) else value
@@ -148,7 +108,7 @@ def inner_record(value: object, line: int) -> Record | None:
 
 
 def as_list(value: object) -> list[object] | None:
-    """A list, or the one that a cell holds as JSON or as pandas writes it. Otherwise None."""
+    """Return a list, or the one that a cell holds as JSON or as pandas writes it, or else None."""
     if isinstance(value, str) and (text := value.strip()).startswith("["):
         try:
             value = _DECODER.decode(text)
@@ -181,9 +141,9 @@ class _JsonReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._blocks = read_blocks(path, file_encoding(path))
+        self._blocks = read_blocks(path)
         self._text, self._position = "", 0
-        self._line = 1  # That of `_position`.
+        self._line = 1  # The line of `_position`.
         self._indent = 0  # How much of the window's first line lies before it.
 
     def records(self) -> Iterator[Record]:
@@ -270,3 +230,47 @@ class _JsonReader:
             f"{self._path}, line {line}: not valid JSON at column {column}{start}: "
             f"{error.msg.removesuffix(' at').removesuffix(' starting')}"
         )
+
+
+def has_pyarrow() -> bool:
+    return find_spec("pyarrow") is not None
+
+
+def parquet_columns(path: Path) -> list[str]:
+    with open_parquet(path) as file:
+        return list(file.schema_arrow.names)
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
+    with open_parquet(path) as file:
+        batches = file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, start=1):
+            yield Record(number, tuple(row), tuple(map(_plain, row.values())))
+
+
+def _plain(value: object) -> object:
+    """Turn bytes into text, and NaN, which pandas stores for a gap, into None."""
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")  # A field that we use is then refused.
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    return None if value != value else value
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    """Yield a `pyarrow.parquet.ParquetFile`, whose errors become DataErrors."""
+    if not has_pyarrow():
+        raise DataError(f"{path} cannot be read. {NEEDS_EXTRA}")
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    # Given a name, pyarrow would take one that looks like a URL for an address to fetch.
+    with path.open("rb") as file:
+        try:
+            yield ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            raise DataError(f"{path} is not a whole Parquet file: {error}") from None

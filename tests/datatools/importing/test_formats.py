@@ -5,10 +5,10 @@ from decimal import Decimal
 
 import pytest
 
-from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.tasks.csv_file import CsvOptions
 
 pytestmark = pytest.mark.full
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.errors import DataError, UsageError
+from sql_env.server.tasks.csv_file import CsvOptions
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_an_option_that_cannot_work_is_refused(from_text, options):
 
 
 def test_another_encoding_is_refused_until_it_is_named(tmp_path, from_text, snapshot):
-    with pytest.raises(DataError, match=r"t\.csv, line 2"):
+    with pytest.raises(DataError, match=r"t\.csv, line 2: .* with --encoding$"):
         from_text("city\nМосква\n", "cp1251")  # noqa: RUF001
     loaded = snapshot(tmp_path / "t.csv", csv_options=CsvOptions(encoding="cp1251"))
     assert loaded.rows("SELECT * FROM t") == [("Москва",)]

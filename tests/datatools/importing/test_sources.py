@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from sql_env.datatools.importing.from_csv import CsvOptions
 from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.errors import DataError, UsageError
+from sql_env.server.tasks.csv_file import CsvOptions
 
 SHOP = """
 CREATE TABLE a(

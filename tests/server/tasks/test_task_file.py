@@ -152,9 +152,18 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(read, suffix, content, me
         read(suffix, content)
 
 
-def test_a_guessed_encoding_is_reported(read, caplog):
-    read("csv", table().encode("cp1252"))
-    assert "read as Windows-1252: line 2 has 'Zürich'" in caplog.text
+def test_a_guessed_encoding_is_reported_without_a_word_of_the_file(read, caplog):
+    read("csv", table().replace("Who", "pässwörd").encode("cp1252"))
+    [warning] = caplog.messages
+    assert warning.endswith("read as Windows-1252: line 2 has 'ä', 'ö', 'ü'")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8-sig", b"\xff"), ("utf-16", b"\0\xd8")])
+def test_undecodable_bytes_are_refused_with_their_line_and_a_way_out(read, suffix, encoding, bad):
+    text = (HEADER + ROW * 999 if suffix == "csv" else GOOD * 1000).replace("Q?", "\ufffd")
+    with pytest.raises(DataError, match=r"line 1001: this is not valid .* Save the file as UTF-8$"):
+        read(suffix, text.encode(encoding) + bad + b"a\0")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
