@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from sql_env.errors import DataError, UsageError
 from sql_env.server.files import cache_folder, spider_folder
-from sql_env.server.tasks.layouts import find_benchmark_files
+from sql_env.server.tasks.layouts import find_published_files
 from sql_env.server.tasks.split import Split
 
 OnBytes = Callable[[int, int | None], None]
@@ -278,7 +278,7 @@ def _install(archive: Path, expected: str | None, on_progress: OnProgress) -> No
 
 def _checked_root(folder: Path) -> Path:
     """Find Spider in what was unpacked, and prove that it loads."""
-    files = find_benchmark_files(folder)
+    files = find_published_files(folder)
     usable = {file.split: file.path.parent for file in files if Split(file).databases}
     root = usable.get("spider-dev")
     if root is None or usable.get("spider-train") != root:

@@ -195,6 +195,12 @@ class Watch:
         return any(stamp(path) != seen for path, seen in self._stamps.items())
 
 
+def visible_entries(folder: Path) -> list[Path]:
+    """List a folder, less hidden files, macOS litter and Office lock files."""
+    names = sorted(os.listdir(folder))
+    return [folder / name for name in names if not name.startswith((".", "__MACOSX", "~$"))]
+
+
 def cache_folder() -> Path:
     """Return `SQL_ENV_CACHE`, or else the user's cache folder."""
     configured = os.environ.get("SQL_ENV_CACHE")

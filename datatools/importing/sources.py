@@ -34,9 +34,8 @@ from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.snapshot_time import record_time, snapshot_time
 from sql_env.server.engines.sqlite.writer import SnapshotWriter, source_engine, write_snapshot
-from sql_env.server.files import EncodingError, new_file, read_dump
+from sql_env.server.files import EncodingError, new_file, read_dump, visible_entries
 from sql_env.server.tasks.csv_file import CsvOptions
-from sql_env.server.tasks.layouts import visible_entries
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +156,7 @@ def _resolve(source: str) -> Sequence[Path | sa.URL]:
 
 def _files_in(folder: Path) -> list[Path]:
     """Beside CSV files, a workbook or a Parquet file is often the same data again."""
-    entries = [each for each in visible_entries(folder) if not each.name.startswith("~$")]
+    entries = visible_entries(folder)
     texts = [each for each in entries if each.suffix.lower() in _CSV_SUFFIXES]
     typed = [
         each

@@ -1,1 +1,1 @@
-"""Tasks: their files and their catalogue."""
+"""Reads task files into a catalogue of tasks."""

@@ -13,10 +13,9 @@ from types import MappingProxyType
 from sql_env import data
 from sql_env.errors import DataError, NotFoundError
 from sql_env.server.files import Watch, spider_folder
+from sql_env.server.tasks.formats import SPIDER_SPLITS, TaskFile
 from sql_env.server.tasks.layouts import (
-    SPIDER_SPLITS,
-    TaskFile,
-    find_benchmark_files,
+    find_published_files,
     find_task_files,
     with_spiders_databases,
 )
@@ -53,7 +52,7 @@ class Catalogue:
             if not (_is_kind_split(split) or split.file.is_extra)
         )
         # These come first, so that SParC or BIRD-CRITIC beside them changes no draw.
-        self._plain = tuple(name for name in self._unnamed if splits[name].file.form == "ours")
+        self._primary = tuple(n for n in self._unnamed if not splits[n].file.format.is_secondary)
         # Every step asks for its task, and every draw for its selection.
         self.get: Callable[[str], Task] = lru_cache(_TASKS_KEPT)(self._get)
         self._selection = lru_cache(_SELECTIONS_KEPT)(Tasks)
@@ -71,7 +70,7 @@ class Catalogue:
         self.spider_hint: str | None = None if has_spider else _SPIDER_HINT
 
     def is_stale(self) -> bool:
-        """Whether loading the same paths again could give other tasks."""
+        """Tell whether loading the same paths again could give other tasks."""
         return self._sources.has_changed()
 
     def _get(self, task_id: str) -> Task:
@@ -126,7 +125,7 @@ class Catalogue:
         The built-in dialogues, repairs and writes must be named, and so must an extra file's tasks.
         """
         named = None if split is None else (split,) if isinstance(split, str) else tuple(split)
-        scopes = [self.default_splits, self._plain, self._unnamed] if named is None else [named]
+        scopes = [self.default_splits, self._primary, self._unnamed] if named is None else [named]
         for scope in scopes:
             if matches := self.matching(scope, difficulty, db_id):
                 return matches
@@ -200,9 +199,9 @@ def _default_splits(splits: Iterable[Split]) -> Iterable[str]:
         if split.databases and split.name not in data.BUILT_IN and not _is_kind_split(split)
     ]
     # SParC, say, that lies beside Spider does not change what a seed draws.
-    files = [file for file in configured if file.form == "ours"] or configured
+    files = [file for file in configured if not file.format.is_secondary] or configured
     training = [file.split for file in files if _TRAINING_SPLIT.search(file.split)]
-    return training or [file.split for file in files if not file.benchmark] or data.BUILT_IN
+    return training or [file.split for file in files if not file.is_published] or data.BUILT_IN
 
 
 def _is_kind_split(split: Split) -> bool:
@@ -219,13 +218,13 @@ def _find(path: Path, sources: Watch) -> list[TaskFile]:
 def _read(file: TaskFile, sources: Watch) -> Split:
     sources.add(file.path, *file.companions)
     split = Split(file)
-    if split.missing:  # One may yet be put in its place.
+    if split.missing:  # A missing database may yet be put in its place.
         sources.add(*file.database_folders[:-1], *(each.expected for each in split.missing))
     return split
 
 
 def _read_extra(file: TaskFile, sources: Watch, taken: Mapping[str, Split]) -> Split | None:
-    """Read a file that nobody named. It may be a model's answers, so a fault is no error."""
+    """Read a file that nobody named. A fault is no error, since it may be a model's answers."""
     try:
         if file.split in taken:
             _require_same_file(taken[file.split].file, file)
@@ -243,7 +242,7 @@ def _read_fetched(sources: Watch, without: Container[str]) -> dict[str, Split]:
     if not os.path.isdir(spider_folder()):  # A cache that we may not enter is as good as none.
         return {}
     try:
-        files = find_benchmark_files(spider_folder(), depth=0)
+        files = find_published_files(spider_folder(), depth=0)
         return {file.split: _read(file, sources) for file in files if file.split not in without}
     except (DataError, OSError) as error:
         raise DataError(
@@ -267,7 +266,8 @@ def _require_a_task(path: Path, splits: Sequence[Split]) -> None:
     for split in splits:
         for database in split.missing:
             reason = split.skipped_on(database).reason
-            advice = _SPIDERS_DATABASES if split.file.form == "sparc" else _DATABASES_BESIDE
+            is_spiders = split.file.format.uses_spiders_databases
+            advice = _SPIDERS_DATABASES if is_spiders else _DATABASES_BESIDE
             raise DataError(f"No task in {path} has its database. {reason}. {advice}")
     causes = "".join(f"\n  {count} because {cause}" for cause, count in _ungraded(splits))
     raise DataError(f"No task in {path} has a gold query that can run here. Skipped:{causes}")

@@ -1,26 +1,26 @@
-"""The task format: its fields, their other names and the values that they take.
+"""Our task format: the record model, and the step that prepares a file's record for it.
 
-These only fill a gap. A file that has our own field is read by that, and may use one of these
-names for anything that it likes.
-
-`kind`, `faulty_query` and `turns` belong to version 2, so a task of version 1 may use those names
-for things of its own. Such a task stays a question.
+A task may use the name of a later version's field for its own ends. So an invalid value there is
+passed over with a warning, and a task of version 1 with a `kind` of its own stays a question.
 """
 
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, NamedTuple, TypeVar, cast
+
+from pydantic import AliasChoices, BaseModel, Field, PlainValidator, ValidationError, ValidationInfo
 
 from sql_env.errors import DataError
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES, engine_called
 from sql_env.server.files import without_surrogates
-from sql_env.server.tasks.records import Record, as_list, inner_record, member, place
+from sql_env.server.tasks.formats import FORMATS, Format
+from sql_env.server.tasks.records import Record, as_list, inner_record, place
 from sql_env.server.tasks.statements import as_script
 from sql_env.vocabulary import (
     DIFFICULTIES,
@@ -30,64 +30,6 @@ from sql_env.vocabulary import (
     TaskKind,
     parse_time,
 )
-
-_OTHER_NAMES = {
-    "db_name": "db",  # defog
-    "instructions": "evidence",  # defog
-    "gt_sql": "query",  # NeMo Gym
-    "external_knowledge": "evidence",  # SynSQL
-}
-_COMPLEXITIES = {
-    "simple": "easy",
-    "moderate": "medium",
-    "complex": "hard",
-    "highly complex": "expert",
-}
-_REWARDS = ("reward_spec", "reward_model")
-NAMES = frozenset(
-    {*_OTHER_NAMES, *_REWARDS, "prompt", "data", "sql_complexity"}
-    | {"ignore_order", "gold_result", "engine"}
-)
-
-# SkyRL's user message holds the schema, the evidence and the question, under these very marks.
-_QUESTION_MARK, _EVIDENCE_MARK = "{question}:", "{external_knowledge}:"
-
-
-def published_fields(others: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """Our fields, as far as a record's values under `NAMES` give them."""
-    for name, field in _OTHER_NAMES.items():
-        yield field, others.get(name)
-    yield "difficulty", _COMPLEXITIES.get(str(others.get("sql_complexity")).strip().lower())
-    if others.get("ignore_order") is True:
-        yield "ordered", "false"
-    for name in _REWARDS:
-        if gold := member(others.get(name), "ground_truth"):
-            yield "query", gold
-            yield "collection", others.get("data")
-            yield from _asked_in(others.get("prompt"))
-
-
-def is_graded_elsewhere(others: Mapping[str, object], has_gold: bool) -> bool:
-    """NeMo Gym's Spider 2.0 mostly gives a result and no query, and some of it is for BigQuery."""
-    return bool(others.get("gold_result")) and (not has_gold or others.get("engine") == "bigquery")
-
-
-def _asked_in(prompt: object) -> Iterator[tuple[str, object]]:
-    messages = prompt if isinstance(prompt, list) else []
-    asked = [member(each, "content") for each in messages if _is_users(each)]
-    text = asked[-1] if asked else prompt
-    if not isinstance(text, str):
-        return
-    before, _, question = text.rpartition(_QUESTION_MARK)
-    yield "question", question
-    _, mark, evidence = before.rpartition(_EVIDENCE_MARK)
-    if mark:
-        yield "evidence", evidence.strip().removesuffix(";")
-
-
-def _is_users(message: object) -> bool:
-    return str(member(message, "role")).strip().lower() == "user"
-
 
 logger = logging.getLogger(__name__)
 
@@ -105,49 +47,141 @@ FIELD_VERSIONS = {
 LATEST_VERSION = max(FIELD_VERSIONS.values())
 MAX_ALTERNATIVES = 64
 MAX_TURNS = 32
+PUBLISHED_FIELDS = frozenset(name for row in FORMATS for name in row.fields)
 
-_ALLOWANCES = ("alternatives", "decimals", "allow_extra_columns")
-_OPTIONAL = ("id", "difficulty", "hint", "evidence", "ordered", "version", *_ALLOWANCES)
-_FIELDS = {name: name for name in ("db", "question", "query", "now", *_OPTIONAL)} | {
-    "db_id": "db",
-    "database": "db",
-    "sql": "query",
-    "gold": "query",
-    "gold_sql": "query",
-}
-# These are not checked until they are used, since an older file may hold anything under them.
-_OF_KINDS = frozenset({"kind", "faulty_query", "turns"})
-_UNCHECKED = _OF_KINDS | {"engine"}
-_OFTEN_MISSPELT = (*_OPTIONAL, "faulty_query", "engine")
-_DIFFICULTY_NAMES: dict[str, Difficulty] = {name: name for name in DIFFICULTIES} | {
+_VERSIONS = {str(version): version for version in range(1, LATEST_VERSION + 1)}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_DECIMALS = {str(places): places for places in range(MAX_DECIMALS + 1)}
+_DIFFICULTIES = {name: name for name in DIFFICULTIES} | {
     "simple": "easy",  # BIRD's three
     "moderate": "medium",
     "challenging": "hard",
     "extra": "expert",  # Spider's hardest
     "extra hard": "expert",
 }
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_DECIMALS = {str(places): places for places in range(MAX_DECIMALS + 1)}
-_VERSIONS = {str(version): version for version in range(1, LATEST_VERSION + 1)}
+_KINDS: dict[str, TaskKind] = {kind: kind for kind in TASK_KINDS}
+_KIND_FIELDS: dict[str, tuple[TaskKind, ...]] = {
+    "turns": ("dialogue",),
+    "faulty_query": ("repair", "write"),
+}
+# These need not be text, and an older file may hold anything under them.
+_UNCHECKED = frozenset({"kind", "engine", *_KIND_FIELDS, *PUBLISHED_FIELDS})
+# A missing `db`, `question` or `query` is an error, and too many words are near the other three.
+_NEVER_SUGGESTED = frozenset({"db", "question", "query", "now", "kind", "turns"})
 
 _T = TypeVar("_T")
-Positions = list[tuple[str, int]]
-"""Where each of our fields, and each of `NAMES`, stands among a record's values."""
+
+
+def _one_of(choices: Mapping[str, object], shown: str) -> PlainValidator:
+    def choose(text: str, info: ValidationInfo) -> object:
+        plain = text.lower().removesuffix(".0")  # pandas writes 1.0 in a column that has gaps.
+        if plain not in choices and not is_empty(text):
+            raise ValueError(f"{info.field_name!r} is {text[:40]!r}, but must be one of: {shown}")
+        return choices.get(plain)
+
+    return PlainValidator(choose)
+
+
+def _queries(text: str) -> list[str]:
+    """Read one query, or a JSON list of them."""
+    try:
+        queries = json.loads(text, strict=False) if text[0] == "[" else [text]
+    except (ValueError, RecursionError):
+        queries = [None]
+    if not all(isinstance(sql, str) and sql == without_surrogates(sql) for sql in queries):
+        raise ValueError("'alternatives' must be a query, or a JSON list of queries")
+    return list(queries)
+
+
+def _dialect(value: object) -> str | None:
+    """Return an engine's dialect, or None for the default engine."""
+    name = _as_label(value)
+    engine = DEFAULT_ENGINE if is_empty(value) else engine_called(name)
+    if engine is None:
+        raise ValueError(f"'engine' is {name[:40]!r}, but must be one of: {', '.join(ENGINES)}")
+    return engine.dialect if engine is not DEFAULT_ENGINE else None
+
+
+def _time(text: str) -> datetime:
+    try:
+        return parse_time(text)
+    except ValueError as error:
+        raise ValueError(f"in 'now', {error}") from None
+
+
+_Boolean = Annotated[bool, _one_of(_BOOLEANS, "true, false")]
+
+
+class TurnRecord(BaseModel):
+    """The fields of a question, or of one turn of a dialogue."""
+
+    question: str | None = None
+    query: object = Field(None, validation_alias=AliasChoices("query", "sql", "gold", "gold_sql"))
+    """Text, or in a write perhaps a list of statements."""
+    hint: str | None = None
+    evidence: str | None = None
+    ordered: _Boolean | None = None
+    alternatives: Annotated[list[str], PlainValidator(_queries)] | None = None
+
+
+class TaskRecord(TurnRecord):
+    """The fields of a task, as docs/data.md describes them."""
+
+    version: str | None = None
+    id: str | None = None
+    db: str | None = Field(None, validation_alias=AliasChoices("db", "db_id", "database"))
+    difficulty: Annotated[Difficulty, _one_of(_DIFFICULTIES, ", ".join(DIFFICULTIES))] | None = None
+    decimals: Annotated[int, _one_of(_DECIMALS, f"0 to {MAX_DECIMALS}")] | None = None
+    allow_extra_columns: _Boolean | None = None
+    now: Annotated[datetime, PlainValidator(_time)] | None = None
+    engine: Annotated[str | None, PlainValidator(_dialect)] = None
+    # What these may hold depends on the kind, which `KindReader` decides.
+    kind: object = None
+    faulty_query: object = None
+    turns: object = None
+
+
+OUR_FIELDS = {
+    str(alias): name
+    for name, field in TaskRecord.model_fields.items()
+    for alias in getattr(field.validation_alias, "choices", [name])
+}
+"""Maps each of our fields, and each alias of one, to the field."""
+
+_Model = TypeVar("_Model", bound=TurnRecord)
 
 
 @lru_cache(4096)
 def field_named(name: str) -> str:
-    """Our field of this name, or else the name in its plain spelling."""
+    """Return our field of this name, or else the name in its plain spelling."""
     plain = re.sub(r"[\s-]+", "_", name.strip().lower())
-    return _FIELDS.get(plain, plain)
+    return OUR_FIELDS.get(plain, plain)
+
+
+def is_parse_tree(record: Record, name: str, value: object) -> bool:
+    """Tell whether this is Spider's `sql`, which stands beside the query and is not one."""
+    return name == "sql" and "query" in record.names and isinstance(value, list | dict)
+
+
+def is_empty(value: object) -> bool:
+    return (value.strip() if isinstance(value, str) else value) in (None, "", [], "[]")
+
+
+class _Header(NamedTuple):
+    """What a record's field names say, which most records of a file share."""
+
+    positions: list[tuple[str, int]]
+    """Each field of ours or of a published set, with its position among the values."""
+    formats: list[Format]
+    """The published sets whose fields are among them."""
 
 
 class Source:
-    """What the records of one file share: where their fields stand, and the warnings given."""
+    """The state that one file's records share: their headers, and the warnings given."""
 
     def __init__(self, path: Path, *, quiet: bool = False) -> None:
         self.path, self._quiet = path, quiet
-        self.locate = lru_cache(1024)(self._locate)
+        self.header = lru_cache(1024)(self._header)
         self._warned: set[str] = set()
 
     def warn(self, message: str, topic: str = "") -> None:
@@ -156,133 +190,136 @@ class Source:
             self._warned.add(topic)
             logger.warning("%s: %s", self.path, message)
 
-    def _locate(self, names: tuple[str, ...]) -> Positions:
+    def _header(self, names: tuple[str, ...]) -> _Header:
         """Match a record's names to our fields, and warn of another that looks like a typo."""
-        positions: Positions = []
-        unknown = []
-        for position, name in enumerate(names):
-            field = field_named(name)
-            if is_ours(field) or field in NAMES:
+        fields = list(map(field_named, names))
+        absent = TaskRecord.model_fields.keys() - _NEVER_SUGGESTED - set(fields)
+        positions = []
+        for position, field in enumerate(fields):
+            if field in OUR_FIELDS or field in PUBLISHED_FIELDS:
                 positions.append((field, position))
-            else:
-                unknown.append(field)
-        absent = [field for field in _OFTEN_MISSPELT if field not in dict(positions)]
-        for name in unknown:
-            for meant in get_close_matches(name, absent, n=1, cutoff=0.8):
-                self.warn(f"ignored the field {name!r}. Did you mean {meant!r}?")
-        return positions
-
-
-def is_ours(field: str) -> bool:
-    return field in _FIELDS or field in _UNCHECKED
-
-
-def is_parse_tree(record: Record, name: str, value: object) -> bool:
-    """Whether this is Spider's `sql`, which stands beside the query and is not one."""
-    return name == "sql" and "query" in record.names and isinstance(value, list | dict)
-
-
-def is_empty(value: object) -> bool:
-    return (value.strip() if isinstance(value, str) else value) in (None, "", [], "[]")
-
-
-def _is_only_query(field: str, positions: Positions) -> bool:
-    return field == "query" and sum(other == field for other, _ in positions) == 1
+            elif meant := get_close_matches(field, absent, n=1, cutoff=0.8):
+                self.warn(f"ignored the field {field!r}. Did you mean {meant[0]!r}?")
+        return _Header(positions, [row for row in FORMATS if set(row.fields).intersection(fields)])
 
 
 class Fields:
-    """The values of one record, or of one of its turns, by field."""
+    """The values of one record, or of one of its turns, prepared for the record model.
+
+    Pydantic matches an alias in one letter case only, and silently picks one of two that conflict.
+    So names are resolved here first, values become clean text, and a conflict is refused.
+    """
 
     def __init__(self, source: Source, record: Record, turn: int | None = None) -> None:
         self._source, self._record, self._turn = source, record, turn
         self.line = record.line
-        positions = source.locate(record.names)
+        self.values: dict[str, object] = {}
+        """The values by field. Empty text is None."""
         self.passed_over: set[str] = set()
         self._faults: dict[str, DataError] = {}
-        self._texts: dict[str, str] = {}
-        self._others: dict[str, object] = {}
-        for field, position in positions:
+        self._positions, self._formats = source.header(record.names)
+        for field, position in self._positions:
             value = record.values[position]
-            if field not in _FIELDS or (type(value) is list and _is_only_query(field, positions)):
-                self._others[field] = value
-                continue
-            try:
-                text = self._text(field, position)
-                if not self._texts.get(field):
-                    self._texts[field] = text
-                elif text and text != self._texts[field]:
-                    names = " and ".join(repr(record.names[p]) for f, p in positions if f == field)
-                    raise self.error(f"{names} both give the {field}, and they differ. Keep one")
-            except DataError as error:
-                if field not in FIELD_VERSIONS:
-                    raise
-                self._faults[field] = error
-        self.has_fields_of_kinds = not _OF_KINDS.isdisjoint(self._others)
-        for field, value in published_fields(self._others) if self._others else ():
-            if isinstance(value, str) and not self._texts.get(field):
-                self._texts[field] = self.if_valid(field, self._cleaned, field, value) or ""
+            if field in _UNCHECKED:
+                self.values[field] = value
+            elif type(value) is str and value.isascii() and field not in self.values:
+                self.values[field] = value.strip().replace("\r\n", "\n") or None  # The usual case.
+            else:
+                try:
+                    self._add(field, record.names[position], value)
+                except DataError as error:
+                    if field not in FIELD_VERSIONS:
+                        raise
+                    self._faults[field], self.values[field] = error, None
+        for row in self._formats:
+            for field, value in row.fill(self.values).items() if row.fill else ():
+                if isinstance(value, str) and not self.text(field):
+                    text = self.if_valid(field, self._cleaned, field, value)
+                    self.values[field] = text or self.values.get(field)
+
+    def validate(self, model: type[_Model]) -> _Model:
+        """Return the record model, less the values that are passed over."""
+        for field, fault in self._faults.items():
+            if field in model.model_fields:
+                self.pass_over(field, fault)
+        try:  # Over millions of tasks, the wrapper `model_validate` would take seconds.
+            return cast(_Model, model.__pydantic_validator__.validate_python(self.values))
+        except ValidationError as error:
+            causes = {str(each["loc"][0]): str(each["ctx"]["error"]) for each in error.errors()}
+        for field, cause in causes.items():
+            if field not in FIELD_VERSIONS:
+                raise self.error(cause)
+            self.pass_over(field, self.error(cause))
+        return model.model_validate(self.values | dict.fromkeys(causes))
+
+    def if_valid(self, field: str, read: Callable[..., _T], *arguments: object) -> _T | None:
+        """Return what `read` gives, or None if it fails and the field may be passed over."""
+        try:
+            return read(*arguments)
+        except DataError as error:
+            self.pass_over(field, error)
+            return None
+
+    def pass_over(self, field: str, error: DataError) -> None:
+        """Warn of an invalid value that the task's version had no rule for. Raise for any other."""
+        if self._turn or self.version() >= FIELD_VERSIONS.get(field, 2):
+            raise error
+        self.passed_over.add(field)
+        cause = str(error).removeprefix(f"{self._source.path}, ")
+        self._source.warn(f"passed over {field!r} where it is not valid, as on {cause}", field)
 
     def error(self, cause: str) -> DataError:
         path, turn = self._source.path, f", turn {self._turn}" if self._turn else ""
         return DataError(f"{path}, {place(path, self.line)}{turn}: {cause}")
 
-    def if_valid(self, field: str, read: Callable[..., _T], *arguments: object) -> _T | None:
-        """Read a field, or pass over an invalid value that the task's version had no rule for.
+    def version(self) -> int:
+        """Read the version. It comes before all else, since it decides what is an error."""
+        if not (version := self.text("version")):
+            return 1
+        if known := _VERSIONS.get(version.removesuffix(".0")):
+            return known
+        raise self.error(
+            f"this task has format version {version}, but this release reads versions 1 to "
+            f"{LATEST_VERSION}. A newer file needs a newer openenv-sql-env"
+        )
 
-        A task may use a later version's name for anything, and must stay playable.
-        """
-        try:
-            if field in self._faults:
-                raise self._faults[field]
-            return read(*arguments)
-        except DataError as error:
-            if self._turn or self.version() >= FIELD_VERSIONS.get(field, 2):
-                raise
-            self.passed_over.add(field)
-            cause = str(error).removeprefix(f"{self._source.path}, ")
-            self._source.warn(f"passed over {field!r} where it is not valid, as on {cause}", field)
-            return None
-
-    def label(self, field: str) -> str:
-        """Return a field that should be one word as text, whatever it holds."""
-        value = self.raw(field)
-        return "[...]" if isinstance(value, list | dict) else str(value).strip()
-
-    def raw(self, field: str) -> object:
-        return self._texts.get(field) or self._others.get(field)
+    def skip_cause(self) -> str | None:
+        """Say why a published set's record cannot be graded, if it cannot."""
+        for row in self._formats:
+            if row.skip and (cause := row.skip(self.values)):
+                return cause
+        return None
 
     def has(self, field: str) -> bool:
-        value = self.raw(field)
-        return field in self._faults or not is_empty(value)
+        return field in self._faults or not is_empty(self.values.get(field))
 
-    def is_graded_elsewhere(self) -> bool:
-        return is_graded_elsewhere(self._others, bool(self.optional("query")))
-
-    def optional(self, field: str) -> str | None:
-        return self._texts.get(field) or None
+    def text(self, field: str) -> str | None:
+        value = self.values.get(field)
+        return value if isinstance(value, str) else None
 
     def required(self, field: str) -> str:
-        if text := self._texts.get(field):
+        """Return a field's text, or raise an error that says what the record has in its place."""
+        if text := self.text(field):
             return text
         if field == "query" and self.script(field):
             raise self.error("'query' must be text, not a list, unless 'kind' is write")
-        if field in self._texts or field in self._others:
+        if field in self.values:
             raise self.error(f"{field!r} is empty")
         names = ", ".join(repr(name[:40]) for name in self._record.names[:12]) or "none"
         whole = "turn" if self._turn else "task"
         raise self.error(f"a {whole} needs a {field!r} field. The fields here are: {names}")
 
     def script(self, field: str) -> str | None:
-        """Statements, given as one text or as a list."""
+        """Join statements that are given as one text or as a list."""
         if not self.has(field):
             return None
-        texts = as_list(self.raw(field)) or [self.raw(field)]
+        texts = as_list(self.values[field]) or [self.values[field]]
         if not all(isinstance(text, str) for text in texts):
             raise self.error(f"{field!r} must be text, or a list of statements")
         return as_script(self._cleaned(field, str(text)) for text in texts) or None
 
     def turns(self) -> list["Fields"]:
-        listed = as_list(self.raw("turns")) or []
+        listed = as_list(self.values.get("turns")) or []
         if len(listed) > MAX_TURNS:
             raise self.error(f"a dialogue may have at most {MAX_TURNS} turns, not {len(listed)}")
         records = [record for each in listed if (record := inner_record(each, self.line))]
@@ -292,84 +329,32 @@ class Fields:
             )
         return [Fields(self._source, each, n) for n, each in enumerate(records, 1)]
 
-    def difficulty(self) -> Difficulty | None:
-        return self._choice("difficulty", _DIFFICULTY_NAMES, ", ".join(DIFFICULTIES))
-
-    def boolean(self, field: str) -> bool | None:
-        return self._choice(field, _BOOLEANS, "true, false")
-
-    def decimals(self) -> int | None:
-        return self._choice("decimals", _DECIMALS, f"0 to {MAX_DECIMALS}")
-
-    def now(self) -> datetime | None:
-        try:
-            return parse_time(text) if (text := self.optional("now")) else None
-        except ValueError as error:
-            raise self.error(f"in 'now', {error}") from None
-
-    def alternatives(self, in_query: Sequence[str]) -> tuple[str, ...]:
-        """Those in the query's own text, then a list or one. A CSV cell holds the list as JSON."""
-        text = self.optional("alternatives")
-        if text is None:
-            return tuple(in_query)
-        try:
-            queries = [*in_query, *(json.loads(text, strict=False) if text[0] == "[" else [text])]
-        except (ValueError, RecursionError):
-            queries = [None]
-        if not all(isinstance(sql, str) and sql == without_surrogates(sql) for sql in queries):
-            raise self.error("'alternatives' must be a query, or a JSON list of queries")
-        if len(queries) > MAX_ALTERNATIVES:
-            raise self.error(f"a task may have at most {MAX_ALTERNATIVES} alternatives")
-        return tuple(filter(None, map(str.strip, queries)))
-
-    def engine(self) -> str | None:
-        """Return the engine's dialect, or None for the default one."""
-        if "engine" not in self._others or not self.has("engine"):
-            return None
-        engine = engine_called(name := self.label("engine"))
-        if engine is None:
-            raise self.error(f"'engine' is {name[:40]!r}, but must be one of: {', '.join(ENGINES)}")
-        return engine.dialect if engine is not DEFAULT_ENGINE else None
-
-    def version(self) -> int:
-        version = self.optional("version") or "1"
-        if known := _VERSIONS.get(version.removesuffix(".0")):
-            return known
-        raise self.error(
-            f"this task has format version {version}, but this release reads versions 1 to "
-            f"{LATEST_VERSION}. A newer file needs a newer openenv-sql-env"
-        )
-
-    def _choice(self, field: str, choices: Mapping[str, _T], shown: str) -> _T | None:
-        text = self.optional(field)
-        if text is None:
-            return None
-        plain = text.lower().removesuffix(".0")  # pandas writes 1.0 in a column that has gaps.
-        if plain not in choices:
-            raise self.error(f"{field!r} is {text[:40]!r}, but must be one of: {shown}")
-        return choices[plain]
-
-    def _text(self, field: str, position: int) -> str:
-        name, value = self._record.names[position], self._record.values[position]
+    def _add(self, field: str, name: str, value: object) -> None:
+        """Store a value as text, unless it conflicts with one under another name."""
         if isinstance(value, list | dict):
+            if field == "query" and type(value) is list and len(self._names_of(field)) == 1:
+                self.values[field] = value
+                return
             if field == "alternatives" and isinstance(value, list):
-                return json.dumps([each if isinstance(each, str) else None for each in value])
-            if is_parse_tree(self._record, name, value):
-                return ""
-            raise self.error(f"{name!r} must be text, not a list or an object")
-        return "" if value is None else self._cleaned(name, str(value))
+                value = json.dumps([each if isinstance(each, str) else None for each in value])
+            elif is_parse_tree(self._record, name, value):
+                value = None
+            else:
+                raise self.error(f"{name!r} must be text, not a list or an object")
+        text = "" if value is None else self._cleaned(name, str(value))
+        if not (earlier := self.values.get(field)):
+            self.values[field] = None if field in self._faults else text or None
+        elif text and text != earlier:
+            names = " and ".join(map(repr, self._names_of(field)))
+            raise self.error(f"{names} both give the {field}, and they differ. Keep one")
+
+    def _names_of(self, field: str) -> list[str]:
+        return [self._record.names[n] for other, n in self._positions if other == field]
 
     def _cleaned(self, name: str, text: str) -> str:
         if not text.isascii() and without_surrogates(text) != text:
             raise self.error(f"{name!r} holds half of a Unicode surrogate pair")
         return text.strip().replace("\r\n", "\n")
-
-
-_KINDS: dict[str, TaskKind] = {kind: kind for kind in TASK_KINDS}
-_KIND_FIELDS: dict[str, tuple[TaskKind, ...]] = {
-    "turns": ("dialogue",),
-    "faulty_query": ("repair", "write"),
-}
 
 
 class KindReader:
@@ -379,8 +364,9 @@ class KindReader:
         self._warn, self._records = source.warn, records
 
     def kind_of(self, fields: Fields) -> TaskKind:
+        """Return the kind that a record names, or that its fields imply."""
         implied = next((kinds[0] for name, kinds in _KIND_FIELDS.items() if fields.has(name)), None)
-        label = _label(fields)
+        label = _kind_label(fields)
         if not (label or implied):
             return "question"
         if self._keeps_its_meaning(fields, label):
@@ -401,7 +387,7 @@ class KindReader:
         return kind
 
     def _keeps_its_meaning(self, fields: Fields, label: str) -> bool:
-        """Whether the record is a question of version 1 that shows no sign of another kind."""
+        """Tell whether the record is a question of version 1 that shows no sign of another kind."""
         if fields.version() > 1 or not (fields.has("question") and fields.has("query")):
             return False
         if label in ("", "question"):
@@ -416,12 +402,18 @@ class KindReader:
 
     @cached_property
     def _own_label(self) -> str | None:
-        """A value of `kind` that is none of ours and like none, if the file has one."""
-        return next((x for x in map(_label, self._records()) if x and not _nearest(x)), None)
+        """Find a value of `kind` that is none of ours and like none, if the file has one."""
+        labels = map(_kind_label, self._records())
+        return next((label for label in labels if label and not _nearest(label)), None)
 
 
-def _label(fields: Fields) -> str:
-    return fields.label("kind").lower() if fields.has("kind") else ""
+def _kind_label(fields: Fields) -> str:
+    return _as_label(fields.values["kind"]).lower() if fields.has("kind") else ""
+
+
+def _as_label(value: object) -> str:
+    """Return a value that should be one word as text, whatever it holds."""
+    return "[...]" if isinstance(value, list | dict) else str(value).strip()
 
 
 @lru_cache(256)

@@ -1,4 +1,4 @@
-"""Writing tasks as a new task file, with the fields of the user's own that their records had.
+"""Writes tasks as a new task file, with the user's own fields that their records had.
 
 Loading keeps none of those fields, so that they cost it nothing and no policy can see them. They
 are read here from the source files again.
@@ -14,17 +14,17 @@ from typing import Any
 from sql_env.errors import DataError
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.fields import (
-    NAMES,
+    OUR_FIELDS,
+    PUBLISHED_FIELDS,
     Fields,
     KindReader,
     Source,
     field_named,
     is_empty,
-    is_ours,
     is_parse_tree,
 )
-from sql_env.server.tasks.layouts import TaskFile
-from sql_env.server.tasks.records import Record, as_list, inner_record, json_text, place
+from sql_env.server.tasks.formats import TaskFile
+from sql_env.server.tasks.records import Record, as_list, error_at, inner_record, json_text
 from sql_env.server.tasks.table import DatabaseName, Row
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.server.tasks.task_file import as_record, read_row
@@ -61,22 +61,22 @@ class _Writer:
 
     def line(self, ours: dict[str, object], original: Record) -> bytes:
         record = json.loads(json.dumps(ours))  # Tuples become lists, as a reader would find them.
-        fields = Fields(self._source, original) if self._file.form == "ours" else None
+        fields = None if self._file.format.reader else Fields(self._source, original)
         if fields:
             self._read(fields)  # This finds out which fields are passed over.
         # A dialogue's evidence has moved to its first turn.
         written = {*record, "evidence"} - (fields.passed_over if fields else set())
         self._add(record, record, original, written)
         if fields and "turns" in written:
-            turns = as_list(fields.raw("turns")) or []
+            turns = as_list(fields.values.get("turns")) or []
             for turn, each in zip(record["turns"], turns, strict=True):
                 if inner := inner_record(each, original.line):
                     self._add(record, turn, inner, set(turn))
         try:
             return f"{json_text(record)}\n".encode(errors="backslashreplace")
         except RecursionError:
-            where = f"{self._file.path}, {place(self._file.path, original.line)}"
-            raise DataError(f"{where}: a value is too deeply nested to be written") from None
+            cause = "a value is too deeply nested to be written"
+            raise error_at(self._file.path, original.line, cause) from None
 
     def _add(
         self,
@@ -90,7 +90,7 @@ class _Writer:
             field = field_named(name)
             if field in written and not is_parse_tree(original, name, value):
                 continue
-            if is_empty(value) and (not field or is_ours(field)):
+            if is_empty(value) and (not field or field in OUR_FIELDS):
                 continue
             while name in part or self._would_count(record, part, name, value):
                 name = _PREFIX + name
@@ -99,9 +99,9 @@ class _Writer:
     def _would_count(
         self, record: dict[str, Any], part: dict[str, Any], name: str, value: object
     ) -> bool:
-        """Whether a field that did not shape the task would do so in the new record."""
+        """Tell whether a field that did not shape the task would do so in the new record."""
         field = field_named(name)
-        if not (is_ours(field) or field in NAMES):
+        if not (field in OUR_FIELDS or field in PUBLISHED_FIELDS):
             return False
         if record["version"] == 1 and field in ("alternatives", "engine"):
             return False  # The same database passes over them again.

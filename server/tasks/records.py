@@ -21,7 +21,7 @@ MAX_RECORD_CHARACTERS = 64 * 2**20
 
 _PARQUET_BATCH_ROWS = 512
 _MAX_LITERAL_CHARACTERS = 2**17  # Python takes far more memory over one than JSON does.
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Commas count as space, so a missing or trailing one between two tasks does no harm.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*)*")
 _WRAPPER = re.compile(r'\{\s*"(?:tasks|data|questions)"\s*:\s*\[')
@@ -77,7 +77,7 @@ def read_json_records(path: Path) -> Iterator[Record]:
 
 
 def is_json(path: Path) -> bool:
-    return path.suffix.lower() in _JSON_SUFFIXES or read_start(path).lstrip().startswith(("{", "["))
+    return path.suffix.lower() in JSON_SUFFIXES or read_start(path).lstrip().startswith(("{", "["))
 
 
 def is_parquet(path: Path) -> bool:

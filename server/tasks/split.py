@@ -1,6 +1,6 @@
-"""A task file's tasks with their databases, each made only when it is asked for.
+"""A split: one file's tasks with their databases. A task is made only when it is asked for.
 
-A file may name tens of thousands, over which pathlib would take seconds, so paths here are text.
+Paths here are text, because pathlib would take seconds over tens of thousands of databases.
 """
 
 import logging
@@ -23,14 +23,19 @@ from sql_env.server.engines.contract import Database, Engine
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.engines.result import QueryError
-from sql_env.server.tasks.index import TaskIndex
-from sql_env.server.tasks.layouts import TaskFile, as_own, collection_folders
-from sql_env.server.tasks.records import place
-from sql_env.server.tasks.table import DatabaseName
+from sql_env.server.tasks.formats import TaskFile, as_own, collection_folders
+from sql_env.server.tasks.records import error_at, place
+from sql_env.server.tasks.table import DatabaseName, TaskTable
 from sql_env.server.tasks.task import DatabaseRef, FollowUp, Task
+from sql_env.server.tasks.task_file import read_rows
 from sql_env.vocabulary import DIFFICULTIES, parse_time
 
 logger = logging.getLogger(__name__)
+
+
+Positions = NDArray[np.intp]
+
+_ENOUGH_TO_COMPILE = Budget(steps=1000, seconds=1, trusted=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,95 +46,9 @@ class MissingDatabase:
     expected: Path
 
 
-def find_databases(
-    lines: Mapping[DatabaseName, int], file: TaskFile
-) -> list[DatabaseRef | MissingDatabase]:
-    """`lines` has the line that first names each, for the error if one is not a database."""
-
-    @cache
-    def folders_of(collection: str | None) -> list[str]:
-        of_collection = collection_folders(file.database_folders[-1], collection)
-        return [os.path.realpath(folder) for folder in (*of_collection, *file.database_folders)]
-
-    found, is_any_ignored = [], False
-    for (name, collection, engine, version), line in lines.items():
-        try:
-            one = _find(
-                name, folders_of(collection), file, ENGINES[engine or DEFAULT_ENGINE.dialect]
-            )
-        except DataError as error:
-            raise DataError(f"{file.path}, {place(file.path, line)}: {error}") from None
-        # `engine` belongs to version 2, so a task that can be played without it is.
-        if engine and version == 1 and isinstance(one, DatabaseRef) and _is_of_default_engine(one):
-            one, is_any_ignored = replace(one, engine=DEFAULT_ENGINE), True
-        found.append(one)
-    if is_any_ignored:
-        logger.warning(
-            "%s: passed over 'engine' beside a %s database. It counts in a task that has version 2",
-            file.path,
-            DEFAULT_ENGINE.name,
-        )
-    return found
-
-
-def file_that_hides(built_in: DatabaseRef, folder: Path) -> Path | None:
-    """Return the file that a task file in a folder would get in place of a built-in database."""
-    file = as_own(folder / "tasks.jsonl")
-    found = _find(built_in.name, list(map(str, file.database_folders)), file, built_in.engine)
-    location = found.location if isinstance(found, DatabaseRef) else None
-    return location if isinstance(location, Path) else None
-
-
-def _is_of_default_engine(ref: DatabaseRef) -> bool:
-    try:
-        if isinstance(ref.location, Path):
-            DEFAULT_ENGINE.check_file(ref.location)
-    except DataError:
-        return False
-    return True
-
-
-def _find(
-    name: str, folders: list[str], file: TaskFile, engine: Engine
-) -> DatabaseRef | MissingDatabase:
-    """Look for `name` as a path from the file, as a `db_id` in its folders, then as a built-in."""
-    as_paths = [os.path.join(folders[-1], each) for each in (name, name.replace("\\", "/"))]
-    # These sets' own scripts make working copies beside the database that they call a template.
-    stems = [f"{name}/{name}_template"] * (file.form == "critic") + [f"{name}/{name}", name]
-    as_ids = (
-        os.path.join(folder, stem + suffix)
-        for folder in folders
-        for stem in stems
-        for suffix in engine.suffixes
-    )
-    # Unlike Path.is_file, isfile takes a name that no file could have.
-    for candidate in filter(os.path.isfile, chain(as_paths, as_ids)):
-        path, real = Path(candidate), os.path.realpath(candidate)
-        engine.check_file(path)
-        # In Hugging Face's cache each file is a link, and only the links keep their folders.
-        beside = (f"{os.path.dirname(each)}/database_description" for each in (real, candidate))
-        descriptions = next(filter(os.path.isdir, beside), None)
-        return DatabaseRef(
-            name=path.stem.removesuffix("_template") if file.form == "critic" else path.stem,
-            location=path if real == candidate else Path(real),
-            descriptions=Path(descriptions) if descriptions else None,
-            engine=engine,
-            link=path if real != candidate and os.path.islink(path) else None,
-        )
-    if name in BUILT_IN and not file.benchmark:
-        return DatabaseRef(name, BUILT_IN[name], engine=engine)
-    expected = as_paths[0] if Path(name).suffix else f"{folders[0]}/{stems[0]}{engine.suffixes[0]}"
-    return MissingDatabase(name, Path(expected))
-
-
-Positions = NDArray[np.intp]
-
-_ENOUGH_TO_COMPILE = Budget(steps=1000, seconds=1, trusted=True)
-
-
 @dataclass(frozen=True, slots=True)
 class SkippedTask:
-    """A task that cannot be played. It keeps its place, so that no id shifts."""
+    """A task that cannot be played. It keeps its position, so that no id shifts."""
 
     id: str
     cause: MissingDatabase | str
@@ -147,19 +66,20 @@ class Split:
 
     def __init__(self, file: TaskFile) -> None:
         self.file, self.name = file, file.split
-        self._index = TaskIndex(file)
-        self.records = self._index.records
-        table = self._index.table
-        self._database_codes, self._difficulty_codes = table.database_codes, table.difficulty_codes
+        self._table = TaskTable(file, read_rows)
+        self.records = self._table.records
+        summary = self._table.summary
+        self._database_codes = summary.database_codes
+        self._difficulty_codes = summary.difficulty_codes
         self.size = len(self._database_codes)
-        self.kinds = table.kinds
+        self.kinds = summary.kinds
         """The kinds of task that the file holds."""
         counts = np.bincount(~self._database_codes[self._database_codes < 0]).tolist()
-        self.ungraded: dict[str, int] = dict(zip(table.causes, counts, strict=True))
+        self.ungraded: dict[str, int] = dict(zip(summary.causes, counts, strict=True))
         """How many tasks cannot be graded, by the cause."""
 
-        found = find_databases(table.databases, file)
-        self._by_code = [*found, *reversed(table.causes)]  # A cause's code counts from the end.
+        found = find_databases(summary.databases, file)
+        self._by_code = [*found, *reversed(summary.causes)]  # A cause's code counts from the end.
         self.databases = [each for each in found if isinstance(each, DatabaseRef)]
         self.missing = [each for each in found if isinstance(each, MissingDatabase)]
         self._codes_by_name: dict[str, list[int]] = {}
@@ -170,29 +90,11 @@ class Split:
         self._usable: dict[str | None, Positions] = {
             None: np.flatnonzero(is_found[self._database_codes])
         }
-        self._with_own_alternatives = self._not_queries(table.unproven)
-
-    def _not_queries(self, positions: Iterable[int]) -> set[int]:
-        """Find the tasks with an alternative that their database does not take as a query."""
-        found, opened = set[int](), cache(_open)
-        for position in positions:
-            database = self._by_code[self._database_codes[position]]
-            if not isinstance(database, DatabaseRef) or database.engine is not DEFAULT_ENGINE:
-                continue
-            line, _, fields = self._index.row(position)
-            if fault := _first_fault(opened(database), fields["alternatives"]):
-                if not found:
-                    logger.warning(
-                        "%s: passed over 'alternatives' where one is no query, as on %s: %s",
-                        self.file.path,
-                        place(self.file.path, line),
-                        fault,
-                    )
-                found.add(position)
-        return found
+        self._with_own_alternatives = self._not_queries(summary.unproven)
 
     def at(self, position: int) -> Task | SkippedTask:
-        _, name, fields = self._index.row(position)
+        """Make the task at a position of the file."""
+        _, name, fields = self._table.row(position)
         database = self._by_code[self._database_codes[position]]
         if not isinstance(database, DatabaseRef):
             return SkippedTask(f"{self.name}/{name}", database)
@@ -212,16 +114,17 @@ class Split:
         )
 
     def get(self, task_id: str) -> Task | SkippedTask | None:
-        positions = self._index.table.candidates(task_id.removeprefix(f"{self.name}/"))
+        """Make the task that has an id, if there is one."""
+        positions = self._table.summary.candidates(task_id.removeprefix(f"{self.name}/"))
         return next((entry for entry in map(self.at, positions) if entry.id == task_id), None)
 
     def skipped_on(self, database: MissingDatabase) -> SkippedTask:
-        """The first task that needs a database."""
+        """Return the first task that needs a missing database."""
         position = int(np.argmax(self._database_codes == self._by_code.index(database)))
         return SkippedTask(self.at(position).id, database)
 
     def matching(self, difficulty: str | None, db_id: str | None) -> Positions:
-        """The positions of the usable tasks that match."""
+        """Return the positions of the usable tasks that match."""
         if db_id is not None:
             codes = self._codes_by_name.get(db_id, [])
             positions = np.flatnonzero(np.isin(self._database_codes, codes, kind="sort"))
@@ -231,20 +134,36 @@ class Split:
         return self._usable[difficulty]
 
     def search(self, text: str, first: int, end: int, difficulty: str | None) -> Iterator[Task]:
-        """The usable tasks in a range of positions whose id or first question holds each word."""
+        """Yield the usable tasks in a range whose id or first question holds each word."""
         words, usable = text.lower().split(), self.matching(difficulty, None)
         wanted = set(usable[slice(*usable.searchsorted([first, end]))].tolist())
         if not wanted:
             return
-        # Most rows are ruled out unparsed.
-        plain = "".join(c.lower() if _is_packed_plainly(c) else " " for c in text).split()
-        pieces = [piece.encode() for piece in plain if piece not in self.name.lower()]
-        for position in self._index.table.holding(first, end, pieces):
-            if position in wanted:
-                _, name, fields = self._index.row(position)
-                public = f"{self.name}/{name} {fields['question']}".lower()
-                if all(word in public for word in words):
-                    yield cast(Task, self.at(position))
+        titles = [
+            (n, f"{self.name}/{title}".lower()) for n, title in self._table.titles(first, end)
+        ]
+        for word in words:
+            titles = [(position, title) for position, title in titles if word in title]
+        yield from (cast(Task, self.at(position)) for position, _ in titles if position in wanted)
+
+    def _not_queries(self, positions: Iterable[int]) -> set[int]:
+        """Find the tasks with an alternative that their database does not take as a query."""
+        found, opened = set[int](), cache(_open)
+        for position in positions:
+            database = self._by_code[self._database_codes[position]]
+            if not isinstance(database, DatabaseRef) or database.engine is not DEFAULT_ENGINE:
+                continue
+            line, _, fields = self._table.row(position)
+            if fault := _first_fault(opened(database), fields["alternatives"]):
+                if not found:
+                    logger.warning(
+                        "%s: passed over 'alternatives' where one is no query, as on %s: %s",
+                        self.file.path,
+                        place(self.file.path, line),
+                        fault,
+                    )
+                found.add(position)
+        return found
 
     def _of_difficulty(self, positions: Positions, difficulty: str | None) -> Positions:
         if difficulty is None:
@@ -283,6 +202,87 @@ class Tasks(Sequence[Task]):
         return task
 
 
+def find_databases(
+    lines: Mapping[DatabaseName, int], file: TaskFile
+) -> list[DatabaseRef | MissingDatabase]:
+    """Find each database. `lines` has the line that first names it, which an error gives."""
+
+    @cache
+    def folders_of(collection: str | None) -> list[str]:
+        of_collection = collection_folders(file.database_folders[-1], collection)
+        return [os.path.realpath(folder) for folder in (*of_collection, *file.database_folders)]
+
+    found, is_any_ignored = [], False
+    for (name, collection, engine, version), line in lines.items():
+        try:
+            one = _find(
+                name, folders_of(collection), file, ENGINES[engine or DEFAULT_ENGINE.dialect]
+            )
+        except DataError as error:
+            raise error_at(file.path, line, error) from None
+        # `engine` belongs to version 2, so a task that can be played without it is.
+        if engine and version == 1 and isinstance(one, DatabaseRef) and _is_of_default_engine(one):
+            one, is_any_ignored = replace(one, engine=DEFAULT_ENGINE), True
+        found.append(one)
+    if is_any_ignored:
+        logger.warning(
+            "%s: passed over 'engine' beside a %s database. It counts in a task that has version 2",
+            file.path,
+            DEFAULT_ENGINE.name,
+        )
+    return found
+
+
+def file_that_hides(built_in: DatabaseRef, folder: Path) -> Path | None:
+    """Return the file that a task file in a folder would get in place of a built-in database."""
+    file = as_own(folder / "tasks.jsonl")
+    found = _find(built_in.name, list(map(str, file.database_folders)), file, built_in.engine)
+    location = found.location if isinstance(found, DatabaseRef) else None
+    return location if isinstance(location, Path) else None
+
+
+def _find(
+    name: str, folders: list[str], file: TaskFile, engine: Engine
+) -> DatabaseRef | MissingDatabase:
+    """Look for `name` as a path from the file, as a `db_id` in its folders, then as a built-in."""
+    as_paths = [os.path.join(folders[-1], each) for each in (name, name.replace("\\", "/"))]
+    ending = file.format.database_suffix
+    stems = [f"{name}/{name}{ending}"] * bool(ending) + [f"{name}/{name}", name]
+    as_ids = (
+        os.path.join(folder, stem + suffix)
+        for folder in folders
+        for stem in stems
+        for suffix in engine.suffixes
+    )
+    # Unlike Path.is_file, isfile takes a name that no file could have.
+    for candidate in filter(os.path.isfile, chain(as_paths, as_ids)):
+        path, real = Path(candidate), os.path.realpath(candidate)
+        engine.check_file(path)
+        # In Hugging Face's cache each file is a link, and only the links keep their folders.
+        beside = (f"{os.path.dirname(each)}/database_description" for each in (real, candidate))
+        descriptions = next(filter(os.path.isdir, beside), None)
+        return DatabaseRef(
+            name=path.stem.removesuffix(ending),
+            location=path if real == candidate else Path(real),
+            descriptions=Path(descriptions) if descriptions else None,
+            engine=engine,
+            link=path if real != candidate and os.path.islink(path) else None,
+        )
+    if name in BUILT_IN and not file.is_published:
+        return DatabaseRef(name, BUILT_IN[name], engine=engine)
+    expected = as_paths[0] if Path(name).suffix else f"{folders[0]}/{stems[0]}{engine.suffixes[0]}"
+    return MissingDatabase(name, Path(expected))
+
+
+def _is_of_default_engine(ref: DatabaseRef) -> bool:
+    try:
+        if isinstance(ref.location, Path):
+            DEFAULT_ENGINE.check_file(ref.location)
+    except DataError:
+        return False
+    return True
+
+
 def _open(ref: DatabaseRef) -> Database:
     return ref.engine.open(ref.location if isinstance(ref.location, Path) else ref.location())
 
@@ -300,8 +300,3 @@ def _first_fault(database: Database, queries: Iterable[str]) -> str | None:
 
 def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()}
-
-
-def _is_packed_plainly(character: str) -> bool:
-    """Whether JSON writes it as it is, and lowering the bytes gives its lower case."""
-    return character.isalnum() and (character.isascii() or character.lower() == character.upper())

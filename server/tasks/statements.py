@@ -1,70 +1,19 @@
-"""Reading a gold's text without parsing it: its statements, its alternatives and its difficulty.
+"""Reads a gold's text without parsing it: its statements, its alternatives and its difficulty.
 
-Queries are separated by semicolons. `{a, b}` stands for any one or more of those columns, and a
-later `{}` repeats the choice, as in `GROUP BY {}`.
-
-The rules only count clauses, so a token scan is enough. Parsing all of Spider would add seconds to
-every start.
+Spider's rules of difficulty only count clauses, so a token scan is enough. Parsing all of Spider
+would add seconds to every start.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import combinations, product
 from math import prod
 
 from sql_env.errors import DataError
+from sql_env.server.engines.lexer import code_of, masked, statement_spans, statements_in
 from sql_env.vocabulary import DIFFICULTIES, Difficulty
-
-QUERY_VERBS = frozenset({"select", "values"})
-WRITE_VERBS = frozenset({"insert", "replace", "update", "delete", "merge"})
-
-_QUOTED_OR_COMMENT = re.compile(
-    r"""(\b[eE]'(?:[^'\\]|\\.)*'|(?<![\w$])\$\$[^$]*\$\$|'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\])|--[^\n]*|/\*.*?(?:\*/|\Z)""",
-    re.DOTALL,
-)
-_WORD_OR_PARENTHESIS = re.compile(r"\w+|[()]")
-
-
-def masked(text: str) -> str:
-    """The text with its quotes and comments blanked, so that all else keeps its position."""
-    return _QUOTED_OR_COMMENT.sub(lambda found: ("x" if found[1] else " ") * len(found[0]), text)
-
-
-def statement_spans(mask: str) -> list[tuple[int, int]]:
-    return [found.span() for found in re.finditer("[^;]+", mask) if found[0].strip()]
-
-
-def statements_in(text: str) -> list[str]:
-    return [text[start:end].strip() for start, end in statement_spans(masked(text))]
-
-
-def verb_of(statement: str) -> str:
-    """Its first word in lower case, or the first after a WITH clause."""
-    tokens = _WORD_OR_PARENTHESIS.findall(masked(statement).lower())
-    first = next((token for token in tokens if token != "("), "")
-    if first != "with":
-        return first
-    depth, last = 0, ""
-    for token in tokens[tokens.index("with") :]:
-        if (depth, last) == (0, ")") and token in QUERY_VERBS | WRITE_VERBS:
-            return str(token)
-        depth, last = depth + (token == "(") - (token == ")"), token
-    return "select"
-
-
-def as_script(texts: Iterable[str]) -> str:
-    """One text that runs each of these in turn."""
-    *earlier, last = [text.strip() for text in texts if text.strip()] or [""]
-    return "\n".join([*map(_closed, earlier), last])
-
-
-def _closed(text: str) -> str:
-    """The semicolon goes before a closing comment, which would swallow it."""
-    end = len(masked(text).rstrip())
-    return text if text[:end].endswith(";") else f"{text[:end]};{text[end:]}"
-
 
 MAX_GOLDS = 64
 
@@ -72,8 +21,34 @@ _QUERY = re.compile(r"[\s(]*(select|with|values)\b", re.IGNORECASE)
 _BRACES = re.compile(r"\{[^{}]*\}")
 
 
+_CLAUSES = frozenset({"select", "from", "where", "group", "having", "order", "limit"})
+_SET_OPERATIONS = frozenset({"union", "intersect", "except"})
+_AGGREGATES = frozenset({"count", "sum", "avg", "min", "max", "group_concat"})
+_OTHER_TOKENS = frozenset({"(", ")", ",", "join", "over", "and", "or", "not", "like", "between"})
+_TOKENS = _CLAUSES | _SET_OPERATIONS | _AGGREGATES | _OTHER_TOKENS
+
+_Counts = Counter[tuple[str, str]]
+"""How often each token occurs in each clause."""
+
+
+def as_script(texts: Iterable[str]) -> str:
+    """Join texts into one that runs each in turn."""
+    *earlier, last = [text.strip() for text in texts if text.strip()] or [""]
+    return "\n".join([*map(_closed, earlier), last])
+
+
+def _closed(text: str) -> str:
+    """End a text with a semicolon, before any closing comment, which would swallow it."""
+    end = len(masked(text).rstrip())
+    return text if text[:end].endswith(";") else f"{text[:end]};{text[end:]}"
+
+
 def golds_in(text: str) -> list[str]:
-    """The queries that a text stands for. One plain query comes back exactly as it is."""
+    """List the queries that a text stands for. One plain query comes back exactly as it is.
+
+    Semicolons separate queries. `{a, b}` stands for any one or more of those columns, and a later
+    `{}` repeats the choice, as in `GROUP BY {}`.
+    """
     if "{" not in text and ";" not in text.rstrip(";"):
         return [text]
     mask = masked(text)
@@ -120,20 +95,8 @@ def _subsets(items: list[str]) -> list[str]:
     return [", ".join(subset) for size in sizes for subset in combinations(items, size)] or [""]
 
 
-_LITERAL_OR_COMMENT = re.compile(
-    r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/""", re.DOTALL
-)
-_CLAUSES = frozenset({"select", "from", "where", "group", "having", "order", "limit"})
-_SET_OPERATIONS = frozenset({"union", "intersect", "except"})
-_AGGREGATES = frozenset({"count", "sum", "avg", "min", "max", "group_concat"})
-_OTHER_TOKENS = frozenset({"(", ")", ",", "join", "over", "and", "or", "not", "like", "between"})
-_TOKENS = _CLAUSES | _SET_OPERATIONS | _AGGREGATES | _OTHER_TOKENS
-
-_Counts = Counter[tuple[str, str]]
-"""How often each token occurs in each clause."""
-
-
 def derive_difficulty(gold: str) -> Difficulty:
+    """Rate a query by Spider's hardness rules."""
     return _rate(_skeleton(gold))
 
 
@@ -141,15 +104,16 @@ def hardest(difficulties: Iterable[Difficulty]) -> Difficulty:
     return max(difficulties, key=DIFFICULTIES.index)
 
 
-def write_difficulty(statements: Sequence[str]) -> Difficulty:
-    """That of its hardest statement, and one more if it takes several."""
+def write_difficulty(gold: str) -> Difficulty:
+    """Rate a write as its hardest statement, and one level harder if it has several."""
+    statements = statements_in(gold)
     level = DIFFICULTIES.index(hardest(map(derive_difficulty, statements))) + (len(statements) > 1)
     return DIFFICULTIES[min(level, len(DIFFICULTIES) - 1)]
 
 
 def _skeleton(gold: str) -> tuple[str, ...]:
     """Keep only the tokens that the rules count."""
-    text = _LITERAL_OR_COMMENT.sub(" ", gold.lower())
+    text = code_of(gold).lower()
     for mark in "(),":
         text = text.replace(mark, f" {mark} ")
     return tuple(filter(_TOKENS.__contains__, text.split()))

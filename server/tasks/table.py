@@ -1,31 +1,54 @@
-"""A task file's tasks, packed so that millions of them need little memory.
+"""Keeps a task file's tasks in a SQLite table: in memory, or for a large file in the cache.
 
-Each task is a row of JSON, read when it is asked for. What finds and filters tasks stays in memory,
-at 21 bytes a task. The rows come first, then a footer with those columns, then the footer's place.
+Each task is a row of JSON with a checksum, read when it is asked for. One more row holds a summary
+by which tasks are found and filtered, and that stays in memory at 13 bytes a task. A table in the
+cache is called an index. One that is missing, stale or damaged is made again.
 """
 
+import hashlib
 import io
 import json
+import logging
+import os
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
+import apsw
 import numpy as np
+from filelock import FileLock
 from pydantic_core import from_json, to_json
 
+from sql_env.errors import DataError
+from sql_env.server import files
+from sql_env.server.blocking import fork_safe_lock
+from sql_env.server.engines import lexer
+from sql_env.server.files import cache_folder, stamp
+from sql_env.server.tasks.formats import TaskFile
+from sql_env.server.tasks.records import Record, error_at, place, read_records
 from sql_env.vocabulary import DIFFICULTIES, TASK_KINDS, Difficulty
 
-_PLACE_BYTES = 8
-_CHECKSUM_BYTES = 4
+logger = logging.getLogger(__name__)
 
-Read = Callable[[int, int], bytes]
-"""Gives so many bytes, from an offset."""
+LARGE_FILE_BYTES = 32 * 2**20
 
+# A draft that fails is thrown away, so it needs no journal. Larger pages waste less on long rows.
+_CREATE = """PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+CREATE TABLE tasks (position INTEGER PRIMARY KEY, checksum INTEGER, content BLOB)"""
+_SUMMARY_POSITION = -1
+_TITLES = """SELECT position, concat(json ->> 1, ' ', json ->> '$[2].question')
+FROM (SELECT position, CAST(content AS TEXT) AS json FROM tasks) WHERE position BETWEEN ? AND ?"""
+# A damaged file can make SQLite give any error, or text that is not UTF-8.
+_DAMAGE = (apsw.Error, UnicodeError)
 
-class DamagedTableError(Exception):
-    """The bytes are not those that were written."""
+_reading = fork_safe_lock()  # A child inherits the connections, so none may be in use at a fork.
+_T = TypeVar("_T")
 
 
 class DatabaseName(NamedTuple):
@@ -35,33 +58,179 @@ class DatabaseName(NamedTuple):
     collection: str | None
     """The public set that it is from, in a file that mixes several."""
     engine: str | None = None
-    """Unless it is the default one."""
+    """The engine's dialect, or None for the default one."""
     version: int = 1
-    """That of its tasks' format, if they name an engine."""
+    """The format version of its tasks, if they name an engine."""
 
 
 class Row(NamedTuple):
-    """A task as it is packed."""
+    """A task as it is stored."""
 
     line: int
     id: str
-    """Without its split."""
+    """The id without its split."""
     database: DatabaseName | str
-    """For a task that cannot be graded, the cause."""
+    """The database, or the reason why the task cannot be graded."""
     difficulty: Difficulty
     fields: dict[str, Any]
-    """Its other attributes, by their names in `Task`."""
+    """The other attributes, by their names in `Task`."""
     has_unproven_alternatives: bool = False
     """Whether only the database can tell if its alternatives are queries."""
 
 
-def write_table(rows: Iterable[Row], file: BinaryIO) -> None:
-    starts, hashes, databases, difficulties = array("q", [0]), array("I"), array("i"), array("B")
+class Summary:
+    """The columns by which a table's tasks are found and filtered.
+
+    Ids are looked up here and not in an SQL index, where damage would pass for a missing id.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        file = io.BytesIO(content)
+        self.database_codes = np.load(file)
+        """For each task, its position in `databases`, or `~n` if it is skipped for `causes[n]`."""
+        self.difficulty_codes = np.load(file)
+        """For each task, its difficulty's position in DIFFICULTIES."""
+        self._hashes, self._by_hash = np.load(file), np.load(file)
+        self.unproven: list[int] = np.load(file).tolist()
+        """The positions of the rows that have unproven alternatives."""
+        first_lines, kinds, causes = json.load(file)
+        self.databases = {DatabaseName(*name): int(line) for name, line in first_lines}
+        """Each database, with the line that first names it."""
+        self.kinds = tuple(kind for kind in TASK_KINDS if kind in kinds)
+        self.causes: list[str] = causes
+        """The reasons why some tasks cannot be graded."""
+
+    def candidates(self, task_id: str) -> list[int]:
+        """List the few positions at which an id may be."""
+        wanted = np.uint32(_hash(task_id))
+        first, end = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
+        return list(self._by_hash[first:end].tolist())
+
+    def possible_repeats(self) -> Iterator[int]:
+        """Yield the positions whose id may also be another's, in order."""
+        pairs = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
+        return map(int, np.union1d(self._by_hash[pairs], self._by_hash[pairs + 1]))
+
+
+class TaskTable:
+    """A task file's tasks as they were when it was opened. Threads and forks may share one.
+
+    Raises a DataError that names the line at fault.
+    """
+
+    def __init__(self, file: TaskFile, read_rows: Callable[[TaskFile], Iterable[Row]]) -> None:
+        self._file, self._read_rows = file, read_rows
+        self._path, self._stamp = file.path, stamp(file.path)
+        if self._stamp is None or self._stamp.size < LARGE_FILE_BYTES:
+            self._connection = apsw.Connection(":memory:")
+            self.summary = self._fill(self._connection)
+            return
+        # The name begins with the file's path, and ends with all else that decides the content.
+        self._prefix = _digest(os.path.realpath(file.path))
+        version = _digest((self._stamp, *map(stamp, file.companions), _readers_source()))
+        self._index = cache_folder() / "tasks" / f"{self._prefix}-{version}.index"
+        self.summary = self._open_index(_summary)
+
+    def row(self, position: int) -> tuple[int, str, dict[str, Any]]:
+        """Return a row's line, id and fields."""
+        return self._read(lambda connection: _row(connection, position))
+
+    def titles(self, first: int, end: int) -> list[tuple[int, str]]:
+        """Return each position in a range, with its id and first question as one text."""
+        return self._read(lambda connection: _select(connection, _TITLES, first, end - 1))
+
+    def records(self, positions: Collection[int]) -> Iterator[tuple[int, Record]]:
+        """Read some records from the file again. Raises DataError if it has changed."""
+        self._require_unchanged()
+        for position, record in enumerate(islice(read_records(self._path), max(positions) + 1)):
+            if position in positions:
+                self._require_unchanged()
+                yield position, record
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if stamp(self._path) != self._stamp:
+            raise DataError(f"{self._path} has changed since it was loaded. Load it again")
+
+    def _read(self, read: Callable[[apsw.Connection], _T]) -> _T:
+        """Read from the table, and make the index again if it is damaged."""
+        with suppress(*_DAMAGE):
+            return read(self._connection)
+        if stamp(self._path) != self._stamp:
+            raise DataError(f"{self._path} has changed, and its index is damaged. Load it again")
+        return self._open_index(read)
+
+    def _open_index(self, read: Callable[[apsw.Connection], _T]) -> _T:
+        """Connect to an index on which `read` succeeds, making one if need be."""
+        with suppress(*_DAMAGE):
+            return self._connect(self._index, read)
+        try:
+            self._index.parent.mkdir(parents=True, exist_ok=True)
+            # Workers that start together wait for the first, and then find its index.
+            with FileLock(self._index.with_name(f"{self._prefix}.lock")):
+                with suppress(*_DAMAGE):
+                    return self._connect(self._index, read)
+                for earlier in self._index.parent.glob(f"{self._prefix}-*"):  # Drafts too.
+                    earlier.unlink()
+                return self._connect(self._write(self._index), read)
+        except (OSError, apsw.Error) as error:
+            logger.warning("No index of %s can be kept in the cache: %s", self._path, error)
+        try:
+            with TemporaryDirectory() as folder:
+                return self._connect(self._write(Path(folder, "tasks.index")), read)
+        except (OSError, apsw.Error) as error:
+            raise DataError(
+                f"{self._path} is too large to hold in memory, and no index of it can be written: "
+                f"{getattr(error, 'strerror', error)}. Set SQL_ENV_CACHE to a folder with room"
+            ) from error
+
+    def _connect(self, index: Path, read: Callable[[apsw.Connection], _T]) -> _T:
+        # An immutable file takes no locks, so the connection outlives a fork and the file's name.
+        flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+        connection = apsw.Connection(f"{index.absolute().as_uri()}?immutable=1", flags)
+        result = read(connection)
+        self._connection = connection
+        return result
+
+    def _write(self, index: Path) -> Path:
+        logger.warning("Indexing %s. For millions of tasks this takes minutes", self._path)
+        draft = index.with_suffix(".draft")
+        try:
+            with closing(apsw.Connection(str(draft.absolute()), vfs="unix-none")) as connection:
+                self._fill(connection)
+            return draft.replace(index)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _fill(self, connection: apsw.Connection) -> Summary:
+        """Store the file's tasks, and refuse an id that is repeated."""
+        contents = _contents(self._read_rows(self._file))
+        connection.execute(_CREATE).fetchall()
+        with connection:
+            connection.executemany(
+                "INSERT INTO tasks VALUES (?, ?, ?)",
+                ((position, _checksum(position, each), each) for position, each in contents),
+            )
+        summary, lines = _summary(connection), dict[str, int]()
+        for position in summary.possible_repeats():
+            line, task_id, _ = _row(connection, position)
+            if task_id in lines:
+                first = place(self._path, lines[task_id])
+                note = ". A task with no id takes its position from 0" * task_id.isdigit()
+                cause = f"the id {self._file.split}/{task_id} is already used on {first}{note}"
+                raise error_at(self._path, line, cause)
+            lines[task_id] = line
+        return summary
+
+
+def _contents(rows: Iterable[Row]) -> Iterator[tuple[int, bytes]]:
+    """Yield each row's position and JSON, and last of all what `Summary` reads."""
+    hashes, databases, difficulties, unproven = array("I"), array("i"), array("B"), array("i")
     codes: dict[DatabaseName, int] = {}
     causes: dict[str, int] = {}
-    first_lines, kinds, unproven = [], set(), array("i")
-    for row in rows:
-        starts.append(starts[-1] + file.write(_sealed(to_json((row.line, row.id, row.fields)))))
+    first_lines, kinds = [], set()
+    for position, row in enumerate(rows):
+        yield position, to_json((row.line, row.id, row.fields))
         hashes.append(_hash(row.id))
         difficulties.append(DIFFICULTIES.index(row.difficulty))
         if isinstance(row.database, str):
@@ -69,86 +238,56 @@ def write_table(rows: Iterable[Row], file: BinaryIO) -> None:
             continue
         kinds.add(row.fields.get("kind", "question"))
         if row.has_unproven_alternatives:
-            unproven.append(len(databases))
+            unproven.append(position)
         if row.database not in codes:
             codes[row.database] = len(codes)
-            first_lines.append(row.line)
+            first_lines.append((row.database, row.line))
         databases.append(codes[row.database])
 
     by_hash = np.argsort(hashes, kind="stable").astype(np.int32)
-    footer = io.BytesIO()
-    for column in (starts, databases, difficulties, np.asarray(hashes)[by_hash], by_hash, unproven):
-        np.save(footer, column)
-    footer.write(json.dumps([list(codes), first_lines, sorted(kinds), list(causes)]).encode())
-    file.write(_sealed(footer.getvalue()) + _sealed(starts[-1].to_bytes(_PLACE_BYTES)))
-    file.flush()
+    summary = io.BytesIO()
+    for column in (databases, difficulties, np.asarray(hashes)[by_hash], by_hash, unproven):
+        np.save(summary, column)
+    summary.write(json.dumps([first_lines, sorted(kinds), list(causes)]).encode())
+    yield _SUMMARY_POSITION, summary.getvalue()
 
 
-class TaskTable:
-    """What `write_table` wrote. Raises DamagedTableError on meeting anything else."""
+def _summary(connection: apsw.Connection) -> Summary:
+    return Summary(_content(connection, _SUMMARY_POSITION))
 
-    def __init__(self, read: Read, size: int) -> None:
-        self._read = read
-        end = max(size - _CHECKSUM_BYTES - _PLACE_BYTES, 0)
-        start = int.from_bytes(_unsealed(read(size - end, end)))
-        footer = io.BytesIO(_unsealed(read(max(end - start, 0), start)))
-        self._starts = np.load(footer)
-        self.database_codes = np.load(footer)
-        """For each task, its position in `databases`, or `~n` if it is skipped for `causes[n]`."""
-        self.difficulty_codes = np.load(footer)
-        """For each task, its difficulty's position in DIFFICULTIES."""
-        self._hashes, self._by_hash = np.load(footer), np.load(footer)
-        self.unproven: list[int] = np.load(footer).tolist()
-        """The positions of the rows that have unproven alternatives."""
-        names, lines, kinds, causes = json.load(footer)
-        self.causes: list[str] = causes
-        """Why some tasks cannot be graded."""
-        self.kinds = tuple(kind for kind in TASK_KINDS if kind in kinds)
-        self.databases: dict[DatabaseName, int] = {
-            DatabaseName(*name): line for name, line in zip(names, lines, strict=True)
-        }
-        """Each database, with the line that first names it."""
 
-    def row(self, position: int) -> tuple[int, str, dict[str, Any]]:
-        """A row's line, id and fields."""
-        start, end = self._starts[position : position + 2].tolist()
-        line, task_id, fields = from_json(_unsealed(self._read(end - start, start)))
-        return line, task_id, fields
+def _row(connection: apsw.Connection, position: int) -> tuple[int, str, dict[str, Any]]:
+    line, task_id, fields = from_json(_content(connection, position))
+    return line, task_id, fields
 
-    def holding(self, first: int, end: int, pieces: Sequence[bytes]) -> list[int]:
-        """The positions in a range whose packed row, in lower case, holds every piece."""
-        starts = self._starts[first : end + 1]
-        text = self._read(int(starts[-1] - starts[0]), int(starts[0])).lower()
-        if not all(piece in text for piece in pieces):
-            return []
-        rows = list(enumerate(pairwise((starts - starts[0]).tolist()), first))
-        for piece in pieces:
-            rows = [(position, span) for position, span in rows if text.find(piece, *span) >= 0]
-        return [position for position, _ in rows]
 
-    def candidates(self, task_id: str) -> list[int]:
-        """The few positions at which an id may be."""
-        wanted = np.uint32(_hash(task_id))
-        first, end = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
-        return list(self._by_hash[first:end].tolist())
+def _content(connection: apsw.Connection, position: int) -> bytes:
+    match _select(connection, "SELECT checksum, content FROM tasks WHERE position = ?", position):
+        case [(checksum, bytes(content))] if checksum == _checksum(position, content):
+            return content
+    raise apsw.CorruptError(f"row {position} is not as it was written")
 
-    def possible_repeats(self) -> Iterator[int]:
-        """The positions whose id may also be another's, in order."""
-        pairs = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
-        return map(int, np.union1d(self._by_hash[pairs], self._by_hash[pairs + 1]))
+
+def _select(connection: apsw.Connection, sql: str, *parameters: int) -> list[Any]:
+    with _reading:
+        return connection.execute(sql, parameters).fetchall()
+
+
+def _checksum(position: int, content: bytes) -> int:
+    """Start from the position, and never from 0, so that neither another row nor zeros pass."""
+    return crc32(content, position - _SUMMARY_POSITION + 1)
 
 
 def _hash(task_id: str) -> int:
     return crc32(task_id.encode(errors="replace"))
 
 
-def _sealed(content: bytes) -> bytes:
-    # The checksum starts from 1, so that a run of zeros does not pass for empty content.
-    return crc32(content, 1).to_bytes(_CHECKSUM_BYTES) + content
+@cache
+def _readers_source() -> str:
+    """Digest the readers' code, so that a change to any of them outdates every index."""
+    readers = [*sorted(Path(__file__).parent.glob("*.py")), files.__file__, lexer.__file__]
+    return _digest([Path(path).read_bytes() for path in readers])
 
 
-def _unsealed(sealed: bytes) -> bytes:
-    content = sealed[_CHECKSUM_BYTES:]
-    if crc32(content, 1).to_bytes(_CHECKSUM_BYTES) != sealed[:_CHECKSUM_BYTES]:
-        raise DamagedTableError
-    return content
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]

@@ -30,7 +30,7 @@ class DatabaseRef:
         return self.engine.dialect in (engine.dialect, DEFAULT_ENGINE.dialect)
 
     def on(self, engine: Engine) -> "DatabaseRef":
-        """The same data in another engine, which converts it. Raises UsageError if it cannot."""
+        """Return the same data in another engine, or raise UsageError if that cannot convert it."""
         if not self.can_be_on(engine):
             raise UsageError(
                 f"The database {self.name} is for {self.engine.name}, "
@@ -39,7 +39,7 @@ class DatabaseRef:
         return replace(self, engine=engine)
 
     def version(self) -> Version:
-        """The state of its file at this moment. A built-in database has only one."""
+        """Return the state of its file at this moment. A built-in database has only one."""
         return self.engine.file_version(self.location) if isinstance(self.location, Path) else ()
 
 
@@ -94,7 +94,7 @@ class Task:
     """The time that the task's queries see, as naive UTC. A dialogue has one for all its turns."""
 
     def turns(self) -> tuple["Task", ...]:
-        """What is graded by itself: each turn of a dialogue as a question, or else this task."""
+        """Return what is graded by itself: a dialogue's turns as questions, or this task."""
         if self.kind != "dialogue":
             return (self,)
         turns = [replace(self, kind="question", follow_ups=())]
@@ -105,5 +105,5 @@ class Task:
         return tuple(turns)
 
     def for_each_gold(self) -> tuple["Task", ...]:
-        """This task, then the same task with each alternative as its only gold."""
+        """Return this task, then the same task with each alternative as its only gold."""
         return self, *[replace(self, gold=sql, alternatives=()) for sql in self.alternatives]

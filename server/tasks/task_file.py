@@ -1,27 +1,27 @@
-"""From a task file's records to the rows of its table, and from a task back to a record."""
+"""Turns a task file's records into the rows of its table, and a task back into a record."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 from sql_env.errors import DataError
+from sql_env.server.engines.lexer import WRITE_VERBS, statements_in, verb_of
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.tasks.fields import FIELD_VERSIONS, Fields, KindReader, Source
-from sql_env.server.tasks.formats import CriticReader, dialogue_record
-from sql_env.server.tasks.layouts import TaskFile
-from sql_env.server.tasks.records import Record, Skip, read_records
-from sql_env.server.tasks.statements import (
-    WRITE_VERBS,
-    derive_difficulty,
-    golds_in,
-    hardest,
-    statements_in,
-    verb_of,
-    write_difficulty,
+from sql_env.server.tasks.fields import (
+    FIELD_VERSIONS,
+    MAX_ALTERNATIVES,
+    Fields,
+    KindReader,
+    Source,
+    TaskRecord,
+    TurnRecord,
 )
+from sql_env.server.tasks.formats import TaskFile
+from sql_env.server.tasks.records import Skip, read_records
+from sql_env.server.tasks.statements import derive_difficulty, golds_in, hardest, write_difficulty
 from sql_env.server.tasks.table import DatabaseName, Row
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import Difficulty, TaskKind, time_text
+from sql_env.vocabulary import Difficulty, time_text
 
 Attributes = dict[str, Any]
 """A task's attributes, by their names in `Task`."""
@@ -36,9 +36,9 @@ def read_rows(file: TaskFile) -> Iterator[Row]:
     fields_of = partial(Fields, source)
     kinds = KindReader(source, lambda: map(fields_of, read_records(path)))
     try:
-        translate = _translator(file)
+        translate = file.format.reader(file) if file.format.reader else None
         for index, record in enumerate(read_records(path)):
-            if isinstance(ours := translate(record), Skip):
+            if isinstance(ours := translate(record) if translate else record, Skip):
                 yield Row(record.line, ours.id or str(index), ours.cause, "easy", {})
             else:
                 yield read_row(fields_of(ours), kinds, index)
@@ -48,105 +48,128 @@ def read_rows(file: TaskFile) -> Iterator[Row]:
         raise DataError(f"{path} holds no tasks")
 
 
-def _translator(file: TaskFile) -> Callable[[Record], Record | Skip]:
-    if file.form == "critic":
-        return CriticReader(file)
-    return dialogue_record if file.form == "sparc" else lambda record: record
-
-
 def read_row(fields: Fields, kinds: KindReader, index: int) -> Row:
     """Read the record at a position of its file."""
-    version = fields.version()
-    task_id = fields.optional("id") or str(index)
-    if fields.is_graded_elsewhere():
-        return Row(fields.line, task_id, "it has no gold query that can run here", "easy", {})
-    attributes = _of_any_kind(fields, kinds) | {
-        "decimals": fields.if_valid("decimals", fields.decimals),
-        "allow_extra_columns": _allows_extra_columns(fields),
-        "now": fields.if_valid("now", fields.now),
-    }
-    in_engine = (engine, version) if (engine := fields.if_valid("engine", fields.engine)) else ()
+    version, task_id = fields.version(), fields.text("id") or str(index)
+    if cause := fields.skip_cause():
+        return Row(fields.line, task_id, cause, "easy", {})
+    record = fields.validate(TaskRecord)
+    attributes = _of_any_kind(fields, record, kinds)
+    attributes["decimals"] = record.decimals
+    attributes["allow_extra_columns"] = record.allow_extra_columns
+    attributes["now"] = record.now
+    in_engine = (record.engine, version) if record.engine else ()
     return Row(
         fields.line,
         task_id,
-        DatabaseName(fields.required("db"), fields.optional("collection"), *in_engine),
-        fields.difficulty() or _derived_difficulty(attributes),
+        DatabaseName(record.db or fields.required("db"), fields.text("collection"), *in_engine),
+        record.difficulty or _derived_difficulty(attributes),
         _given(attributes),
-        has_unproven_alternatives=version == 1 and _may_be_own_alternatives(fields, attributes),
+        version == 1 and _may_be_own_alternatives(record, attributes),
     )
 
 
-def _of_any_kind(fields: Fields, kinds: KindReader) -> Attributes:
+def _of_any_kind(fields: Fields, record: TaskRecord, kinds: KindReader) -> Attributes:
     """Read a task. One of version 1 that makes no sense as its `kind` is still a question."""
-    if not fields.has_fields_of_kinds:  # A file may hold millions of plain questions.
-        return _question(fields)
-    if fields.optional("question") and fields.optional("query"):
-        return fields.if_valid("kind", _of_other_kind, fields, kinds) or _question(fields)
-    return _of_other_kind(fields, kinds) or _question(fields)
+    if record.kind is record.faulty_query is record.turns is None:  # A file may hold millions.
+        return _question(fields, record)
+    if record.question and isinstance(record.query, str):
+        other = fields.if_valid("kind", _of_other_kind, fields, record, kinds)
+    else:
+        other = _of_other_kind(fields, record, kinds)
+    return other or _question(fields, record)
 
 
-def _of_other_kind(fields: Fields, kinds: KindReader) -> Attributes | None:
+def _of_other_kind(fields: Fields, record: TaskRecord, kinds: KindReader) -> Attributes | None:
     kind = kinds.kind_of(fields)
-    return None if kind == "question" else _READERS[kind](fields) | {"kind": kind}
+    read = {"repair": _repair, "write": _write, "dialogue": _dialogue}.get(kind)
+    return read(fields, record) | {"kind": kind} if read else None
 
 
-def _allows_extra_columns(fields: Fields) -> bool | None:
-    return fields.if_valid("allow_extra_columns", fields.boolean, "allow_extra_columns")
-
-
-def _may_be_own_alternatives(fields: Fields, attributes: Attributes) -> bool:
-    """Whether one plain query has alternatives, which may be any text, such as paraphrases."""
-    return (
-        bool(attributes.get("alternatives"))
-        and attributes.get("kind") in (None, "repair")
-        and attributes["gold"] == fields.optional("query")
+def _question(fields: Fields, record: TurnRecord) -> Attributes:
+    question, query = record.question or fields.required("question"), fields.required("query")
+    gold, *more = _golds(fields, query)
+    listed = record.alternatives and fields.if_valid(
+        "alternatives", _alternatives, fields, [*more, *record.alternatives]
     )
+    return {
+        "question": question,
+        "gold": gold,
+        "hint": record.hint,
+        "evidence": record.evidence,
+        "ordered": record.ordered,
+        "alternatives": listed or more or None,
+    }
+
+
+def _repair(fields: Fields, record: TaskRecord) -> Attributes:
+    attributes = _question(fields, record)
+    if not (faulty := _faulty_query(fields, attributes["gold"])):
+        raise fields.error("a repair needs a 'faulty_query'")
+    return attributes | {"faulty_query": faulty}
+
+
+def _write(fields: Fields, record: TaskRecord) -> Attributes:
+    question, gold = fields.required("question"), fields.script("query") or fields.required("query")
+    if record.ordered or record.allow_extra_columns:
+        name = "ordered" if record.ordered else "allow_extra_columns"
+        raise fields.error(f"{name!r} has no meaning in a write, which returns no rows")
+    _only_writes(fields, [gold])
+    listed = record.alternatives or []
+    alternatives = fields.if_valid(
+        "alternatives", lambda: _only_writes(fields, _alternatives(fields, listed))
+    )
+    return {
+        "question": question,
+        "gold": gold,
+        "hint": record.hint,
+        "evidence": record.evidence,
+        "alternatives": alternatives or None,
+        "faulty_query": _faulty_query(fields, gold),
+    }
+
+
+def _dialogue(fields: Fields, record: TaskRecord) -> Attributes:
+    turns = fields.turns()
+    for name in ("question", "query", "hint", "ordered", "alternatives"):
+        if fields.has(name):
+            raise fields.error(f"in a dialogue, {name!r} belongs to one of the 'turns'")
+    for turn in turns:
+        for name in ("faulty_query", "turns", "decimals", "allow_extra_columns"):
+            _refuse_in_turn(turn, name)
+        fields.if_valid("now", _refuse_in_turn, turn, "now")
+    first, *later = (_given(_question(turn, turn.validate(TurnRecord))) for turn in turns)
+    # What holds for the whole dialogue is told at its start.
+    evidence = "\n".join(filter(None, (record.evidence, first.get("evidence"))))
+    return first | {"evidence": evidence or None, "follow_ups": later}
+
+
+def _refuse_in_turn(turn: Fields, name: str) -> None:
+    if turn.has(name):
+        raise turn.error(f"a turn cannot have {name!r}")
 
 
 def _golds(fields: Fields, query: str) -> list[str]:
     try:
         return golds_in(query)
     except DataError as error:
-        raise fields.error(str(error)) from None
+        fields.pass_over("query", fields.error(str(error)))
+        return [query]
 
 
-def _question(fields: Fields) -> Attributes:
-    question, query = fields.required("question"), fields.required("query")
-    gold, *more = fields.if_valid("query", _golds, fields, query) or [query]
-    return {
-        "question": question,
-        "gold": gold,
-        "hint": fields.optional("hint"),
-        "evidence": fields.optional("evidence"),
-        "ordered": fields.boolean("ordered"),
-        "alternatives": fields.if_valid("alternatives", fields.alternatives, more) or more or None,
-    }
+def _alternatives(fields: Fields, queries: list[str]) -> list[str]:
+    if len(queries) > MAX_ALTERNATIVES:
+        raise fields.error(f"a task may have at most {MAX_ALTERNATIVES} alternatives")
+    return list(filter(None, map(str.strip, queries)))
 
 
-def _repair(fields: Fields) -> Attributes:
-    attributes = _question(fields)
-    if not (faulty := _faulty_query(fields, attributes["gold"])):
-        raise fields.error("a repair needs a 'faulty_query'")
-    return attributes | {"faulty_query": faulty}
-
-
-def _write(fields: Fields) -> Attributes:
-    question, gold = fields.required("question"), fields.script("query") or fields.required("query")
-    if (is_ordered := fields.boolean("ordered")) or _allows_extra_columns(fields):
-        name = "ordered" if is_ordered else "allow_extra_columns"
-        raise fields.error(f"{name!r} has no meaning in a write, which returns no rows")
-    _only_writes(fields, [gold])
-    alternatives = fields.if_valid(
-        "alternatives", lambda: _only_writes(fields, fields.alternatives(()))
+def _may_be_own_alternatives(record: TaskRecord, attributes: Attributes) -> bool:
+    """Tell whether one plain query has alternatives, which may be any text, such as paraphrases."""
+    return (
+        bool(attributes.get("alternatives"))
+        and attributes.get("kind") in (None, "repair")
+        and attributes["gold"] == record.query
     )
-    return {
-        "question": question,
-        "gold": gold,
-        "hint": fields.optional("hint"),
-        "evidence": fields.optional("evidence"),
-        "alternatives": alternatives or None,
-        "faulty_query": _faulty_query(fields, gold),
-    }
 
 
 def _only_writes(fields: Fields, scripts: Sequence[str]) -> Sequence[str]:
@@ -160,33 +183,6 @@ def _only_writes(fields: Fields, scripts: Sequence[str]) -> Sequence[str]:
     return scripts
 
 
-def _dialogue(fields: Fields) -> Attributes:
-    turns = fields.turns()
-    for name in ("question", "query", "hint", "ordered", "alternatives"):
-        if fields.has(name):
-            raise fields.error(f"in a dialogue, {name!r} belongs to one of the 'turns'")
-    for turn in turns:
-        for name in ("faulty_query", "turns", "decimals", "allow_extra_columns"):
-            _refuse_in_turn(turn, name)
-        fields.if_valid("now", _refuse_in_turn, turn, "now")
-    first, *later = (_given(_question(turn)) for turn in turns)
-    # What holds for the whole dialogue is told at its start.
-    evidence = "\n".join(filter(None, (fields.optional("evidence"), first.get("evidence"))))
-    return first | {"evidence": evidence or None, "follow_ups": later}
-
-
-def _refuse_in_turn(turn: Fields, name: str) -> None:
-    if turn.has(name):
-        raise turn.error(f"a turn cannot have {name!r}")
-
-
-_READERS: dict[TaskKind, Callable[[Fields], Attributes]] = {
-    "repair": _repair,
-    "write": _write,
-    "dialogue": _dialogue,
-}
-
-
 def _faulty_query(fields: Fields, gold: str) -> str | None:
     faulty = fields.script("faulty_query")
     if faulty == gold:
@@ -196,9 +192,10 @@ def _faulty_query(fields: Fields, gold: str) -> str | None:
 
 def _derived_difficulty(attributes: Attributes) -> Difficulty:
     if attributes.get("kind") == "write":
-        return write_difficulty(statements_in(attributes["gold"]))
-    turns = (attributes, *attributes.get("follow_ups", ()))
-    return hardest(_difficulty_of(turn["gold"]) for turn in turns)
+        return write_difficulty(attributes["gold"])
+    if later := attributes.get("follow_ups"):
+        return hardest(_difficulty_of(turn["gold"]) for turn in (attributes, *later))
+    return _difficulty_of(attributes["gold"])
 
 
 def _given(values: Mapping[str, object]) -> dict[str, Any]:
@@ -206,9 +203,9 @@ def _given(values: Mapping[str, object]) -> dict[str, Any]:
 
 
 def as_record(task: Task, db: str) -> dict[str, object]:
-    """What a task file holds for a task, in the oldest version that can say it all.
+    """Return what a task file holds for a task, in the oldest version that can say it all.
 
-    Its id keeps its split, so that tasks from several stay apart.
+    The id keeps its split, so that tasks from several splits stay apart.
     """
     turns = [_turn_record(turn) for turn in task.turns()]
     asked = {"turns": turns} if task.kind == "dialogue" else turns[0]

@@ -4,7 +4,7 @@ import pytest
 
 from sql_env import SQLEnvironment
 from sql_env.errors import DataError, NotFoundError
-from sql_env.server.tasks import index
+from sql_env.server.tasks import table
 from sql_env.server.tasks.catalogue import load_catalogue
 
 GOLD, FAULTY, DELETE = "SELECT n FROM t", "SELECT m FROM t", "DELETE FROM t WHERE n = 1"
@@ -162,7 +162,7 @@ def test_misplaced_golds_are_explained(live):
 
 def test_new_golds_outdate_a_catalogue_and_an_index(live, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr(index, "LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(table, "LARGE_FILE_BYTES", 0)
     send_golds(live.parent)
     before = load_catalogue([live])
     send_golds(live.parent, "SELECT 2")

@@ -4,7 +4,7 @@ from datetime import date, datetime, timedelta, timezone
 import pytest
 
 from sql_env.errors import DataError
-from sql_env.server.tasks import index
+from sql_env.server.tasks import table
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task_file import as_record
 
@@ -39,7 +39,7 @@ def test_a_time_is_read_as_utc_and_written_as_version_3(read, text, moment, writ
 
 
 def test_an_indexed_csv_file_keeps_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(table, "LARGE_FILE_BYTES", 0)
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path / "cache"))
     path = tmp_path / "tasks.csv"
     path.write_text("db,question,query,Now\nschool,N?,SELECT 1,2025-01-31\nschool,N?,SELECT 1,\n")

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from sql_env.errors import DataError
-from sql_env.server.tasks import index
+from sql_env.server.tasks import table
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.own_fields import task_lines
 
@@ -47,9 +47,9 @@ def own_of(line, *ours):
     return {name: value for name, value in json.loads(line).items() if name not in ours}
 
 
-@pytest.mark.parametrize("large", [0, index.LARGE_FILE_BYTES], ids=["indexed", "in memory"])
+@pytest.mark.parametrize("large", [0, table.LARGE_FILE_BYTES], ids=["indexed", "in memory"])
 def test_each_task_keeps_its_own_values(copy, monkeypatch, tmp_path, large):
-    monkeypatch.setattr(index, "LARGE_FILE_BYTES", large)
+    monkeypatch.setattr(table, "LARGE_FILE_BYTES", large)
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path / "cache"))
     skipped = QUESTION | {"db": "absent", "n": 0}
     spelt = {"DB ID": "school", "Question": "N?", "SQL": "SELECT 1", "half": "\ud800"}

@@ -159,9 +159,10 @@ def test_a_guessed_encoding_is_reported_without_a_word_of_the_file(read, caplog)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
-@pytest.mark.parametrize(("encoding", "bad"), [("utf-8-sig", b"\xff"), ("utf-16", b"\0\xd8")])
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8", b"\xff"), ("utf-16", b"\0\xd8")])
 def test_undecodable_bytes_are_refused_with_their_line_and_a_way_out(read, suffix, encoding, bad):
-    text = (HEADER + ROW * 999 if suffix == "csv" else GOOD * 1000).replace("Q?", "\ufffd")
+    """The bad bytes lie past the first megabyte, from which the encoding is told."""
+    text = (HEADER + ROW * 999 if suffix == "csv" else GOOD * 1000).replace("Q?", "\ufffd" * 600)
     with pytest.raises(DataError, match=r"line 1001: this is not valid .* Save the file as UTF-8$"):
         read(suffix, text.encode(encoding) + bad + b"a\0")
 

@@ -1,18 +1,22 @@
 import json
 import random
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from sql_env.errors import DataError, NotFoundError
-from sql_env.server.tasks import index
+from sql_env.server.tasks import table
 from sql_env.server.tasks.catalogue import load_catalogue
+
+LONG = "Old " * 500  # Such questions fill several pages, and opening does not read them all.
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """Every file with more bytes than a built-in one counts as large."""
-    monkeypatch.setattr(index, "LARGE_FILE_BYTES", 100_000)
+    monkeypatch.setattr(table, "LARGE_FILE_BYTES", 100_000)
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache/tasks"
 
@@ -78,7 +82,7 @@ def test_databases_are_looked_for_on_every_opening(path, cache, write_database, 
 
 
 def test_any_damage_is_mended_whether_it_comes_before_or_after_opening(path, cache):
-    whole, dice = tasks_of(path), random.Random(0)
+    whole, dice = tasks_of(write(path, LONG)), random.Random(0)
     (stored,) = cache.glob("*.index")
     good = stored.read_bytes()
     for turn in range(40):
@@ -89,12 +93,44 @@ def test_any_damage_is_mended_whether_it_comes_before_or_after_opening(path, cac
         assert list((opened or load_catalogue([path])).splits["big"]) == whole
 
 
+def test_a_row_that_was_changed_in_place_is_found_by_its_checksum(path, cache, caplog):
+    whole = tasks_of(path)
+    (stored,) = cache.glob("*.index")
+    stored.write_bytes(stored.read_bytes().replace(b" 27?", b" 72?"))
+    assert (tasks_of(path), builds(caplog)) == (whole, 2)
+
+
+def test_a_search_mends_a_damaged_index(path, cache):
+    split = load_catalogue([write(path, LONG)]).split("big")
+    next(cache.glob("*.index")).write_bytes(b"")
+    assert [task.index for task in split.search("7? CAFÉ", 0, 28, None)] == [7, 27]
+
+
+@pytest.mark.parametrize("large", [100_000, 10**9], ids=["indexed", "in memory"])
+def test_forks_read_while_a_thread_does(path, cache, monkeypatch, in_fork, large):
+    monkeypatch.setattr(table, "LARGE_FILE_BYTES", large)
+    tasks, whole, stop = load_catalogue([path]).splits["big"], tasks_of(path), threading.Event()
+    shutil.rmtree(cache, ignore_errors=True)
+
+    def read_on():
+        while not stop.is_set():
+            assert list(tasks) == whole
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read_on)
+        try:
+            assert all(in_fork(lambda: list(tasks) == whole) for _ in range(3))
+        finally:
+            stop.set()
+    reading.result()
+
+
 def test_damage_is_not_mended_from_a_file_that_has_changed(path, cache):
-    catalogue = load_catalogue([path])
+    catalogue = load_catalogue([write(path, LONG)])
     next(cache.glob("*.index")).write_bytes(b"")
     write(path, "New")
     with pytest.raises(DataError, match="has changed, and its index is damaged"):
-        catalogue.get("big/0")
+        catalogue.get("big/27")
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(path, cache, caplog):
