@@ -19,7 +19,6 @@ from sql_env.errors import DataError, UsageError
 
 logger = logging.getLogger(__name__)
 
-
 # Given more to choose from, chardet misreads short Windows-1252 files.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # chardet takes a file that starts with BMI for a bitmap. ASCII letters say nothing of an encoding,

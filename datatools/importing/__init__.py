@@ -1,1 +1,1 @@
-"""Making a SQLite snapshot from CSV files or another database."""
+"""Makes a snapshot of files or of another database."""

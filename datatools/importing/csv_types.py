@@ -1,4 +1,4 @@
-"""A CSV column's type. It is a number or a date only if every value is, so nothing is lost."""
+"""Chooses a column's type: a number or a date only if every value is one, so nothing is lost."""
 
 import math
 import re
@@ -29,21 +29,18 @@ _MONTHS = {
     for spelling in (name, name[:3], name[:4])
 }
 
-
-def _spelling(day: str) -> re.Pattern[str]:
-    return re.compile(day + _TIME, re.IGNORECASE)
-
-
-DAY_FIRST = _spelling(rf"{_DAY}(?P<mark>[-/.]){_MONTH}(?P=mark){_YEAR}")
-MONTH_FIRST = _spelling(rf"{_MONTH}(?P<mark>[-/.]){_DAY}(?P=mark){_YEAR}")
+_DAY_FIRST = re.compile(rf"(?i){_DAY}(?P<mark>[-/.]){_MONTH}(?P=mark){_YEAR}{_TIME}")
+_MONTH_FIRST = re.compile(rf"(?i){_MONTH}(?P<mark>[-/.]){_DAY}(?P=mark){_YEAR}{_TIME}")
 # With points and no padding, 2024.1.2 is as likely to be a version.
-YEAR_FIRST = _spelling(rf"(?P<year>\d{{4}})(?P<mark>[-/]|\.(?=\d\d\.\d\d)){_MONTH}(?P=mark){_DAY}")
-_UNAMBIGUOUS = (
-    YEAR_FIRST,
-    _spelling(rf"{_WEEKDAY}{_DAY}[ -]{_NAME},?[ -]{_YEAR}"),
-    _spelling(rf"{_WEEKDAY}{_NAME} {_DAY},? {_YEAR}"),
+_YEAR_FIRST = re.compile(
+    rf"(?i)(?P<year>\d{{4}})(?P<mark>[-/]|\.(?=\d\d\.\d\d)){_MONTH}(?P=mark){_DAY}{_TIME}"
 )
-ZONE = re.compile(r":.*(Z|UTC|GMT|[-+][\d:]+)$", re.IGNORECASE)
+_UNAMBIGUOUS = (
+    _YEAR_FIRST,
+    re.compile(rf"(?i){_WEEKDAY}{_DAY}[ -]{_NAME},?[ -]{_YEAR}{_TIME}"),
+    re.compile(rf"(?i){_WEEKDAY}{_NAME} {_DAY},? {_YEAR}{_TIME}"),
+)
+_ZONE = re.compile(r":.*(Z|UTC|GMT|[-+][\d:]+)$", re.IGNORECASE)
 _SUGGESTIONS = [
     mark.join(order) + time
     for mark in "/.- "
@@ -51,65 +48,6 @@ _SUGGESTIONS = [
     for order in (("%d", "%m", year), ("%m", "%d", year), ("%d", "%b", year))
     for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 ]
-
-
-def spellings(date_formats: Sequence[str]) -> list[re.Pattern[str]]:
-    """Those that need no option. An order that the user's own formats contradict is left out."""
-    by_start = {"%d": DAY_FIRST, "%m": MONTH_FIRST}
-    stated = [order for start, order in by_start.items() if start in (f[:2] for f in date_formats)]
-    return [*_UNAMBIGUOUS, *(stated or by_start.values())]
-
-
-def to_iso(text: str, spelling: re.Pattern[str], timed: bool) -> str | None:
-    """A moment with a zone is given in UTC. None if `text` is not a date of this kind."""
-    found = spelling.fullmatch(text)
-    if not found or (found["hour"] and not timed):
-        return None
-
-    def number(name: str) -> int:
-        return int(found[name] or 0)
-
-    month = number("month") if found["month"].isdigit() else _MONTHS.get(found["month"].lower(), 0)
-    hour = number("hour")
-    if found["half"] and hour <= 12:
-        hour = hour % 12 + 12 * (found["half"].upper() == "PM")
-    try:
-        moment = datetime(
-            number("year"), month, number("day"), hour, number("minute"), number("second")
-        )
-        if found["sign"]:
-            offset = timedelta(hours=number("hours"), minutes=number("minutes"))
-            moment += offset if found["sign"] == "-" else -offset
-    except (ValueError, OverflowError):
-        return None
-    if not timed:
-        return moment.date().isoformat()
-    return moment.isoformat(" ") + f".{found['fraction'] or ''}".rstrip("0").rstrip(".")
-
-
-def formatted_to_iso(text: str, pattern: str, timed: bool, latest_year: int | None) -> str | None:
-    """As `to_iso`, by a `strptime` format. No year of two digits comes after `latest_year`."""
-    try:
-        moment = datetime.strptime(text, pattern)
-        if latest_year and "%y" in pattern:
-            moment = moment.replace(year=latest_year - (latest_year - moment.year) % 100)
-        if timed and moment.tzinfo:
-            moment = moment.astimezone(UTC).replace(tzinfo=None)
-    except (ValueError, OverflowError):
-        return None
-    return moment.isoformat(" ") if timed else moment.date().isoformat()
-
-
-def date_format_advice(texts: Sequence[str]) -> str:
-    """Name the option with each common format that fits all of `texts`."""
-    fitting = []
-    for pattern in _SUGGESTIONS:
-        with suppress(ValueError):
-            for text in texts:
-                datetime.strptime(text, pattern)
-            fitting.append(f"--date-format {pattern!r}")
-    return f"add {' or '.join(fitting)}" if fitting else "give its --date-format, as for strptime"
-
 
 # These mean NULL only among numbers or dates. Among text, NA may be Namibia.
 _GAPS = frozenset({"", "NULL", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None", "\\N"})
@@ -139,9 +77,9 @@ class CellFormat:
     usual: re.Pattern[str] | None = None
     """Matches most of what `accepts` does, without a call into Python for each value."""
     spelling: re.Pattern[str] | None = None
-    """That of a date which is read with no option."""
+    """The pattern of a date that is read with no option."""
     doubts_century: bool = False
-    """Its years have two digits, and some may as well be past as to come."""
+    """Whether its years have two digits, some of which could be past or future."""
 
     def first_misfit(self, values: Iterable[str]) -> str | None:
         doubtful = filterfalse(self.usual.fullmatch, values) if self.usual else values
@@ -158,6 +96,118 @@ WHOLE_ID = CellFormat(
     "INTEGER", re.compile(r"(0|[1-9][0-9]{0,14})(\.0)?").fullmatch, lambda text: int(float(text))
 )
 """pandas writes the ids of a column that has gaps as 1.0, 2.0."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Example:
+    """A cell to quote in a warning."""
+
+    place: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.place} has {self.text[:40]!r}"
+
+
+class ColumnSurvey:
+    """What a column's values have in common, learnt a batch at a time."""
+
+    def __init__(self, candidates: Sequence[CellFormat], unit: str) -> None:
+        self._unit = unit
+        self.candidates = list(candidates)
+        self.marked: _Example | None = None
+        """The first value with a point or a comma in it."""
+        self._first: list[str] = []
+        self._misfit: _Example | None = None
+        self._example: _Example | None = None
+        self._zoned: dict[bool, _Example] = {}
+        """A time that has a zone, and one that has none."""
+
+    def add(self, lines: Sequence[int], cells: Sequence[str]) -> None:
+        if not self.candidates:
+            return
+        texts = list(map(str.strip, cells))
+        values = list(filterfalse(_GAPS.__contains__, dict.fromkeys(texts)))
+
+        def example(text: str) -> _Example:
+            return _Example(f"{self._unit} {lines[texts.index(text)]}", text)
+
+        self._first += values[: 20 - len(self._first)]
+        self._example = self._example or next(map(example, values), None)
+        if self.marked is None:
+            self.marked = next(map(example, filter(_MARK.search, values)), None)
+
+        misfits = {form: form.first_misfit(values) for form in self.candidates}
+        self.candidates = [form for form, misfit in misfits.items() if misfit is None]
+        if not self.candidates:
+            self._misfit = example(max(filter(None, misfits.values()), key=texts.index))
+        elif self.candidates[0].type == "DATETIME":
+            for has_zone, among in ((True, filter), (False, filterfalse)):
+                if text := next(among(_ZONE.search, values), None):
+                    self._zoned.setdefault(has_zone, example(text))
+
+    def decimal_marks(self) -> set[DecimalMark]:
+        """Return the decimal marks under which this column's points and commas make sense."""
+        marks = {form.decimal for form in self.candidates if form.decimal}
+        return marks if self.marked else set()
+
+    def decide(self, decimal: DecimalMark | None) -> tuple[CellFormat, str | None]:
+        """Choose a format. Where the file's author may have meant another, add a warning."""
+        if not self._first:
+            return TEXT, None
+        spellings = {form.spelling for form in self.candidates}
+        for form in self.candidates:
+            if form.doubts_century:
+                why = "its years of two digits may be past or to come"
+                return TEXT, f"stays text, as {why}. To convert it, add --latest-year"
+            if form.spelling and {_DAY_FIRST, _MONTH_FIRST} <= spellings:
+                advice = _date_format_advice(self._first)
+                why = f"{self._example}, which may be day or month first. To convert it, {advice}"
+                return TEXT, f"stays text, as {why}"
+            if form.decimal in (None, decimal) or self.marked is None:
+                return form, self._caveat()
+        if self.candidates:
+            options = " or ".join(f"--decimal {m!r}" for m in sorted(self.decimal_marks()))
+            return TEXT, f"stays text, as {self.marked}. To read it as a number, add {options}"
+        why_text = self._why_text()
+        return TEXT, why_text and f"stays text, as {why_text}"
+
+    def _caveat(self) -> str | None:
+        if len(self._zoned) == 2:
+            return f"has times with a zone, and takes those without for UTC: {self._zoned[False]}"
+        return None
+
+    def _why_text(self) -> str | None:
+        def mostly(pattern: re.Pattern[str]) -> bool:
+            return 2 * len(list(filter(pattern.fullmatch, self._first))) >= len(self._first)
+
+        if mostly(_LOCAL_DATE):
+            advice = _date_format_advice(self._first)
+            return f"{self._misfit}, which SQLite cannot read as a date. To convert it, {advice}"
+        if self._misfit and mostly(_NUMBER_LIKE) and not _CODE.fullmatch(self._misfit.text):
+            return f"{self._misfit}, which is not a plain number"
+        return None
+
+
+def cell_formats(
+    decimal: DecimalMark | None, date_formats: Sequence[str], latest_year: int | None
+) -> list[CellFormat]:
+    """List the formats to try, the most specific first."""
+    found = [form for each in date_formats for form in _stated_date_formats(each, latest_year)]
+    marks: tuple[DecimalMark, ...] = (decimal,) if decimal else (".", ",")
+    for mark in marks:
+        found += _number_formats(mark)
+    # What SQLite already reads and sorts rightly is stored as written.
+    found.append(CellFormat("DATE", re.compile(_ISO_DAY).fullmatch, str))
+    for gap in " T":
+        as_written = re.compile(f"{_ISO_DAY}({gap}{_ISO_TIME})?")
+        found.append(CellFormat("DATETIME", as_written.fullmatch, str))
+    for spelling in _spellings(date_formats):
+        for kind, usual in (("DATE", _SURE_DAY), ("DATETIME", f"{_SURE_DAY}({_SURE_TIME})?")):
+            parse = partial(_to_iso, spelling=spelling, timed=kind == "DATETIME")
+            quick = re.compile(usual, re.ASCII) if spelling is _YEAR_FIRST else None
+            found.append(CellFormat(kind, parse, parse, usual=quick, spelling=spelling))
+    return found
 
 
 def _number_formats(decimal: DecimalMark) -> tuple[CellFormat, CellFormat]:
@@ -198,30 +248,9 @@ def _number_formats(decimal: DecimalMark) -> tuple[CellFormat, CellFormat]:
     )
 
 
-def cell_formats(
-    decimal: DecimalMark | None, date_formats: Sequence[str], latest_year: int | None
-) -> list[CellFormat]:
-    """List the formats to try, the most specific first."""
-    found = [form for each in date_formats for form in _stated_date_formats(each, latest_year)]
-    marks: tuple[DecimalMark, ...] = (decimal,) if decimal else (".", ",")
-    for mark in marks:
-        found += _number_formats(mark)
-    # What SQLite already reads and sorts rightly is stored as written.
-    found.append(CellFormat("DATE", re.compile(_ISO_DAY).fullmatch, str))
-    for gap in " T":
-        as_written = re.compile(f"{_ISO_DAY}({gap}{_ISO_TIME})?")
-        found.append(CellFormat("DATETIME", as_written.fullmatch, str))
-    for spelling in spellings(date_formats):
-        for kind, usual in (("DATE", _SURE_DAY), ("DATETIME", f"{_SURE_DAY}({_SURE_TIME})?")):
-            parse = partial(to_iso, spelling=spelling, timed=kind == "DATETIME")
-            quick = re.compile(usual, re.ASCII) if spelling is YEAR_FIRST else None
-            found.append(CellFormat(kind, parse, parse, usual=quick, spelling=spelling))
-    return found
-
-
 def _stated_date_formats(pattern: str, latest_year: int | None) -> list[CellFormat]:
     timed = bool(re.search("%[HIXc]", pattern))
-    parse = partial(formatted_to_iso, pattern=pattern, timed=timed, latest_year=latest_year)
+    parse = partial(_formatted_to_iso, pattern=pattern, timed=timed, latest_year=latest_year)
     form = CellFormat("DATETIME" if timed else "DATE", parse, parse)
     if "%y" not in pattern or latest_year:
         return [form]
@@ -230,100 +259,59 @@ def _stated_date_formats(pattern: str, latest_year: int | None) -> list[CellForm
     return [past, replace(form, doubts_century=True)]
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
-    """A cell to quote in a warning."""
-
-    place: str
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.place} has {self.text[:40]!r}"
+def _spellings(date_formats: Sequence[str]) -> list[re.Pattern[str]]:
+    """List the spellings of dates that need no option, less an order that the user contradicts."""
+    by_start = {"%d": _DAY_FIRST, "%m": _MONTH_FIRST}
+    stated = [order for start, order in by_start.items() if start in (f[:2] for f in date_formats)]
+    return [*_UNAMBIGUOUS, *(stated or by_start.values())]
 
 
-class ColumnSurvey:
-    """What a column's values have in common, learnt a batch at a time."""
-
-    def __init__(self, candidates: Sequence[CellFormat], unit: str) -> None:
-        self._unit = unit
-        self.candidates = list(candidates)
-        self.marked: Example | None = None
-        """The first value with a point or a comma in it."""
-        self._first: list[str] = []
-        self._misfit: Example | None = None
-        self._example: Example | None = None
-        self._zoned: dict[bool, Example] = {}
-        """A time that has a zone, and one that has none."""
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._first
-
-    def add(self, lines: Sequence[int], cells: Sequence[str]) -> None:
-        if not self.candidates:
-            return
-        texts = list(map(str.strip, cells))
-        values = list(filterfalse(_GAPS.__contains__, dict.fromkeys(texts)))
-
-        def example(text: str) -> Example:
-            return Example(f"{self._unit} {lines[texts.index(text)]}", text)
-
-        self._first += values[: 20 - len(self._first)]
-        self._example = self._example or next(map(example, values), None)
-        if self.marked is None:
-            self.marked = next(map(example, filter(_MARK.search, values)), None)
-
-        misfits = {form: form.first_misfit(values) for form in self.candidates}
-        self.candidates = [form for form, misfit in misfits.items() if misfit is None]
-        if not self.candidates:
-            self._misfit = example(max(filter(None, misfits.values()), key=texts.index))
-        elif self.candidates[0].type == "DATETIME":
-            for has_zone, among in ((True, filter), (False, filterfalse)):
-                if text := next(among(ZONE.search, values), None):
-                    self._zoned.setdefault(has_zone, example(text))
-
-    def decimal_marks(self) -> set[DecimalMark]:
-        """Return the decimal marks under which this column's points and commas make sense."""
-        marks = {form.decimal for form in self.candidates if form.decimal}
-        return marks if self.marked else set()
-
-    def decide(self, decimal: DecimalMark | None) -> tuple[CellFormat, str | None]:
-        """Choose a format. Where the file's author may have meant another, add a warning."""
-        if self.is_empty:
-            return TEXT, None
-        for form in self.candidates:
-            if form.doubts_century:
-                why = "its years of two digits may be past or to come"
-                return TEXT, f"stays text, as {why}. To convert it, add --latest-year"
-            if form.spelling and self._has_two_date_orders():
-                advice = date_format_advice(self._first)
-                why = f"{self._example}, which may be day or month first. To convert it, {advice}"
-                return TEXT, f"stays text, as {why}"
-            if form.decimal in (None, decimal) or self.marked is None:
-                return form, self._caveat()
-        if self.candidates:
-            options = " or ".join(f"--decimal {m!r}" for m in sorted(self.decimal_marks()))
-            return TEXT, f"stays text, as {self.marked}. To read it as a number, add {options}"
-        why_text = self._why_text()
-        return TEXT, why_text and f"stays text, as {why_text}"
-
-    def _has_two_date_orders(self) -> bool:
-        return {DAY_FIRST, MONTH_FIRST} <= {f.spelling for f in self.candidates}
-
-    def _caveat(self) -> str | None:
-        if len(self._zoned) == 2:
-            return f"has times with a zone, and takes those without for UTC: {self._zoned[False]}"
+def _to_iso(text: str, spelling: re.Pattern[str], timed: bool) -> str | None:
+    """Convert a date to ISO 8601, in UTC if it has a zone. None if it is spelt in another way."""
+    found = spelling.fullmatch(text)
+    if not found or (found["hour"] and not timed):
         return None
 
-    def _why_text(self) -> str | None:
-        def mostly(pattern: re.Pattern[str]) -> bool:
-            return 2 * sum(bool(pattern.fullmatch(text)) for text in self._first) >= len(
-                self._first
-            )
+    def number(name: str) -> int:
+        return int(found[name] or 0)
 
-        if mostly(_LOCAL_DATE):
-            advice = date_format_advice(self._first)
-            return f"{self._misfit}, which SQLite cannot read as a date. To convert it, {advice}"
-        if self._misfit and mostly(_NUMBER_LIKE) and not _CODE.fullmatch(self._misfit.text):
-            return f"{self._misfit}, which is not a plain number"
+    month = number("month") if found["month"].isdigit() else _MONTHS.get(found["month"].lower(), 0)
+    hour = number("hour")
+    if found["half"] and hour <= 12:
+        hour = hour % 12 + 12 * (found["half"].upper() == "PM")
+    try:
+        moment = datetime(
+            number("year"), month, number("day"), hour, number("minute"), number("second")
+        )
+        if found["sign"]:
+            offset = timedelta(hours=number("hours"), minutes=number("minutes"))
+            moment += offset if found["sign"] == "-" else -offset
+    except (ValueError, OverflowError):
         return None
+    if not timed:
+        return moment.date().isoformat()
+    return moment.isoformat(" ") + f".{found['fraction'] or ''}".rstrip("0").rstrip(".")
+
+
+def _formatted_to_iso(text: str, pattern: str, timed: bool, latest_year: int | None) -> str | None:
+    """Convert a date by a `strptime` format. No year of two digits comes after `latest_year`."""
+    try:
+        moment = datetime.strptime(text, pattern)
+        if latest_year and "%y" in pattern:
+            moment = moment.replace(year=latest_year - (latest_year - moment.year) % 100)
+        if timed and moment.tzinfo:
+            moment = moment.astimezone(UTC).replace(tzinfo=None)
+    except (ValueError, OverflowError):
+        return None
+    return moment.isoformat(" ") if timed else moment.date().isoformat()
+
+
+def _date_format_advice(texts: Sequence[str]) -> str:
+    """Name the option with each common format that fits all of `texts`."""
+    fitting = []
+    for pattern in _SUGGESTIONS:
+        with suppress(ValueError):
+            for text in texts:
+                datetime.strptime(text, pattern)
+            fitting.append(f"--date-format {pattern!r}")
+    return f"add {' or '.join(fitting)}" if fitting else "give its --date-format, as for strptime"

@@ -1,4 +1,4 @@
-"""An Excel workbook's sheets as rows of text, which are then typed as a CSV file's are."""
+"""Reads an Excel workbook's sheets as rows of text, which are then typed as a CSV file's are."""
 
 import json
 import logging
@@ -118,7 +118,7 @@ def _workbook(path: Path, *, formulas: bool) -> Iterator[Any]:
     from openpyxl import load_workbook
 
     with path.open("rb") as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # Of styles that it would not save.
+        warnings.filterwarnings("ignore", module="openpyxl")  # It warns of styles that it drops.
         try:
             book = load_workbook(file, read_only=True, data_only=not formulas, keep_links=False)
             with closing(book):
@@ -153,7 +153,7 @@ def _merged_down(worksheet: Any) -> defaultdict[int, list[tuple[int, int]]]:
 
 
 def _check_formulas(path: Path, sheet: Sheet, values: Any) -> None:
-    """A script that writes a formula saves no result for it."""
+    """Refuse a formula that has no saved result, as when a script wrote it."""
     with _workbook(path, formulas=True) as book:
         for row, results in zip(_cells(book[values.title]), _cells(values), strict=True):
             for cell, result in zip(row, results, strict=True):

@@ -1,4 +1,4 @@
-"""Rows of text to a table. They are read twice: once to learn their types, once to be stored."""
+"""Makes a table from rows of text, which are read once to learn their types and once to store."""
 
 import logging
 import math
@@ -64,6 +64,7 @@ class TextTable:
             )
 
     def stage(self, snapshot: SnapshotWriter, on_rows: OnRows) -> Table:
+        """Store the typed rows in a table that has no keys yet."""
         kept = self._choose_formats(on_rows)
         table = Table(self.name, tuple(Column(self.columns[n], f.type) for n, f in kept.items()))
         snapshot.create(table, staged=True)

@@ -1,4 +1,4 @@
-"""Files that hold rows but declare no keys: CSV, Excel and Parquet."""
+"""Imports files that hold rows but declare no keys: CSV, Excel and Parquet."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -40,10 +40,10 @@ _TYPES = {
     "time": "TIME",
     **dict.fromkeys(("binary", "large_binary", "fixed_size_binary", "binary_view"), "BLOB"),
 }
-"""By the names of pyarrow's tests of a type. Any other type is TEXT."""
+"""Column types, by the name of pyarrow's `is_...` test. Any other type is TEXT."""
 
 
-class ParquetTable:
+class _ParquetTable:
     """Parquet data that is to be the table `name`."""
 
     def __init__(self, name: str, path: Path) -> None:
@@ -51,7 +51,7 @@ class ParquetTable:
         self.name, self.place, self._path = name, str(path), path
 
     def stage(self, snapshot: SnapshotWriter, on_rows: OnRows) -> Table:
-        with _opened(self._path) as (schema, batches):
+        with _read_parquet(self._path) as (schema, batches):
             fields = list(schema)
             if not fields:
                 raise DataError(f"{self.place} has no columns")
@@ -87,8 +87,71 @@ class ParquetTable:
         return next(fitting, "TEXT")
 
 
+def import_files(
+    paths: Sequence[Path],
+    snapshot: SnapshotWriter,
+    options: CsvOptions,
+    sheets: Sequence[str],
+    secrets: Secrets,
+    on_rows: OnRows,
+) -> None:
+    """Write a table for each file or sheet, with the keys that its rows suggest."""
+    with ExitStack() as stack:
+        sources = [each for path in paths for each in _open(path, options, sheets, secrets, stack)]
+        _check_names(sources, options)
+        # A table's keys are declared with it, but are learnt from its rows, so those come first.
+        staged = [source.stage(snapshot, on_rows) for source in sources]
+    tables = [replace(table, primary_key=_primary_key(snapshot, table)) for table in staged]
+    primary_keys = {table.name: table.primary_key for table in tables}
+    guesses = list(guess_foreign_keys(tables, snapshot.run))
+    for table in tables:
+        keys = [k for child, k in guesses if child is table and k.referred == primary_keys[k.table]]
+        indexes = tuple(key.columns for key in keys if key.columns != table.primary_key)
+        snapshot.publish(replace(table, foreign_keys=tuple(keys), indexes=indexes))
+
+
+def _open(
+    path: Path, options: CsvOptions, sheets: Sequence[str], secrets: Secrets, stack: ExitStack
+) -> Sequence[TextTable | _ParquetTable]:
+    match kind_of(path):
+        case Kind.PARQUET:
+            return [_ParquetTable(table_name(path.stem), path)]
+        case Kind.EXCEL:
+            found = stack.enter_context(read_sheets(path, sheets, options))
+            return [
+                TextTable(table_name(s.name), s.place, s, options, secrets, "row") for s in found
+            ]
+    return [TextTable(table_name(path.stem), str(path), CsvFile(path, options), options, secrets)]
+
+
+def _check_names(sources: Sequence[TextTable | _ParquetTable], options: CsvOptions) -> None:
+    by_name: dict[str, TextTable | _ParquetTable] = {}
+    for source in sources:
+        if (other := by_name.setdefault(source.name.lower(), source)) is not source:
+            raise UsageError(
+                f"{other.place} and {source.place} would both be the table {source.name}"
+            )
+    texts = [source for source in sources if isinstance(source, TextTable)]
+    for wanted in options.text_columns:
+        if not any(
+            is_named(wanted, text.name, column) for text in texts for column in text.columns
+        ):
+            raise UsageError(f"--text names the column {wanted!r}, which no file has")
+
+
+def _primary_key(snapshot: SnapshotWriter, table: Table) -> tuple[str, ...]:
+    """Choose a column as the key if its name suggests it and its values agree."""
+    names = {"id", *id_names(table.name)}
+    for column in table.columns:
+        if plain_name(column.name) in names and column.type in ("INTEGER", "TEXT"):
+            is_key = f"SELECT count(*) = count(DISTINCT {quote(column.name)})"
+            if snapshot.run(f"{is_key} FROM {quote(table.name)}") == [(1,)]:
+                return (column.name,)
+    return ()
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, _Batches]]:
+def _read_parquet(path: Path) -> Iterator[tuple[Any, _Batches]]:
     """Yield the schema, and a function that reads the rows."""
     import pyarrow as pa
     from pyarrow import dataset, fs
@@ -97,21 +160,21 @@ def _opened(path: Path) -> Iterator[tuple[Any, _Batches]]:
         with open_parquet(path) as file:
             yield file.schema_arrow, partial(file.iter_batches, use_threads=False)
         return
-    open_parts = partial(
+    open_dataset = partial(
         dataset.dataset, path.absolute(), filesystem=fs.LocalFileSystem(), partitioning="hive"
     )
     try:
-        parts = open_parts()
+        parts = open_dataset()
         # Left alone, pyarrow would drop a column that the first part lacks.
         schemas = [parts.schema, *(part.physical_schema for part in parts.get_fragments())]
         schema = pa.unify_schemas(schemas, promote_options="permissive")
-        yield schema, partial(open_parts(schema=schema).to_batches, use_threads=False)
+        yield schema, partial(open_dataset(schema=schema).to_batches, use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} cannot be read as the parts of one table: {error}") from None
 
 
 def _values(array: Any) -> list[object]:
-    """Arrow prints times itself: Python's have no nanoseconds, and end with the year 9999."""
+    """List an array's values. Arrow prints times, as Python's lack nanoseconds and end in 9999."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -129,68 +192,3 @@ def _values(array: Any) -> list[object]:
     elif pa.types.is_map(kind):
         return [pairs and {str(k): v for k, v in pairs} for pairs in array.to_pylist()]
     return list(array.to_pylist())
-
-
-_FileTable = TextTable | ParquetTable
-
-
-def import_files(
-    paths: Sequence[Path],
-    snapshot: SnapshotWriter,
-    options: CsvOptions,
-    sheets: Sequence[str],
-    secrets: Secrets,
-    on_rows: OnRows,
-) -> None:
-    with ExitStack() as stack:
-        sources = [each for path in paths for each in _open(path, options, sheets, secrets, stack)]
-        _check_names(sources, options)
-        # A table's keys are declared with it, but are learnt from its rows, so those come first.
-        staged = [source.stage(snapshot, on_rows) for source in sources]
-    tables = [replace(table, primary_key=_primary_key(snapshot, table)) for table in staged]
-    primary_keys = {table.name: table.primary_key for table in tables}
-    guesses = list(guess_foreign_keys(tables, snapshot.run))
-    for table in tables:
-        keys = [k for child, k in guesses if child is table and k.referred == primary_keys[k.table]]
-        indexes = tuple(key.columns for key in keys if key.columns != table.primary_key)
-        snapshot.publish(replace(table, foreign_keys=tuple(keys), indexes=indexes))
-
-
-def _open(
-    path: Path, options: CsvOptions, sheets: Sequence[str], secrets: Secrets, stack: ExitStack
-) -> Sequence[_FileTable]:
-    match kind_of(path):
-        case Kind.PARQUET:
-            return [ParquetTable(table_name(path.stem), path)]
-        case Kind.EXCEL:
-            found = stack.enter_context(read_sheets(path, sheets, options))
-            return [
-                TextTable(table_name(s.name), s.place, s, options, secrets, "row") for s in found
-            ]
-    return [TextTable(table_name(path.stem), str(path), CsvFile(path, options), options, secrets)]
-
-
-def _check_names(sources: Sequence[_FileTable], options: CsvOptions) -> None:
-    by_name: dict[str, _FileTable] = {}
-    for source in sources:
-        if (other := by_name.setdefault(source.name.lower(), source)) is not source:
-            raise UsageError(
-                f"{other.place} and {source.place} would both be the table {source.name}"
-            )
-    texts = [source for source in sources if isinstance(source, TextTable)]
-    for wanted in options.text_columns:
-        if not any(
-            is_named(wanted, text.name, column) for text in texts for column in text.columns
-        ):
-            raise UsageError(f"--text names the column {wanted!r}, which no file has")
-
-
-def _primary_key(snapshot: SnapshotWriter, table: Table) -> tuple[str, ...]:
-    """A column becomes the key if its name suggests it and its values agree."""
-    names = {"id", *id_names(table.name)}
-    for column in table.columns:
-        if plain_name(column.name) in names and column.type in ("INTEGER", "TEXT"):
-            is_key = f"SELECT count(*) = count(DISTINCT {quote(column.name)})"
-            if snapshot.run(f"{is_key} FROM {quote(table.name)}") == [(1,)]:
-                return (column.name,)
-    return ()

@@ -1,8 +1,8 @@
-"""Another database's tables, copied with their keys."""
+"""Copies another database's tables with their keys, into a SQLite snapshot or a dump."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -48,9 +48,9 @@ class _Origin(NamedTuple):
 def import_tables(
     source: SourceDatabase, snapshot: SnapshotWriter, selection: TableChoice, on_rows: OnRows
 ) -> list[Flow]:
-    """Return what the copied columns were made from, as the snapshot holds only their values."""
-    schemas = choose_schemas(source, selection.schemas)
-    origins = choose_tables(source, schemas, selection.tables)
+    """Copy tables, and return what their columns were made from, which the snapshot cannot show."""
+    schemas = _choose_schemas(source, selection.schemas)
+    origins = _choose_tables(source, schemas, selection.tables)
     if not selection.tables:
         _report_left_out(source, schemas, others=not selection.schemas)
     names = _snapshot_names(origins)
@@ -84,13 +84,62 @@ def import_tables(
     return [flow for schema in schemas for flow in _copied_flows(source, schema, names)]
 
 
-def choose_schemas(source: SourceDatabase, wanted: Sequence[str]) -> list[str]:
+def import_as_dump(
+    sources: Sequence[str],
+    out: Path,
+    engine: Engine,
+    selection: TableChoice,
+    limits: Limits,
+    *,
+    force: bool = False,
+    secrets: Secrets = Secrets(),  # noqa: B008
+) -> set[ColumnRef]:
+    """Dump a server, and return the hidden columns. The file appears only once it has loaded."""
+    if may_hold_password(str(out)):
+        raise UsageError("--out takes the path of a new file, not a URL")
+    is_url = len(sources) == 1 and may_hold_password(sources[0])
+    url = check_url(parse_url(sources[0]) if is_url else None)
+    with new_file(out, force=force, suffix=engine.suffixes[0]) as draft:
+        with open_server(create_engine(url)) as server:
+            is_some = bool(selection.schemas)
+            schemas = (
+                _choose_schemas(server, selection.schemas) if is_some else server.own_schemas()
+            )
+            tables = _choose_tables(server, schemas, selection.tables) if selection.tables else []
+            hidden = _hidden_columns(server, schemas, tables, secrets)
+        warn_of_settings(url)
+        write_dump(url, draft, schemas if is_some else (), set(tables), hidden)
+        try:
+            engine.open(draft, limits).read_schema()
+        except DataError as error:
+            advice = ". If a stand-in is the cause, --keep its column" * bool(hidden)
+            raise DataError(str(error).replace(str(draft), "The dump") + advice) from None
+    return hidden
+
+
+def _hidden_columns(
+    server: Server,
+    schemas: Sequence[str],
+    chosen: Sequence[tuple[str, str]],
+    secrets: Secrets,
+) -> set[ColumnRef]:
+    """Choose the columns to hide. A dump holds no view's rows, so only tables count."""
+    tables, flows = [], list[Flow]()
+    for schema in schemas:
+        names = set(server.tables(schema)) - set(server.partitions(schema))
+        names = {name for name in names if not chosen or (schema, name) in chosen}
+        tables += [server.declared(schema, name) for name in names]
+        flows += server.flows(schema, names)
+    return secrets.choose(tables, flows)
+
+
+def _choose_schemas(source: SourceDatabase, wanted: Sequence[str]) -> list[str]:
     known = source.schemas() if wanted else ()
     named = dict.fromkeys(chosen(name, known, "schema") for name in wanted)
     return list(named) or [source.default_schema]
 
 
-def choose_tables(
+def _choose_tables(
     source: SourceDatabase, schemas: Sequence[str], wanted: Sequence[str]
 ) -> list[_Origin]:
     tables = [_Origin(schema, name) for schema in schemas for name in sorted(source.tables(schema))]
@@ -115,7 +164,7 @@ def choose_tables(
 
 
 def _snapshot_names(origins: Sequence[_Origin]) -> dict[_Origin, str]:
-    """A snapshot has no schemas, so a name that two of them share gets each one's as a prefix."""
+    """Name the tables. A snapshot has no schemas, so a shared name gets its schema as a prefix."""
     counts = Counter(origin.name.lower() for origin in origins)
     names = {o: o.name if counts[o.name.lower()] == 1 else "_".join(o) for o in origins}
     if renamed := [f"{'.'.join(o)} is {name}" for o, name in names.items() if name != o.name]:
@@ -159,54 +208,6 @@ def _copied_flows(
         yield (renamed.get(table, table), column), (renamed.get(other, other), made)
 
 
-def _listed(names: Iterable[str]) -> str:
-    shown = list(names)
-    more = len(shown) - _MOST_NAMES_SHOWN
-    return ", ".join(shown[:_MOST_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
-
-
-def import_as_dump(
-    sources: Sequence[str],
-    out: Path,
-    engine: Engine,
-    selection: TableChoice,
-    limits: Limits,
-    *,
-    force: bool = False,
-    secrets: Secrets = Secrets(),  # noqa: B008
-) -> set[ColumnRef]:
-    """Return the hidden columns. The file appears only once it has been loaded, and so works."""
-    if may_hold_password(str(out)):
-        raise UsageError("--out takes the path of a new file, not a URL")
-    is_url = len(sources) == 1 and may_hold_password(sources[0])
-    url = check_url(parse_url(sources[0]) if is_url else None)
-    with new_file(out, force=force, suffix=engine.suffixes[0]) as draft:
-        with open_server(create_engine(url)) as server:
-            is_some = bool(selection.schemas)
-            schemas = choose_schemas(server, selection.schemas) if is_some else server.own_schemas()
-            tables = choose_tables(server, schemas, selection.tables) if selection.tables else []
-            hidden = _hidden_columns(server, schemas, tables, secrets)
-        warn_of_settings(url)
-        write_dump(url, draft, schemas if is_some else (), set(tables), hidden)
-        try:
-            engine.open(draft, limits).read_schema()
-        except DataError as error:
-            advice = ". If a stand-in is the cause, --keep its column" * bool(hidden)
-            raise DataError(str(error).replace(str(draft), "The dump") + advice) from None
-    return hidden
-
-
-def _hidden_columns(
-    server: Server,
-    schemas: Sequence[str],
-    chosen: Sequence[tuple[str, str]],
-    secrets: Secrets,
-) -> set[ColumnRef]:
-    """A dump holds no view's rows, so only tables count."""
-    tables, flows = [], list[Flow]()
-    for schema in schemas:
-        names = set(server.tables(schema)) - set(server.partitions(schema))
-        names = {name for name in names if not chosen or (schema, name) in chosen}
-        tables += [server.declared(schema, name) for name in names]
-        flows += server.flows(schema, names)
-    return secrets.choose(tables, flows)
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + f" and {more} more" * (more > 0)

@@ -11,6 +11,14 @@ from pathlib import Path
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.sqlite.writer import MAX_COLUMNS
 
+logger = logging.getLogger(__name__)
+
+_OTHER_FORMATS = (".json", ".jsonl", ".ndjson", ".xml", ".html")
+_OLE_MARK = b"\xd0\xcf\x11\xe0"
+
+OnRows = Callable[[str, int], None]
+"""A callback that gets a table's name, and how many of its rows are done."""
+
 
 class Kind(Enum):
     """A format that can be imported. Its value is its name in messages."""
@@ -38,17 +46,10 @@ _SUFFIXES = {
     **dict.fromkeys((".xlsx", ".xlsm"), Kind.EXCEL),
     **dict.fromkeys((".sql", ".dump"), Kind.DUMP),
 }
-_OTHER_FORMATS = (".json", ".jsonl", ".ndjson", ".xml", ".html")
-_OLE_MARK = b"\xd0\xcf\x11\xe0"
-
-
-def is_parquet_folder(path: Path) -> bool:
-    """Spark and others write one table as a folder of parts, or of folders like year=2024."""
-    parts = chain(path.glob("part[-.]*.parquet"), path.glob("*=*/**/*.parquet"))
-    return path.is_dir() and (path.suffix.lower() == ".parquet" or any(parts))
 
 
 def kind_of(path: Path) -> Kind:
+    """Tell a file's format by its first bytes, or else by its suffix."""
     if path.is_dir():  # Any other folder has been replaced by its files.
         return Kind.PARQUET
     with path.open("rb") as file:
@@ -66,6 +67,12 @@ def kind_of(path: Path) -> Kind:
     return _SUFFIXES.get(suffix, Kind.CSV)
 
 
+def is_parquet_folder(path: Path) -> bool:
+    """Tell whether a folder holds one table as parts or as folders like year=2024."""
+    parts = chain(path.glob("part[-.]*.parquet"), path.glob("*=*/**/*.parquet"))
+    return path.is_dir() and (path.suffix.lower() == ".parquet" or any(parts))
+
+
 def require_extra(path: Path, package: str, extra: str) -> None:
     if find_spec(package) is None:
         raise UsageError(
@@ -74,15 +81,12 @@ def require_extra(path: Path, package: str, extra: str) -> None:
         )
 
 
-logger = logging.getLogger(__name__)
-
-
 def table_name(title: str) -> str:
     return re.sub(r"\W+", "_", title).strip("_") or "data"
 
 
 def column_names(header: Sequence[str], place: str) -> list[str]:
-    """Make up a name for each that is blank or repeated."""
+    """Name the columns, making up a name in place of one that is blank or repeated."""
     names = [" ".join(cell.split()) for cell in header]
     if len(names) > MAX_COLUMNS:
         raise DataError(f"{place}: {len(names)} columns, but SQLite allows {MAX_COLUMNS}")
@@ -101,6 +105,7 @@ def column_names(header: Sequence[str], place: str) -> list[str]:
 
 
 def is_named(wanted: str, table: str, column: str) -> bool:
+    """Tell whether an option's COLUMN or TABLE.COLUMN means this column."""
     return wanted.lower() in (column.lower(), f"{table}.{column}".lower())
 
 
@@ -114,9 +119,6 @@ def chosen(wanted: str, known: Collection[str], kind: str) -> str:
     raise UsageError(f"There is no {kind} {wanted!r}. Choose from: {', '.join(known) or 'none'}")
 
 
-OnRows = Callable[[str, int], None]
-"""Told a table's name, and how many of its rows are done."""
-
-
 def batch_rows(width: int) -> int:
+    """Return how many rows of this width to handle at a time."""
     return max(1, min(1000, 20_000 // width))

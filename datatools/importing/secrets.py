@@ -1,4 +1,4 @@
-"""Which columns of a snapshot get stand-ins in place of their values."""
+"""Chooses which columns of a snapshot get stand-ins in place of their values."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -88,7 +88,7 @@ class Secrets:
 
 
 def _is_harmless(column: Column) -> bool:
-    """A flag or a date is no secret, and neither is the salt in a recipe."""
+    """Tell whether a column is a flag, a date or the salt in a recipe, and so no secret."""
     is_amount = column.name.lower().endswith("salt") and _FRACTIONAL.match(column.type)
     return bool(is_amount or _FLAG_OR_TIME.match(column.type))
 

@@ -1,4 +1,4 @@
-"""From what the user named to a snapshot."""
+"""Works out what the user's sources are, and makes a SQLite snapshot of them."""
 
 import logging
 import os
@@ -94,7 +94,7 @@ def import_data(
 def _check_options(
     kinds: Collection[Kind], options: CsvOptions, selection: TableChoice, count: int
 ) -> None:
-    """An option that would do nothing is a mistake."""
+    """Refuse an option that would do nothing."""
     given = " and ".join(sorted(kind.value for kind in kinds))
     if set(kinds) <= _TABLE_FILES:
         if selection.schemas:
@@ -155,7 +155,7 @@ def _resolve(source: str) -> Sequence[Path | sa.URL]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Beside CSV files, a workbook or a Parquet file is often the same data again."""
+    """List a folder's CSV files or else its other tables, which are often the same data again."""
     entries = visible_entries(folder)
     texts = [each for each in entries if each.suffix.lower() in _CSV_SUFFIXES]
     typed = [

@@ -16,7 +16,6 @@ from sql_env.server.files import NulError, file_encoding, read_lines
 
 logger = logging.getLogger(__name__)
 
-
 SAMPLE_ROWS = 50
 """How many rows decide the delimiter and the header."""
 

@@ -56,7 +56,6 @@ _SCHEMA_VERBS = frozenset({"create", "alter", "drop"})
 _TRANSACTION_VERBS = frozenset({"begin", "commit", "end"})  # Every write here is one already.
 _SPEED_TEST = "performance_compare_by_qep"
 
-
 _COMPLEXITIES = {
     "simple": "easy",
     "moderate": "medium",

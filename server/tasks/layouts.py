@@ -25,7 +25,6 @@ from sql_env.server.tasks.records import JSON_SUFFIXES, is_json, is_parquet, par
 
 logger = logging.getLogger(__name__)
 
-
 # These repeat the tasks of another file, with other golds.
 _BIRD_COPIES = ("dev_tied_append.json", "mini_dev_mysql.json", "mini_dev_postgresql.json")
 _TASK_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")

@@ -17,11 +17,11 @@ from sql_env.server.files import read_blocks, read_start
 from sql_env.server.tasks.csv_file import CsvFile
 
 NEEDS_EXTRA = "Parquet needs pyarrow: install this package's parquet extra"
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 MAX_RECORD_CHARACTERS = 64 * 2**20
 
 _PARQUET_BATCH_ROWS = 512
 _MAX_LITERAL_CHARACTERS = 2**17  # Python takes far more memory over one than JSON does.
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Commas count as space, so a missing or trailing one between two tasks does no harm.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*)*")
 _WRAPPER = re.compile(r'\{\s*"(?:tasks|data|questions)"\s*:\s*\[')

@@ -32,7 +32,6 @@ from sql_env.vocabulary import DIFFICULTIES, parse_time
 
 logger = logging.getLogger(__name__)
 
-
 Positions = NDArray[np.intp]
 
 _ENOUGH_TO_COMPILE = Budget(steps=1000, seconds=1, trusted=True)

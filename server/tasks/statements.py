@@ -20,7 +20,6 @@ MAX_GOLDS = 64
 _QUERY = re.compile(r"[\s(]*(select|with|values)\b", re.IGNORECASE)
 _BRACES = re.compile(r"\{[^{}]*\}")
 
-
 _CLAUSES = frozenset({"select", "from", "where", "group", "having", "order", "limit"})
 _SET_OPERATIONS = frozenset({"union", "intersect", "except"})
 _AGGREGATES = frozenset({"count", "sum", "avg", "min", "max", "group_concat"})

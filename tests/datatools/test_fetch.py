@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from sql_env.datatools import fetch as download
 from sql_env.datatools import fetch as fetching
 from sql_env.datatools.fetch import fetch_spider
 from sql_env.errors import DataError, UsageError
@@ -73,7 +72,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(fetching, "SOURCES", ())  # No test may reach the real hosts.
-    monkeypatch.setattr(download, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(fetching, "_PAUSES", (0, 0, 0))
     return tmp_path / "cache"
 
 
