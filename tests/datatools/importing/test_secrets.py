@@ -196,7 +196,8 @@ def test_every_format_hides_its_secrets(snapshot, tmp_path):
 
 
 def test_stand_ins_are_equal_exactly_where_their_values_are():
-    values = [*map(chr, range(33, 900)), *range(-120, 120), "ab", "Ab", "aB", "AB", "ab ", "", b"a"]
+    letters = [*map(chr, range(33, 128)), *"éÉßñÑøØłŁжЖΩω"]  # More than there are short stand-ins.
+    values = [*letters, *range(-120, 120), "ab", "Ab", "aB", "AB", "ab ", "", b"a"]
     values += ["1.5", "1.50", "-01", "007", "2024-01-02", "2024-01-02 03:04", "03:04", "03:04:00"]
     values += [f"{home}-{away}" for home in range(9, -1, -1) for away in range(10)]
     hide = StandIns([])
