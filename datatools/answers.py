@@ -16,7 +16,7 @@ from sql_env.server.actions.reading import typed_command
 from sql_env.server.engines.profile import plain_name
 from sql_env.server.engines.render import counted
 from sql_env.server.engines.result import QueryError
-from sql_env.server.files import file_encoding, read_lines, read_start
+from sql_env.server.files import read_lines, read_start
 from sql_env.server.kinds import Question
 from sql_env.server.tasks.layouts import is_run
 from sql_env.server.tasks.records import Record, read_json_records
@@ -75,7 +75,7 @@ def read_answers(path: Path, split: Split, field: str | None = None) -> list[tup
         return places.of_values(_from_records(path, list(read_json_records(path)), field, split))
     if field:
         raise UsageError(f"--field is for JSON records, and {path} holds none")
-    text = "".join(read_lines(path, file_encoding(path)))
+    text = "".join(read_lines(path))
     if _STRINGS.match(start):
         return places.of_values(_from_list(path, text))
     return places.of_lines(_from_lines(text))

@@ -19,7 +19,7 @@ from sql_env.agents.targets import ListedTask, Target
 from sql_env.errors import DataError, ServerError, UsageError
 from sql_env.options import EpisodeOptions
 from sql_env.server.engines.render import counted
-from sql_env.server.files import file_encoding, read_lines
+from sql_env.server.files import read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def named_ids(typed: Sequence[str], files: Sequence[Path], splits: Sequence[str]
 
 def _read_ids(path: Path) -> list[str]:
     """Read an id a line. A spreadsheet may have quoted it, or put empty cells after it."""
-    lines = (line.strip().rstrip(",;") for line in read_lines(path, file_encoding(path)))
+    lines = (line.strip().rstrip(",;") for line in read_lines(path))
     if ids := [name for line in lines if (name := line.strip('"').strip())]:
         return ids
     raise DataError(f"{path} names no task. Give an id a line, such as ecommerce/1")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sql_env.errors import DataError
-from sql_env.server.files import file_encoding, read_lines
+from sql_env.server.files import read_lines
 from sql_env.vocabulary import BUILT_IN_STYLES, BuiltInStyle
 
 # Any other brace is text, so that a prompt can show JSON or \boxed{...} as it is.
@@ -158,7 +158,7 @@ def _files(path: Path) -> list[Path]:
 @lru_cache(maxsize=64)
 def _read(path: Path, version: object) -> Style:
     """Read a style's file. `version` is only a part of the cache's key."""
-    text = "".join(read_lines(path, file_encoding(path)))
+    text = "".join(read_lines(path))
     try:
         return _style(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
