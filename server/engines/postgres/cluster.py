@@ -8,6 +8,8 @@ import hashlib
 import os
 import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -16,14 +18,18 @@ from typing import TypeAlias
 import psycopg
 
 from sql_env.errors import DataError
+from sql_env.server.blocking import stop_if_abandoned
 from sql_env.server.engines.limits import DEFAULT_NOW
 from sql_env.server.engines.postgres import keeper
-from sql_env.server.engines.postgres.keeper import POLL_SECONDS, Folder, account, home, locked
+from sql_env.server.engines.postgres.keeper import Folder, account, home, try_lock
 from sql_env.server.engines.postgres.programs import Programs, find_clock_library, find_programs
 from sql_env.server.processes import child_environment, module_command
 
 ADMIN, AGENT = "admin", "agent"
+POLL_SECONDS = 0.005
 Session: TypeAlias = psycopg.Connection[tuple]
+ClusterKey = tuple[int, datetime]
+"""What sets one of a process's clusters apart: its limit on memory, and its clock."""
 
 _SOURCES = Path(__file__).parent
 _MOST_SOCKET_BYTES = 107
@@ -93,6 +99,18 @@ def connect(folder: Folder, database: str, role: str) -> Session:
         session.close()
         raise UnreachableError(str(error)) from None
     return session
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a lock for the length of a block. The wait for it ends if the call is abandoned."""
+    while True:
+        with try_lock(path) as is_held:
+            if is_held:
+                yield
+                return
+        stop_if_abandoned()
+        time.sleep(POLL_SECONDS)
 
 
 @cache

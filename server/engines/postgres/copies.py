@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -19,16 +20,19 @@ from typing import Protocol
 import psycopg
 
 from sql_env.errors import DataError
+from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres import stage
 from sql_env.server.engines.postgres.cluster import (
     ADMIN,
     AGENT,
+    ClusterKey,
     Session,
     UnreachableError,
     connect,
+    locked,
     script,
 )
-from sql_env.server.engines.postgres.keeper import Folder, locked, try_lock
+from sql_env.server.engines.postgres.keeper import Folder, try_lock
 from sql_env.server.engines.postgres.relations import (
     OURS,
     Relation,
@@ -150,6 +154,12 @@ class Copy:
     origin: Origin
     use: Use
     name: str
+    limits: Limits
+    now: datetime
+
+    @property
+    def cluster(self) -> ClusterKey:
+        return self.limits.query_memory_bytes, self.now
 
     def is_built(self, folder: Folder) -> bool:
         """Asking counts as a use."""

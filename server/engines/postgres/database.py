@@ -38,7 +38,7 @@ from sql_env.server.engines.postgres.copies import (
     giving,
     views_can_replace_tables,
 )
-from sql_env.server.engines.postgres.pool import Pool, pool_for
+from sql_env.server.engines.postgres.pool import POOL
 from sql_env.server.engines.postgres.relations import (
     ANY_SIZE,
     Relation,
@@ -74,17 +74,13 @@ class Loaded:
         self._wear = defaultdict[str, float](float)
 
     @property
-    def _pool(self) -> Pool:
-        return pool_for(self.limits, self.now)
-
-    @property
     def relations(self) -> list[Relation]:
         return self._survey()[0]
 
     def inspect(self, work: Callable[[Session], T]) -> T:
         """Run our own SQL as the owner of the real rows."""
-        pool, copy = self._pool, self._copies_for(Use.READ)[0]
-        return pool.retrying(self.origin.name, lambda: pool.as_owner(copy, work))
+        copy = self._copies_for(Use.READ)[0]
+        return POOL.retrying(copy, lambda: POOL.as_owner(copy, work))
 
     def query(
         self,
@@ -135,9 +131,9 @@ class Loaded:
         if not self._copies:
             may_block()
             name = hashlib.sha256(self.origin.fingerprint().encode()).hexdigest()[:20]
-            numbers = range(_COPIES_FOR_WRITES)
+            copy = partial(Copy, self.origin, limits=self.limits, now=self.now)
             self._copies = {
-                each: [Copy(self.origin, each, f"{each.value}{n}_{name}") for n in numbers]
+                each: [copy(each, f"{each.value}{n}_{name}") for n in range(_COPIES_FOR_WRITES)]
                 for each in Use
             }
         return self._copies[use]
@@ -151,8 +147,8 @@ class Loaded:
         return self._surveyed
 
     def _shared(self, use: Use, job: Transaction) -> TransactionResult:
-        pool, copy = self._pool, self._copies_for(use)[0]
-        return pool.retrying(self.origin.name, lambda: pool.run(copy, job))
+        copy = self._copies_for(use)[0]
+        return POOL.retrying(copy, lambda: POOL.run(copy, job))
 
     def _mirrored(self, sql: str, rows: HeldRows, job: Transaction) -> TransactionResult:
         def given(tables: Sequence[str]) -> TransactionResult:
@@ -174,7 +170,7 @@ class Loaded:
 
         A job with no commands gives the rows that are held.
         """
-        pool, given = self._pool, rows or {}
+        given = rows or {}
         copies = self._copies_for(Use.WRITE if rows is None else Use.BLANK)
 
         def loading(*, is_clear: bool) -> Transaction:
@@ -185,19 +181,19 @@ class Loaded:
             return replace(job, commands=[*stage.CLEAR * is_clear, *holds, *job.commands])
 
         def work() -> TransactionResult:
-            with pool.alone(copies) as copy:
+            with POOL.alone(copies) as copy:
                 started = time.monotonic()
                 try:
-                    return pool.run(copy, loading(is_clear=False))
+                    return POOL.run(copy, loading(is_clear=False))
                 except ServerQueryError as error:
                     if error.code != stage.WORN:
                         raise
-                    return pool.run(copy, loading(is_clear=True))
+                    return POOL.run(copy, loading(is_clear=True))
                 finally:
                     if job.rehearsal:
                         self._tidy(copy, job.rehearsal.rows_written, time.monotonic() - started)
 
-        return pool.retrying(self.origin.name, work)
+        return POOL.retrying(copies[0], work)
 
     def _tidy(self, copy: Copy, rows: int, seconds: float) -> None:
         """Undone rows stay on the disk, where they take room and sway the planner."""
@@ -207,7 +203,7 @@ class Loaded:
             tables = ", ".join(each.full_name for each in self.relations if each.is_table)
             vacuum = f"VACUUM (INDEX_CLEANUP ON) {tables}".encode()
             command = stage.CLEAR[0] if copy.use is Use.BLANK else vacuum
-            self._pool.as_owner(copy, lambda owner: owner.execute(command))
+            POOL.as_owner(copy, lambda owner: owner.execute(command))
 
 
 def _filled(rows: HeldRows) -> list[str]:

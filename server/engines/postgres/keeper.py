@@ -24,18 +24,15 @@ from typing import Any
 import psutil
 
 from sql_env.errors import DataError
-from sql_env.server.blocking import stop_if_abandoned
-
-POLL_SECONDS = 0.005
 
 
 @contextmanager
-def try_lock(path: Path, *, create: bool = True) -> Iterator[bool]:
-    """Hold a folder or a file alone, if no one else holds it."""
-    descriptor = os.open(path, os.O_RDONLY | (os.O_CREAT if create else 0), 0o600)
+def try_lock(path: Path, *, create: bool = True, wait: bool = False) -> Iterator[bool]:
+    """Lock a folder or a file for the length of a block, and give whether the lock is held."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT * (create and not path.is_dir()), 0o600)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             is_held = False
         else:
@@ -44,17 +41,6 @@ def try_lock(path: Path, *, create: bool = True) -> Iterator[bool]:
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it to a forked child.
         os.close(descriptor)
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    while True:
-        with try_lock(path, create=not path.is_dir()) as is_held:
-            if is_held:
-                yield
-                return
-        stop_if_abandoned()
-        time.sleep(POLL_SECONDS)
 
 
 def is_locked(path: Path) -> bool:
@@ -295,7 +281,7 @@ def main(path: str, server: str, clock: str, now: str, memory: str) -> None:
     while True:
         with suppress(FileNotFoundError):
             _keep(folder, postmaster)
-        with locked(folder.path.parent):
+        with try_lock(folder.path.parent, wait=True):
             # After a start that failed, the folder is gone, or is already another cluster's.
             if not folder.log.exists() or not os.path.samestat(folder.log.stat(), os.fstat(0)):
                 break

@@ -1,4 +1,4 @@
-"""This process's connections to the cluster. What a fault of the cluster stops is done again."""
+"""This process's connections to its clusters. Work that a cluster's fault stops is retried."""
 
 import atexit
 import os
@@ -7,32 +7,39 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from functools import cache
 from typing import TypeVar
 
 import psycopg
 
 from sql_env.errors import DataError
-from sql_env.server.blocking import fork_safe_lock, may_block, stop_if_abandoned, usable_cores
+from sql_env.server.blocking import may_block, stop_if_abandoned, usable_cores
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres import cluster
-from sql_env.server.engines.postgres.cluster import AGENT, Session, UnreachableError
+from sql_env.server.engines.postgres.cluster import (
+    AGENT,
+    POLL_SECONDS,
+    ClusterKey,
+    Session,
+    UnreachableError,
+)
 from sql_env.server.engines.postgres.connection import (
     AgentConnection,
     Transaction,
     TransactionResult,
 )
 from sql_env.server.engines.postgres.copies import Copy
-from sql_env.server.engines.postgres.keeper import MOST_CONNECTIONS, POLL_SECONDS, Folder, try_lock
+from sql_env.server.engines.postgres.keeper import MOST_CONNECTIONS, Folder, try_lock
 from sql_env.server.engines.postgres.wire import LostError, OutOfMemoryError, is_stopped
-from sql_env.server.processes import Places, spare_descriptors
+from sql_env.server.processes import Slots, spare_descriptors
 
 T = TypeVar("T")
+_Address = tuple[ClusterKey, str]
+"""A cluster, and the name of one of its databases."""
 
 MOST_IDLE = 128
 MOST_CLUSTERS = 8
-"""A process stays in the clusters of this many clocks, beside any with a query under way."""
+"""A process stays in this many clusters, beside any in which it has a query under way."""
 _BRIEF_QUERIES = min(2 * usable_cores(), 16)
 _MOST_LOSSES = 5
 _RECOVERY_SECONDS = 120
@@ -44,95 +51,99 @@ class _CrowdedError(Exception):
 
 
 class _NotBuiltError(Exception):
-    """Its argument is a copy. Loading takes long, so no place or lock is held meanwhile."""
+    """The copy in its argument must be loaded. That takes long, so no slot or lock may be held."""
 
 
-class Pool:
-    """Call `run`, `as_owner` and `alone` inside `retrying`. Threads may share one."""
+class _Pool:
+    """Call `run`, `as_owner` and `alone` inside `retrying`. Threads may share the pool."""
 
-    def __init__(self, limits: Limits, now: datetime) -> None:
-        self._memory_bytes, self._slow_queries = limits.query_memory_bytes, limits.sandboxes
-        self._now = now
-        self._brief, self._slow = _places(limits, os.getpid())
-        self._users: set[object] = set()
-        self._idle: list[tuple[str, AgentConnection]] = []
+    def __init__(self) -> None:
+        self._folders: dict[ClusterKey, Folder | None] = {}  # The latest to be used comes last.
+        self._idle: list[tuple[_Address, AgentConnection]] = []
         self._most_idle = MOST_IDLE
-        self._lock = threading.Lock()
-        self._process = os.getpid()
-        self._folder: Folder | None = None
+        self._inherited: list[object] = []
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self.close)
 
-    def retrying(self, name: str, work: Callable[[], T]) -> T:
-        """Return `work()`, once the cluster and its copies are there. `name` is for an error."""
-        user = object()
+    def _reset(self) -> None:
+        """A fork has none of its parent's queries, and may neither use nor close a connection."""
+        self._inherited += self._idle
+        self._idle = []
+        self._users: dict[object, ClusterKey] = {}
+        self._lock = threading.RLock()
+
+    def retrying(self, copy: Copy, work: Callable[[], T]) -> T:
+        """Return `work()`, once the copy's cluster runs and holds the copies that it needs."""
+        user, key = object(), copy.cluster
         try:
-            self._users.add(user)
-            return self._retry(name, work)
+            with self._lock:
+                self._users[user] = key
+                self._folders[key] = self._folders.pop(key, None)
+            return self._retry(copy, work)
         finally:
-            self._users.discard(user)
+            self._users.pop(user, None)
 
-    def leave_if_unused(self) -> bool:
-        """Leave the cluster, unless a query is under way. Returns whether it did."""
-        if self._users:
-            return False
-        self.close()
-        if self._folder:
-            cluster.leave(self._folder)
-        return True
-
-    def _retry(self, name: str, work: Callable[[], T]) -> T:
+    def _retry(self, copy: Copy, work: Callable[[], T]) -> T:
         losses, deadline = 0, None
         while True:
             try:
                 try:
                     return work()
                 except _NotBuiltError as missing:
-                    missing.args[0].build(self._join())
+                    missing.args[0].build(self._join(copy.cluster))
             except (UnreachableError, psycopg.Error, FileNotFoundError) as error:
                 may_block()
                 losses += isinstance(error, LostError)
                 deadline = deadline or time.monotonic() + _RECOVERY_SECONDS
-                if not _may_pass(error) or losses >= _MOST_LOSSES or time.monotonic() > deadline:
+                if (
+                    not _is_transient(error)
+                    or losses >= _MOST_LOSSES
+                    or time.monotonic() > deadline
+                ):
                     cause = " ".join(str(error).split())
-                    raise DataError(f"PostgreSQL failed on {name}: {cause}") from None
-                self.close()  # They are lost too, or else they are what fills the cluster.
+                    raise DataError(f"PostgreSQL failed on {copy.origin.name}: {cause}") from None
+                self.close(copy.cluster)  # Its idle connections are lost too, or they fill it.
                 stop_if_abandoned()
                 time.sleep(10 * POLL_SECONDS)
 
     def run(self, copy: Copy, job: Transaction) -> TransactionResult:
-        """As the agent. A thread costs more than most jobs, so one may start on the event loop."""
-        query = object()
+        """Run a job as the agent. A thread costs more than most jobs, so it starts in place."""
+        query, most_slow = object(), copy.limits.sandboxes
+        brief, slow = _slots(copy.limits)
 
         def when_slow() -> None:
-            if not self._slow.take(query, self._slow_queries, wait=False):
+            if not slow.take(query, most_slow, wait=False):
                 raise _CrowdedError
-            self._brief.leave(query)
+            brief.leave(query)
 
         try:
-            if not self._brief.take(query, _BRIEF_QUERIES, wait=False):
+            if not brief.take(query, _BRIEF_QUERIES, wait=False):
                 may_block()
-                self._brief.take(query, _BRIEF_QUERIES)
+                brief.take(query, _BRIEF_QUERIES)
             try:
                 return self._run(copy, job, when_slow)
             except _CrowdedError:
-                self._brief.leave(query)
-            self._slow.take(query, self._slow_queries)
+                brief.leave(query)
+            slow.take(query, most_slow)
             return self._run(copy, job, when_slow)
         finally:
-            self._brief.leave(query)
-            self._slow.leave(query)
+            brief.leave(query)
+            slow.leave(query)
 
     def as_owner(self, copy: Copy, work: Callable[[Session], T]) -> T:
-        """For our own SQL, which reads the catalogue or tidies up."""
+        """Run our own SQL, which reads the catalogue or vacuums, as the copy's owner."""
         with self._connect(copy, copy.name) as owner:
             return work(owner)
 
     @contextmanager
     def alone(self, copies: Sequence[Copy]) -> Iterator[Copy]:
-        """One of some equal copies, which no one else then uses. A later one is a last resort."""
+        """Lock one of some equal copies. One that must first be loaded is a last resort."""
         may_block()
-        started = time.monotonic()
+        started, key = time.monotonic(), copies[0].cluster
         while True:
-            folder = self._folder if self._folder and self._folder.copies.exists() else self._join()
+            joined = self._folders.get(key)
+            folder = joined if joined and joined.copies.exists() else self._join(key)
             waited = (time.monotonic() - started) / _SECONDS_BEFORE_ANOTHER_COPY
             for number, copy in enumerate(copies):
                 if number <= waited or copy.is_built(folder):
@@ -143,37 +154,46 @@ class Pool:
             stop_if_abandoned()
             time.sleep(POLL_SECONDS)
 
-    def close(self) -> None:
-        """Close the idle connections. Those that a fork has inherited are its parent's."""
+    def close(self, key: ClusterKey | None = None) -> None:
+        """Close the idle connections to one cluster, or to all."""
         with self._lock:
-            idle, self._idle = self._idle, []
-        for _, connection in idle if os.getpid() == self._process else ():
+            closing = [each for each in self._idle if key in (None, each[0][0])]
+            self._idle = [each for each in self._idle if each not in closing]
+        for _, connection in closing:
             connection.close()
 
     def _run(
         self, copy: Copy, job: Transaction, when_slow: Callable[[], None]
     ) -> TransactionResult:
-        if used := self._take(copy.name):
+        address = copy.cluster, copy.name
+        if used := self._take(address):
             try:
                 return used.run(job, when_slow)
             except OutOfMemoryError:
                 pass  # Earlier queries may hold some of it, so only a new connection can tell.
             finally:
-                self._put_back(copy.name, used)
+                self._put_back(address, used)
         new = AgentConnection(self._connect(copy, AGENT))
         try:
             return new.run(job, when_slow)
         finally:
-            self._put_back(copy.name, new)
+            self._put_back(address, new)
 
-    def _join(self) -> Folder:
+    def _join(self, key: ClusterKey) -> Folder:
+        """Join a cluster, and leave those that were used longest ago if there are too many."""
         may_block()
-        self._folder = cluster.join(self._memory_bytes, self._now)
-        _leave_surplus()
-        return self._folder
+        folder = cluster.join(*key)
+        with self._lock:
+            self._folders[key] = folder
+            for old in list(self._folders)[:-MOST_CLUSTERS]:
+                if old not in list(self._users.values()):
+                    self.close(old)
+                    if left := self._folders.pop(old):
+                        cluster.leave(left)
+        return folder
 
     def _connect(self, copy: Copy, role: str) -> Session:
-        folder = self._join()
+        folder = self._join(copy.cluster)
         if not copy.is_built(folder):
             raise _NotBuiltError(copy)
         session = cluster.connect(folder, copy.name, role)
@@ -182,78 +202,54 @@ class Pool:
         self._most_idle = min(MOST_IDLE, spare_descriptors(), share)
         return session
 
-    def _take(self, database: str) -> AgentConnection | None:
+    def _take(self, address: _Address) -> AgentConnection | None:
         with self._lock:
             for position in reversed(range(len(self._idle))):
-                if self._idle[position][0] == database:
+                if self._idle[position][0] == address:
                     return self._idle.pop(position)[1]
         return None
 
-    def _put_back(self, database: str, connection: AgentConnection) -> None:
+    def _put_back(self, address: _Address, connection: AgentConnection) -> None:
         if connection.is_ready:
-            for surplus in self._keep(database, connection):
+            for surplus in self._keep(address, connection):
                 surplus.close()
             return
         try:
             may_block()
         except BaseException:  # The event loop cannot wait for its end.
-            threading.Thread(target=self._recover, args=(database, connection)).start()
+            threading.Thread(target=self._recover, args=(address, connection)).start()
             raise
         connection.close()
 
-    def _keep(self, database: str, connection: AgentConnection) -> list[AgentConnection]:
-        """Returns those that make room. A database's second goes before another's only one."""
+    def _keep(self, address: _Address, connection: AgentConnection) -> list[AgentConnection]:
+        """Return the connections to close for room: spare ones before any database's last."""
         surplus = []
         with self._lock:
-            self._idle.append((database, connection))
+            self._idle.append((address, connection))
             while len(self._idle) > self._most_idle:
-                counts = Counter(name for name, _ in self._idle)
-                spare = (n for n, (name, _) in enumerate(self._idle) if counts[name] > 1)
+                counts = Counter(each for each, _ in self._idle)
+                spare = (n for n, (each, _) in enumerate(self._idle) if counts[each] > 1)
                 surplus.append(self._idle.pop(next(spare, 0))[1])
         return surplus
 
-    def _recover(self, database: str, connection: AgentConnection) -> None:
+    def _recover(self, address: _Address, connection: AgentConnection) -> None:
         if connection.drain():
-            self._put_back(database, connection)
+            self._put_back(address, connection)
         else:
             connection.close()
 
 
-def _may_pass(error: Exception) -> bool:
-    """Whether the cluster has gone, which is not so if it has answered with an ordinary error."""
+def _is_transient(error: Exception) -> bool:
+    """Tell a cluster that has gone from one that has answered with an ordinary error."""
     if isinstance(error, psycopg.OperationalError):
         return error.sqlstate is None or is_stopped(error.sqlstate)
     return not isinstance(error, psycopg.Error)
 
 
 @cache
-def _places(limits: Limits, process: int) -> tuple[Places, Places]:
-    """Brief queries have places of their own, so that they never wait behind slow ones."""
-    return Places(), Places()
+def _slots(limits: Limits) -> tuple[Slots, Slots]:
+    """Brief queries have slots of their own, so that they never wait behind slow ones."""
+    return Slots(), Slots()
 
 
-# The pool that was used longest ago comes first. A fork cannot share its parent's connections.
-_pools: dict[tuple[Limits, datetime, int], Pool] = {}
-_pools_lock = fork_safe_lock()
-
-
-def pool_for(limits: Limits, now: datetime) -> Pool:
-    """Return this process's pool for the cluster whose clock stands at `now`."""
-    key = limits, now, os.getpid()
-    with _pools_lock:
-        _pools[key] = _pools.pop(key) if key in _pools else Pool(limits, now)
-        return _pools[key]
-
-
-def _leave_surplus() -> None:
-    with _pools_lock:
-        recent = {*[*dict.fromkeys(now for _, now, _ in reversed(_pools))][:MOST_CLUSTERS]}
-        for key, pool in list(_pools.items()):
-            if key[1] not in recent and pool.leave_if_unused():
-                del _pools[key]
-
-
-@atexit.register
-def _close_all() -> None:
-    for pool in list(_pools.values()):
-        pool.close()
+POOL = _Pool()

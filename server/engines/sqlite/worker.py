@@ -1,10 +1,8 @@
 """The sandbox process: it runs one query at a time, and the kernel ends it if one runs too long."""
 
 import os
-import pickle
 import random
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -16,6 +14,7 @@ from typing import cast
 import apsw
 
 from sql_env.errors import DataError
+from sql_env.server.child import serve
 from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
 from sql_env.server.engines.limits import Budget, Limits
@@ -169,24 +168,12 @@ def _run(job: SandboxJob) -> Result | Changes:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def main() -> None:
-    while True:
-        try:
-            job = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        reply: Result | Changes | str | Exception
-        try:
-            reply = job.digest(cast(Result, _run(job))) if job.digest else _run(job)
-        except (QueryError, DataError) as error:
-            reply = error
-        try:
-            pickle.dump(reply, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-        except BrokenPipeError:
-            os._exit(0)  # the server has gone; a normal exit would flush again and complain
-        del reply, job
+def _reply_to(job: SandboxJob) -> Result | Changes | str | Exception:
+    try:
+        return job.digest(cast(Result, _run(job))) if job.digest else _run(job)
+    except (QueryError, DataError) as error:
+        return error
 
 
 if __name__ == "__main__":
-    main()
+    serve(_reply_to)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from sql_env.errors import DataError
+from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.registry import ENGINES
 from sql_env.vocabulary import parse_time
 
@@ -181,6 +182,28 @@ def test_clusters_of_clocks_that_were_used_longest_ago_are_left(make_dump, monke
     for database, day in [*zip(databases, days, strict=True), (databases[0], days[0])]:
         assert database.run("SELECT current_date").rows == [(day,)]
     assert len(cluster._shares.keys() - before) == 2
+
+
+def test_all_clusters_share_one_limit_on_idle_connections(make_dump, monkeypatch):
+    from sql_env.server.engines.postgres import pool
+
+    monkeypatch.setattr(pool, "MOST_IDLE", 1)
+    path = make_dump("CREATE TABLE t (n int)")
+    for day in ("2025-01-01", "1969-07-20"):
+        assert ENGINES["postgres"].open(path, now=parse_time(day)).run("TABLE t").rows == []
+    assert len(pool.POOL._idle) == 1
+
+
+def test_a_cluster_is_not_left_while_a_query_runs_in_it(make_dump, monkeypatch):
+    from sql_env.server.engines.postgres import cluster, pool
+
+    monkeypatch.setattr(pool, "MOST_CLUSTERS", 1)
+    path, day = make_dump("CREATE TABLE t (n int)"), parse_time("1969-07-20")
+    busy, same_clock = (ENGINES["postgres"].open(path, Limits(sandboxes=n), day) for n in (1, 2))
+    same_clock.run("TABLE t")
+    folder = cluster.join(busy.limits.query_memory_bytes, day)
+    busy._loaded.inspect(lambda _: ENGINES["postgres"].open(path).read_schema())
+    assert folder in cluster._shares
 
 
 def test_a_fork_has_connections_of_its_own(database, in_fork):

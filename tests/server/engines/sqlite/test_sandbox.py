@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from sql_env.server.engines.limits import Budget, Limits
+from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.sqlite import sandbox
 from sql_env.server.engines.sqlite.worker import SandboxJob
@@ -40,12 +40,12 @@ def has_ended(process):
 
 
 def test_long_queries_get_equal_turns_and_no_more_run_than_there_are_cores(monkeypatch):
-    rota, turns = sandbox._Rota(cores=2), Counter()
+    scheduler, turns = sandbox._Scheduler(cores=2), Counter()
     for query in "abcde":
-        rota.has_turn(query)
+        scheduler.has_turn(query)
     for turn in range(10):
         monkeypatch.setattr(time, "monotonic", lambda turn=turn: (turn + 0.5) * 0.05)
-        running = list(filter(rota.has_turn, "abcde"))
+        running = list(filter(scheduler.has_turn, "abcde"))
         assert len(running) == 2
         turns.update(running)
     assert set(turns.values()) == {4}
@@ -121,5 +121,7 @@ print(len(os.listdir("/dev/fd")))
 def test_a_long_sort_is_not_taken_for_a_stuck_function(path):
     rows = "SELECT 1 UNION ALL SELECT x + 1 FROM c LIMIT 500000"
     sql = f"WITH RECURSIVE c(x) AS ({rows}) SELECT count(*) FROM c GROUP BY x * 7919 % 101"
-    job = SandboxJob(path, sql, Limits(), Budget(steps=10**9, seconds=60), stall_seconds=0.03)
+    job = SandboxJob(
+        path, sql, Limits(), Budget(steps=10**9, seconds=60), DEFAULT_NOW, stall_seconds=0.03
+    )
     assert len(sandbox.run(job).rows) == 101
