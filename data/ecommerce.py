@@ -88,6 +88,7 @@ STATUSES = {"completed": 14, "pending": 3, "cancelled": 3}
 
 
 def fill(db: Connection) -> None:
+    """Create the tables, and insert the same rows every time."""
     dice = Dice(SEED)
     signups = sorted(dice.day(date(2022, 1, 1), date(2024, 6, 30)) for _ in range(CUSTOMER_COUNT))
     db.exec_driver_sql(SCHEMA)

@@ -13,6 +13,42 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, rela
 
 from sql_env.data.dice import FIRST_NAMES, LAST_NAMES, Dice, email_address
 
+SEED = 101
+ADDRESS_COUNT = 50
+PERSON_COUNT = 90
+STUDENT_COUNT = 60
+CANDIDATE_COUNT = 32
+TERM_START = date(2024, 9, 9)
+TERM_WEEKS = 6
+PASS_MARK = 60
+
+# City, state and the start of its ZIP codes.
+TOWNS = (
+    ("Boston", "MA", "021"), ("Cambridge", "MA", "021"), ("Salem", "MA", "019"),
+    ("Providence", "RI", "029"), ("Newport", "RI", "028"), ("Hartford", "CT", "061"),
+    ("Albany", "NY", "122"),
+)  # fmt: skip
+STREETS = ("Elm Street", "Harbor Road", "Maple Avenue", "Mill Lane", "Park Street", "River Road")
+# Id, name, department, credits, prerequisite, and the share of students who take it.
+COURSES = (
+    ("CS101", "Introduction to Programming", "Computer Science", 4, None, 0.6),
+    ("CS201", "Data Structures", "Computer Science", 4, "CS101", 0.35),
+    ("CS220", "Databases", "Computer Science", 3, "CS101", 0.3),
+    ("CS340", "Machine Learning", "Computer Science", 5, "CS201", 0.2),
+    ("CS450", "Compilers", "Computer Science", 5, "CS201", 0),
+    ("MATH101", "Calculus", "Mathematics", 4, None, 0.5),
+    ("MATH210", "Linear Algebra", "Mathematics", 3, "MATH101", 0.25),
+    ("MATH230", "Statistics", "Mathematics", 3, "MATH101", 0.3),
+    ("PHYS101", "Mechanics", "Physics", 4, "MATH101", 0.2),
+    ("PHYS240", "Optics", "Physics", 3, "PHYS101", 0.1),
+    ("HIST110", "World History", "History", 2, None, 0.25),
+    ("HIST320", "Medieval Europe", "History", 3, "HIST110", 0),
+    ("LANG101", "Spanish", "Languages", 2, None, 0.25),
+    ("LANG102", "French", "Languages", 2, None, 0.15),
+)
+MAJORS = {"Computer Science": 6, "Mathematics": 4, "Physics": 3, "History": 2, None: 2}
+QUALIFICATIONS = ("Accounting", "Data Analysis", "First Aid", "Teaching")
+
 
 class Base(DeclarativeBase):
     """The tables of the school database."""
@@ -135,44 +171,8 @@ class CandidateAssessment(Base):
     outcome: Mapped[str]
 
 
-SEED = 101
-ADDRESS_COUNT = 50
-PERSON_COUNT = 90
-STUDENT_COUNT = 60
-CANDIDATE_COUNT = 32
-TERM_START = date(2024, 9, 9)
-TERM_WEEKS = 6
-PASS_MARK = 60
-
-# City, state and the start of its ZIP codes.
-TOWNS = (
-    ("Boston", "MA", "021"), ("Cambridge", "MA", "021"), ("Salem", "MA", "019"),
-    ("Providence", "RI", "029"), ("Newport", "RI", "028"), ("Hartford", "CT", "061"),
-    ("Albany", "NY", "122"),
-)  # fmt: skip
-STREETS = ("Elm Street", "Harbor Road", "Maple Avenue", "Mill Lane", "Park Street", "River Road")
-# Id, name, department, credits, prerequisite, and the share of students who take it.
-COURSES = (
-    ("CS101", "Introduction to Programming", "Computer Science", 4, None, 0.6),
-    ("CS201", "Data Structures", "Computer Science", 4, "CS101", 0.35),
-    ("CS220", "Databases", "Computer Science", 3, "CS101", 0.3),
-    ("CS340", "Machine Learning", "Computer Science", 5, "CS201", 0.2),
-    ("CS450", "Compilers", "Computer Science", 5, "CS201", 0),
-    ("MATH101", "Calculus", "Mathematics", 4, None, 0.5),
-    ("MATH210", "Linear Algebra", "Mathematics", 3, "MATH101", 0.25),
-    ("MATH230", "Statistics", "Mathematics", 3, "MATH101", 0.3),
-    ("PHYS101", "Mechanics", "Physics", 4, "MATH101", 0.2),
-    ("PHYS240", "Optics", "Physics", 3, "PHYS101", 0.1),
-    ("HIST110", "World History", "History", 2, None, 0.25),
-    ("HIST320", "Medieval Europe", "History", 3, "HIST110", 0),
-    ("LANG101", "Spanish", "Languages", 2, None, 0.25),
-    ("LANG102", "French", "Languages", 2, None, 0.15),
-)
-MAJORS = {"Computer Science": 6, "Mathematics": 4, "Physics": 3, "History": 2, None: 2}
-QUALIFICATIONS = ("Accounting", "Data Analysis", "First Aid", "Teaching")
-
-
 def fill(db: Connection) -> None:
+    """Create the tables, and insert the same rows every time."""
     dice = Dice(SEED)
     Base.metadata.create_all(db)
     with Session(db) as session:

@@ -42,7 +42,7 @@ class _Call:
 
 @dataclass(slots=True)
 class _Work:
-    """Shared work that is under way. It is abandoned when the last who waits for it has gone."""
+    """Shared work that is under way. It is abandoned once no call waits for it."""
 
     outcome: "Future[Any]" = field(default_factory=Future)
     abandoned: threading.Event = field(default_factory=threading.Event)
@@ -71,7 +71,7 @@ def usable_cores() -> int:
 
 
 def fork_safe_lock() -> threading.Lock:
-    """A lock for which a fork waits, so that no child finds it held. It is never freed."""
+    """Make a lock for which a fork waits, so that no child finds it held. It is never freed."""
     lock = threading.Lock()
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
@@ -83,20 +83,20 @@ _sharing = fork_safe_lock()
 
 
 class _WouldBlock(BaseException):
-    """Not an Exception, so that no handler on the way up takes it for a failure."""
+    """Ends a try on the event loop. It is no Exception, so no handler takes it for a failure."""
 
 
 class _WouldWait(_WouldBlock):
-    """Its arguments are those of `shared`."""
+    """Ends a try that needs shared work, and carries the arguments of `shared`."""
 
 
 def is_serving() -> bool:
-    """Whether this is done for an event loop, which would be slowed by long work in a thread."""
+    """Say whether this is done for an event loop, which long work in a thread would slow."""
     return _call.get() is not None
 
 
 def random_seed() -> int:
-    """A seed that each try of one call gets again, so that what has to wait is drawn as often."""
+    """Return a seed that every try of one call shares, so that a restart draws the same task."""
     current = _call.get() or _Call()
     if current.seed is None:
         current.seed = secrets.randbits(64)
@@ -246,7 +246,7 @@ async def call(work: Callable[[], T], departure: Departure | None = None) -> T:
 
 
 def _end_of(outcome: "Future[Any]") -> "asyncio.Future[None]":
-    """Cancelling this leaves the work to the others who wait for it."""
+    """Return a future for the work's end. Cancelling it leaves the work to its other waiters."""
     ended: Future[None] = Future()
 
     def end(_: object) -> None:
@@ -271,7 +271,7 @@ async def _unless_departed(working: "asyncio.Future[T]", departure: Departure | 
 
 
 def call_all(works: Sequence[Callable[[], T]], at_once: int) -> list[T]:
-    """Each work's result, in order. Those that have to wait do so together, in threads."""
+    """Return each work's result, in order. Works that have to wait do so together, in threads."""
     may_block()
     results: dict[int, T] = {}
     token = _on_loop.set(True)

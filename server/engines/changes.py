@@ -23,7 +23,7 @@ class Changes:
 
     tables: dict[str, list[Change]]
     steps: int = 0
-    """As in `Result`, and so is `seconds`."""
+    """The work spent, in the engine's steps. Like `seconds`, it is 0 for a small write."""
     seconds: float = 0.0
 
     @property
@@ -32,7 +32,7 @@ class Changes:
 
 
 def joined(changes: Iterable[tuple[_Row | None, _Row | None]]) -> list[list[_Row | None]]:
-    """One table's changes, given in order, with several to one row made into one."""
+    """Join one table's changes, given in order, so that each row has one."""
     found: list[list[_Row | None]] = []
     ending_in: dict[_Row | None, list[list[_Row | None]]] = defaultdict(list)
     for before, after in changes:
@@ -55,7 +55,7 @@ def check_size(rows: int, size: int, limits: Limits) -> None:
 
 
 def net_of(changes: Iterable[Change]) -> dict[Row, int]:
-    """How many more of each row a table holds. Equal for writes that leave it the same."""
+    """Count how many more of each row a table holds. Writes with one effect have equal counts."""
     net = Counter[Row]()
     for before, after in changes:
         if before is not None:

@@ -1,11 +1,12 @@
 """What the environment and the grader need of a database engine. Each engine implements this."""
 
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,24 +30,22 @@ TableRows = Mapping[str, Sequence[Row]]
 """Rows by lower-cased table name. A row has a value for each column that is not generated."""
 
 
+SNAPSHOT_LABEL = "sql-env snapshot "
+_SNAPSHOT_MARK = re.compile(SNAPSHOT_LABEL + r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ)")
+
 SCRATCH_ROWS = 2000
-"""A result in a `ScratchDatabase` is kept below this."""
-
-
-def scratch_value_bytes(longest: int) -> int:
-    """The limit on a value there, as a mutant of a recursive gold may grow a string for ever."""
-    return 8192 + 8 * longest
+"""A result in a `ScratchDatabase` has fewer rows than this."""
 
 
 class Engine(ABC):
     """A database system, with the few facts about its SQL that the grader must know."""
 
     name: str
-    """As a prompt calls it."""
+    """The name that a prompt shows."""
     dialect: EngineName
-    """As sqlglot calls it. It is also the value of the `engine` option."""
+    """sqlglot's name for it, which is also the value of the `engine` option."""
     suffixes: tuple[str, ...]
-    """Of the files in which a task's `db_id` is looked for."""
+    """The endings of the files in which a task's `db_id` is looked for."""
 
     json_separator: str
     """What stands between the items of a JSON array."""
@@ -57,22 +56,26 @@ class Engine(ABC):
     """A column may be declared to sort without regard to case, which only a query can tell."""
     dividing_by_zero_fails: bool
     has_date_types: bool
-    """A date is then equal to the timestamp of its midnight."""
+    """Dates have a type of their own, and one is equal to the timestamp of its midnight."""
     has_double_quoted_strings: bool
     """In a value's place, a double-quoted name that matches no column is a string."""
 
     @property
     @abstractmethod
     def version(self) -> str:
-        """Raises UsageError, saying what to install, if the engine cannot run on this machine."""
+        """The installed version. Raises UsageError, saying what to install, if there is none."""
 
     @abstractmethod
     def check_file(self, path: Path) -> None:
         """Raise DataError, naming the cause, unless the file looks like one that `open` takes."""
 
-    @abstractmethod
     def file_version(self, path: Path) -> Version:
-        """Cheap enough to ask on every step. Raises DataError if the file has gone."""
+        """Return a file's state, cheaply enough for every step. Raises DataError if it has gone."""
+        return file_version(path)
+
+    @abstractmethod
+    def snapshot_time(self, path: Path) -> datetime | None:
+        """Return when `data import` made a file, in UTC, or None if the file does not say."""
 
     @abstractmethod
     def open(
@@ -82,13 +85,13 @@ class Engine(ABC):
 
     @abstractmethod
     def name_text(self, name: str) -> str:
-        """A table's or column's name as a query must write it: quoted only if it has to be."""
+        """Spell a table's or column's name for a query, with quotes only if it needs them."""
 
 
 class Database(ABC):
     """A database that queries can read and nothing can harm. Threads may share one.
 
-    It stands for its file as that was when it was opened. After a change, reading raises DataError.
+    Reading raises DataError if the file has changed since it was opened.
     """
 
     engine: Engine
@@ -110,7 +113,7 @@ class Database(ABC):
 
     @abstractmethod
     def write(self, sql: str, budget: Budget | None = None) -> Changes:
-        """What some INSERT, UPDATE and DELETE statements would change. Raises as `run` does.
+        """Find what INSERT, UPDATE and DELETE statements would change. Raises as `run` does.
 
         Constraints and triggers apply. Nothing is kept, no other query sees any of it, and the
         cost does not grow with the data that it leaves alone.
@@ -118,13 +121,14 @@ class Database(ABC):
 
     @abstractmethod
     def digest(self, sql: str, budget: Budget, function: Callable[[Result], str]) -> str:
-        """What a picklable function makes of a query's whole result, which is not kept."""
+        """Apply a picklable function to a query's whole result, which is not kept."""
 
     def run_trusted(self, sql: str) -> Result:
+        """Run a gold, or a query of our own."""
         return self.run(sql, self.trusted_budget)
 
     def counted(self, table: "Table") -> "Table":
-        """With its number of rows, unless it is a view or they cannot be counted in time."""
+        """Add a table's number of rows, unless it is a view or they cannot be counted in time."""
         with suppress(QueryError):
             if not table.is_view:
                 [(count,)] = self.run_trusted(f"SELECT count(*) FROM {quote(table.name)}").rows
@@ -133,32 +137,32 @@ class Database(ABC):
 
     @abstractmethod
     def budget_beside(self, gold: Result | Changes) -> Budget:
-        """The budget of an answer: the floor, or a multiple of the gold's cost if that is more."""
+        """Return an answer's budget: the least one, or a multiple of the gold's cost if more."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest that changes whenever the content does."""
+        """Return a digest that changes whenever the content does."""
 
     @abstractmethod
     def read_schema(self) -> tuple["Table", ...]:
-        """Every readable table and view, in the order of their creation."""
+        """List every readable table and view, in the order of their creation."""
 
     @abstractmethod
     def sample(self, table: "Table", count: int, value_chars: int) -> list[Row]:
-        """All of a table's rows, or else `count` of them: its first, then some from all over.
+        """Read up to `count` of a table's rows: its first, and then some from all over.
 
         They have the columns of `TableRows`, and long values are cut to `value_chars`.
         """
 
     @abstractmethod
     def empty_copy(self, longest_value: int = 0) -> "ScratchDatabase":
-        """A database with the same tables, constraints, triggers and views, and no rows.
+        """Make a database with the same tables, constraints, triggers and views, and no rows.
 
         `longest_value` is the length of the longest text that it will be given to hold.
         """
 
     def translate(self, sql: str) -> str:
-        """SQL that was written for the engine whose file this was made from, in our dialect.
+        """Translate SQL from the dialect of the file that this database was converted from.
 
         The result may not run, or may mean something else. Only running both can tell.
         """
@@ -179,7 +183,7 @@ class ScratchDatabase(ABC):
     def holding(self, rows: TableRows) -> AbstractContextManager[bool]:
         """Hold these rows for the length of a block, less any that break a constraint.
 
-        It gives whether all of them are held. Loading them fires no trigger.
+        The block is given whether all of them are held. Loading them fires no trigger.
         """
 
     @abstractmethod
@@ -188,27 +192,32 @@ class ScratchDatabase(ABC):
 
     @abstractmethod
     def run_reversed(self, sql: str) -> Result:
-        """As `run`, but meeting the rows in another order, which shows if their order matters."""
+        """Run a query on the rows in another order, which shows whether their order matters."""
 
     @abstractmethod
     def write(self, sql: str, *, reverse: bool = False) -> Changes:
-        """As a database's `write`, on the rows that are held. `reverse` is as in `run_reversed`."""
+        """Find what a write would change in the rows that are held, or in them reversed."""
 
     @abstractmethod
     def columns_read(self, sql: str) -> list["ColumnRef"]:
-        """The stored columns that a query reads, through views too."""
+        """List the stored columns that a query reads, through views too."""
 
     @abstractmethod
     def snapshot(self) -> Database:
-        """The rows that are held, as a database on which an agent's SQL can run."""
+        """Copy the rows that are held into a database on which an agent's SQL can run."""
 
     @abstractmethod
     def close(self) -> None:
-        """Free it. Its snapshots live on."""
+        """Free this copy. Its snapshots live on."""
+
+
+def scratch_value_bytes(longest: int) -> int:
+    """Limit a value in a `ScratchDatabase`, as a recursive mutant may grow a string for ever."""
+    return 8192 + 8 * longest
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough to tell what kind of file it is."""
+    """Read enough of a file to tell its kind."""
     try:
         with path.open("rb") as file:
             return file.read(32)
@@ -230,15 +239,29 @@ def file_version(path: Path) -> Version:
 
 
 def check_version(source: Source, version: Version) -> None:
+    """Raise DataError if a database's file is no longer at this version."""
     if isinstance(source, Path) and file_version(source) != version:
         raise DataError(f"the database {source.name} has changed while it was in use")
 
 
 def log_version(database: str) -> Version:
-    """That of its write-ahead log. It is empty if there is none, or the log holds nothing."""
+    """Return the state of a database's write-ahead log, or () if the log is absent or empty."""
     try:
         log = os.stat(f"{database}-wal")
     except FileNotFoundError:
         return ()
     # A reader that runs as root sets the log's owner, so its time of change says nothing.
     return (log.st_ino, log.st_size, log.st_mtime_ns) if log.st_size else ()
+
+
+def snapshot_mark(moment: datetime) -> str:
+    """Write the text by which a snapshot's file records when it was taken."""
+    return f"{SNAPSHOT_LABEL}{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def snapshot_time_in(texts: Iterable[str]) -> datetime | None:
+    """Read the first text that is a `snapshot_mark`."""
+    for found in filter(None, map(_SNAPSHOT_MARK.match, texts)):
+        with suppress(ValueError):
+            return datetime.fromisoformat(found[1])
+    return None

@@ -10,6 +10,8 @@ from sql_env.server.engines.result import QueryError
 DEFAULT_NOW = datetime(2025, 1, 1)
 """The time that a query sees if its task has none. Like every such time, it is in UTC."""
 
+_timeouts = ContextVar("timeouts", default=0)
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -41,7 +43,7 @@ class Budget:
         return Budget(max(b.steps for b in budgets), max(b.seconds for b in budgets))
 
     def advice(self, *limits: str) -> str:
-        """A sentence to add to an error, naming the settings to raise. An agent gets none."""
+        """Write a sentence for an error that names the settings to raise. An agent gets none."""
         names = " and ".join(f"SQL_ENV_{limit.upper()}" for limit in limits)
         return f" To admit it, raise {names}." if self.trusted else ""
 
@@ -52,13 +54,10 @@ def check_length(sql: str, limits: Limits, budget: Budget) -> None:
         raise QueryError("limit", message + budget.advice("max_sql_chars"))
 
 
-_timeouts = ContextVar("timeouts", default=0)
-
-
 def count_timeout() -> None:
     _timeouts.set(_timeouts.get() + 1)
 
 
 def timeouts() -> int:
-    """How many of this thread's queries ran out of seconds. Another machine's might not have."""
+    """Count this thread's queries that ran out of seconds, as on another machine they may not."""
     return _timeouts.get()

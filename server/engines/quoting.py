@@ -7,7 +7,7 @@ from sql_env.server.engines.result import Value
 
 
 def quote(name: str) -> str:
-    """For our own queries. `Engine.name_text` gives the plainer form that people read."""
+    """Quote a name for our own queries. `Engine.name_text` gives the form that people read."""
     return '"' + name.replace('"', '""') + '"'
 
 

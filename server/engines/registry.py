@@ -11,17 +11,17 @@ DEFAULT_ENGINE: Engine = SQLite()
 """The engine of a task that names none."""
 
 ENGINES: dict[str, Engine] = {engine.dialect: engine for engine in (DEFAULT_ENGINE, PostgreSQL())}
-"""Each can also play the default engine's tasks."""
+"""The engines by dialect. Each can also play the default engine's tasks."""
 
 
 def engine_called(name: str) -> Engine | None:
-    """By its dialect or its full name, in any case."""
+    """Find an engine by its dialect or its full name, in any case."""
     wanted = name.strip().lower()
     return next((e for e in ENGINES.values() if wanted in (e.dialect, e.name.lower())), None)
 
 
 def installed_versions() -> dict[str, str]:
-    """The version of each engine that can run on this machine."""
+    """Return the version of each engine that can run on this machine."""
     versions = {}
     for dialect, engine in ENGINES.items():
         with suppress(UsageError):

@@ -19,6 +19,13 @@ _ESCAPES = {code: f"\\x{code:02x}" for code in range(32)} | str.maketrans(
     {"'": "''", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 )
 
+_NAMING_CELLS = 3
+
+Examples = Mapping[tuple[str, str], Sequence[Value]]
+"""Values to show, by the names of their table and column."""
+
+_EXAMPLE_CHARS = 50
+
 
 def clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}... ({len(text) - most:,} more characters)"
@@ -29,7 +36,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def literal(value: Value) -> str:
-    """A cell as SQL spells it, so that NULL, 'NULL', '' and a trailing space all show."""
+    """Spell a cell as SQL does, so that NULL, 'NULL', '' and a trailing space all show."""
     if isinstance(value, str):
         shown = value[:_CELL_CHARS]
         if "'" in shown or not shown.isprintable():  # translating is the slow part of a table
@@ -42,21 +49,16 @@ def literal(value: Value) -> str:
 
 
 def result_text(result: Result, limits: Limits) -> str:
-    lines = [clip(" | ".join(result.columns), limits.max_shown_chars)]
-    room = limits.max_shown_chars - len(lines[0])
-    for row in result.rows[: limits.max_shown_rows]:
-        line = " | ".join(map(literal, row))
-        room -= len(line)
-        if room < 0 and len(lines) > 1:
-            break
-        lines.append(clip(line, limits.max_shown_chars))
+    """Write a result's first rows as a table, with a count of them all."""
+    rows = (" | ".join(map(literal, row)) for row in result.rows[: limits.max_shown_rows])
+    lines = _that_fit(" | ".join(result.columns), rows, limits.max_shown_chars)
     shown, total = len(lines) - 1, result.row_count
     lines.append(f"({counted(total, 'row')})" if shown == total else f"({shown} of {total} rows)")
     return "\n".join(lines)
 
 
 def distinct_names(columns: Sequence[str]) -> list[str]:
-    """A repeated name gets a suffix, so that rows can be objects."""
+    """Give each repeated name a suffix, so that rows can be objects."""
     taken = set(columns)
     if len(taken) == len(columns):
         return list(columns)
@@ -72,11 +74,31 @@ def distinct_names(columns: Sequence[str]) -> list[str]:
 
 
 def preview(result: Result, names: Sequence[str], limits: Limits) -> list[dict[str, JsonValue]]:
+    """Return a result's first rows as JSON objects."""
     most = limits.max_shown_chars
     return [
         {name: _json_value(value, most) for name, value in zip(names, row, strict=True)}
         for row in result.rows[:_PREVIEW_ROWS]
     ]
+
+
+def changes_shown(
+    changes: Changes, tables: Mapping[str, Table], limits: Limits
+) -> tuple[Result, str]:
+    """Show the first changes as a table for a person, and as text under a count of them all."""
+    rows = list(islice(_described(changes, tables, limits.max_shown_rows), limits.max_shown_rows))
+    total = changes.row_count
+    result = Result(("table", "change", "row"), rows, left_out=total - len(rows))
+    if not total:
+        return result, "No row would change."
+
+    counts = Counter((name, _verb(one)) for name, own in changes.tables.items() for one in own)
+    parts = (f"{verb} {counted(n, 'row')} in {name}" for (name, verb), n in counts.items())
+    each = (f"{verb!s} {name!s}: {cells!s}" for name, verb, cells in rows)
+    lines = _that_fit(f"This would {', '.join(parts)}:", each, limits.max_shown_chars)
+    if (shown := len(lines) - 1) < total:
+        lines.append(f"({shown} of {total} rows)")
+    return result, "\n".join(lines)
 
 
 def _json_value(value: Value, most: int) -> JsonValue:
@@ -89,32 +111,16 @@ def _json_value(value: Value, most: int) -> JsonValue:
     return value
 
 
-_NAMING_CELLS = 3
-
-
-def changes_shown(
-    changes: Changes, tables: Mapping[str, Table], limits: Limits
-) -> tuple[Result, str]:
-    """The first changes as a table for a person, and as text under a count of them all."""
-    rows = list(islice(_described(changes, tables, limits.max_shown_rows), limits.max_shown_rows))
-    total = changes.row_count
-    result = Result(("table", "change", "row"), rows, left_out=total - len(rows))
-    if not total:
-        return result, "No row would change."
-
-    counts = Counter((name, _verb(one)) for name, own in changes.tables.items() for one in own)
-    parts = (f"{verb} {counted(n, 'row')} in {name}" for (name, verb), n in counts.items())
-    lines = [clip(f"This would {', '.join(parts)}:", limits.max_shown_chars)]
-    room = limits.max_shown_chars - len(lines[0])
-    for name, verb, cells in rows:
-        line = f"{verb!s} {name!s}: {cells!s}"
+def _that_fit(heading: str, rows: Iterable[str], most: int) -> list[str]:
+    """Keep the heading, the first row, and as many more as fit in `most` characters."""
+    lines = [clip(heading, most)]
+    room = most - len(lines[0])
+    for line in rows:
         room -= len(line)
         if room < 0 and len(lines) > 1:
             break
-        lines.append(clip(line, limits.max_shown_chars))
-    if (shown := len(lines) - 1) < total:
-        lines.append(f"({shown} of {total} rows)")
-    return result, "\n".join(lines)
+        lines.append(clip(line, most))
+    return lines
 
 
 def _described(changes: Changes, tables: Mapping[str, Table], most: int) -> Iterator[Row]:
@@ -132,7 +138,7 @@ def _verb(change: Change) -> str:
 
 
 def _cells(change: Change, table: Table | None) -> str:
-    """All of a new or deleted row. Of an updated one, what names it and what differs."""
+    """Write all of a new or deleted row, or an updated row's key and the cells that differ."""
     before, after = change
     row = before or after or ()
     names = [column.name for column in table.columns] if table else []
@@ -147,12 +153,6 @@ def _cells(change: Change, table: Table | None) -> str:
     )
 
 
-Examples = Mapping[tuple[str, str], Sequence[Value]]
-"""Values to show, by the names of their table and column."""
-
-_EXAMPLE_CHARS = 50
-
-
 class SchemaWriter:
     """Writes tables, with their names spelt as a query for this engine must spell them."""
 
@@ -163,7 +163,7 @@ class SchemaWriter:
         return ", ".join(map(self._name, names))
 
     def overview(self, tables: Sequence[Table], examples: Examples | None = None) -> str:
-        """A line a table, for the prompt."""
+        """Write a line for each table, for the prompt."""
         return "\n".join(
             f"{self._heading(table)}: "
             + ", ".join(
@@ -173,11 +173,11 @@ class SchemaWriter:
         )
 
     def ddl(self, tables: Sequence[Table], examples: Examples | None = None) -> str:
-        """CREATE TABLE statements, with descriptions and examples as comments."""
+        """Write CREATE TABLE statements, with descriptions and examples as comments."""
         return "\n".join(self._create_table(table, examples) for table in tables)
 
     def details(self, table: Table) -> str:
-        """A line a column, with what the overview leaves out."""
+        """Write a line for each column, with what the overview leaves out."""
         lines = [
             self._definition(table, column)
             + (" GENERATED" if column.generated else "")
@@ -188,7 +188,7 @@ class SchemaWriter:
         return "\n  ".join([heading, *lines, *self._wide_keys(table)])
 
     def located(self, table: Table, column: Column) -> str:
-        """A column with its table's name."""
+        """Write a column with its table's name."""
         return f"{self._name(table.name)}.{self._column(table, column)}"
 
     def _create_table(self, table: Table, examples: Examples | None) -> str:
@@ -229,7 +229,7 @@ class SchemaWriter:
         return f"REFERENCES {self._name(key.table)}{columns}"
 
     def _wide_keys(self, table: Table) -> list[str]:
-        """The keys of several columns, which cannot be written beside one."""
+        """Write the keys of several columns, which cannot stand beside one column."""
         primary = table.primary_key
         return ([f"PRIMARY KEY ({self.names(primary)})"] if len(primary) > 1 else []) + [
             f"FOREIGN KEY ({self.names(key.columns)}) {self._reference(key)}"
@@ -250,6 +250,6 @@ def _example(value: Value) -> str:
 
 
 def _comment(notes: Iterable[str | None]) -> str:
-    """A comment on one line, so that no part of a description reads as SQL."""
+    """Write a comment on one line, so that no part of a description reads as SQL."""
     text = " ".join("; ".join(filter(None, notes)).splitlines())
     return f" -- {text}" if text else ""

@@ -19,6 +19,7 @@ ONE_STATEMENT = "Send one statement at a time."
 
 
 def row_bytes(row: Row) -> int:
+    """Estimate a row's size."""
     return 8 * len(row) + sum(map(length_hint, row))  # That is 0 for a number or NULL.
 
 
@@ -59,7 +60,7 @@ class Excerpt:
     cells: int
 
     def take(self, rows: Iterable[Row], width: int) -> tuple[list[Row], int]:
-        """The rows that are kept, and how many are left out.
+        """Return the rows that are kept, and how many are left out.
 
         After the first rows come those that repeat none before them, until as many differ. So a
         result that is a few rows over and over is still known to be one.

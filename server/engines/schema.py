@@ -1,12 +1,15 @@
 """A database's tables, as SQLAlchemy reflects them from any engine."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from sql_env.server.engines.quoting import quote
+
 if TYPE_CHECKING:
-    from sqlalchemy import Inspector
+    from sqlalchemy import Connection, Inspector
     from sqlalchemy.types import TypeEngine
 
 # Real schemas have odd types and constraints. Reflection copes, and has no need to say so.
@@ -15,6 +18,25 @@ warnings.filterwarnings("ignore", module=__name__)
 
 ColumnRef = tuple[str, str]
 """A table and one of its columns, both in lower case."""
+
+_PARTITION_KEYS = """
+WITH RECURSIVE parts (part) AS (
+    SELECT CAST(:name AS regclass)::oid
+    UNION SELECT inhrelid FROM parts JOIN pg_inherits ON inhparent = part
+    JOIN pg_class c ON c.oid = inhrelid AND relispartition
+)
+SELECT DISTINCT
+    ARRAY(SELECT attname::text FROM unnest(conkey) WITH ORDINALITY AS k (number, place)
+        JOIN pg_attribute ON attrelid = conrelid AND attnum = number ORDER BY place),
+    relname,
+    ARRAY(SELECT attname::text FROM unnest(confkey) WITH ORDINALITY AS k (number, place)
+        JOIN pg_attribute ON attrelid = confrelid AND attnum = number ORDER BY place),
+    CASE WHEN NOT pg_table_is_visible(confrelid) THEN nspname END
+FROM parts JOIN pg_constraint ON conrelid = part AND contype = 'f'
+JOIN pg_class c ON c.oid = confrelid AND NOT relispartition
+JOIN pg_namespace n ON n.oid = relnamespace
+ORDER BY 1, 2, 3
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +89,7 @@ class Table:
 
 
 def reflect_table(inspector: "Inspector", name: str, schema: str | None = None) -> Table:
-    """A table's columns, keys and indexes. Of a view, it finds the columns."""
+    """Read a table's columns, keys and indexes, or a view's columns."""
     columns = tuple(
         Column(
             name=column["name"],
@@ -101,6 +123,19 @@ def reflect_table(inspector: "Inspector", name: str, schema: str | None = None) 
     )
 
 
+def with_partition_keys(connection: "Connection", table: Table, schema: str) -> Table:
+    """Give a PostgreSQL table the foreign keys of its partitions, where they do not disagree."""
+    from sqlalchemy import text
+
+    rows = connection.execute(
+        text(_PARTITION_KEYS), {"name": f"{quote(schema)}.{quote(table.name)}"}
+    )
+    keys = [ForeignKey(tuple(own), to, tuple(referred), at) for own, to, referred, at in rows]
+    counts = Counter(key.columns for key in keys)
+    new = (key for key in keys if counts[key.columns] == 1 and key not in table.foreign_keys)
+    return replace(table, foreign_keys=(*table.foreign_keys, *new))
+
+
 def _type_name(reflected: "TypeEngine[Any]", inspector: "Inspector") -> str:
     from sqlalchemy.types import NullType
 
@@ -110,7 +145,7 @@ def _type_name(reflected: "TypeEngine[Any]", inspector: "Inspector") -> str:
 def _indexes(
     inspector: "Inspector", name: str, schema: str | None
 ) -> Iterator[tuple[tuple[str, ...], bool]]:
-    """Each set of indexed columns, and whether it is unique in the whole table."""
+    """Yield each set of indexed columns, and whether it is unique in the whole table."""
     try:
         constraints = inspector.get_unique_constraints(name, schema)
     except NotImplementedError:  # Such a dialect lists them among its indexes.

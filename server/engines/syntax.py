@@ -1,4 +1,4 @@
-"""Reading a gold query with sqlglot. An agent's SQL is never parsed, only run."""
+"""Reads a gold query with sqlglot. An agent's SQL is never parsed, only run."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ _DAYS = ("now", "today", "tomorrow", "yesterday")
 
 
 def parse(sql: str, engine: Engine) -> exp.Query | None:
-    """The query's tree, or None where sqlglot does not know the syntax."""
+    """Return a query's tree, or None where sqlglot does not know the syntax."""
     try:
         tree = sqlglot.parse(sql, engine.dialect)[0]
     except (SqlglotError, RecursionError):
@@ -41,7 +41,7 @@ def parse(sql: str, engine: Engine) -> exp.Query | None:
 
 
 def statements(sql: str, engine: Engine) -> list[exp.Expr]:
-    """The trees of a query or of a write's statements, or none if sqlglot cannot read them all."""
+    """Parse a query or a write's statements, or return none if sqlglot cannot read them all."""
     if query := parse(sql, engine):
         return [query]
     try:
@@ -52,17 +52,17 @@ def statements(sql: str, engine: Engine) -> list[exp.Expr]:
 
 
 def text(tree: exp.Expr, engine: Engine) -> str:
-    """The tree as SQL. Generating may alter the tree, so pass one that can be spared."""
+    """Write a tree as SQL. Generating may alter the tree, so pass one that can be spared."""
     return tree.sql(engine.dialect, copy=False, comments=False, unsupported_level=ErrorLevel.IGNORE)
 
 
 def tables_read(tree: exp.Expr) -> list[str]:
-    """The lower-cased names of the tables and views that a query names, and of its WITH queries."""
+    """List the tables, views and WITH queries that a tree names, in lower case."""
     return list(dict.fromkeys(table.name.lower() for table in tree.find_all(exp.Table)))
 
 
 def asks_for_order(sql: str, engine: Engine) -> bool:
-    """Whether the outermost query has an ORDER BY."""
+    """Say whether the outermost query has an ORDER BY."""
     try:
         tokens = sqlglot.tokenize(sql, engine.dialect)
     except SqlglotError:
@@ -77,7 +77,7 @@ def asks_for_order(sql: str, engine: Engine) -> bool:
 
 
 def limited_queries(tree: exp.Expr) -> list[exp.Query]:
-    """The queries in a tree that have a LIMIT, the outer ones first."""
+    """List the queries in a tree that have a LIMIT, the outer ones first."""
     queries = (limit.parent for limit in tree.find_all(exp.Limit))
     return [query for query in queries if isinstance(query, exp.Query)]
 
@@ -122,26 +122,26 @@ def aliases(select: exp.Query) -> dict[str, exp.Expr]:
 
 
 def sources(select: exp.Select) -> list[exp.Expr]:
-    """The tables and subqueries of its FROM clause."""
+    """List the tables and subqueries of a FROM clause."""
     clauses = [select.args.get("from_"), *select.args.get("joins", [])]
     return [clause.this for clause in clauses if clause]
 
 
 def column_of(source: exp.Expr, name: str) -> exp.Column:
-    """The source is spelt as the query spells it, since quotes would fix its case."""
+    """Name a source's column. The source keeps its spelling, since quotes would fix its case."""
     label = (source.args.get("alias") or source).this
     return exp.Column(this=exp.to_identifier(name, quoted=True), table=label.copy())
 
 
 def branches(query: exp.Expr) -> list[exp.Select]:
-    """The SELECTs of a UNION or the like, or the query itself."""
+    """List the SELECTs of a UNION or the like, or the query itself."""
     if isinstance(query, exp.SetOperation):
         return branches(query.this) + branches(query.expression)
     return [query] if isinstance(query, exp.Select) else []
 
 
 def without_aliases(node: exp.Expr, query: exp.Query) -> exp.Expr:
-    """A copy of an expression that could stand among the query's own outputs."""
+    """Copy an expression, with each of the query's aliases replaced by what it stands for."""
     named = aliases(query)
 
     def expand(part: exp.Expr) -> exp.Expr:
@@ -165,7 +165,7 @@ def is_aggregate(node: exp.Expr) -> bool:
 
 
 def output_nodes(select: exp.Select) -> Iterator[exp.Expr]:
-    """What is evaluated once a group, without looking inside aggregates or subqueries."""
+    """Yield what is evaluated once a group, without looking inside aggregates or subqueries."""
     clauses = [*select.expressions, select.args.get("having"), select.args.get("order")]
     for clause in filter(None, clauses):
         yield from clause.walk(
@@ -180,11 +180,12 @@ def aggregates(select: exp.Select) -> list[exp.Expr]:
 
 
 def picks_extreme_row(select: exp.Select) -> bool:
+    """Say whether a query has a min() or max(), whose row SQLite shows in bare columns."""
     return any(isinstance(node, (exp.Min, exp.Max)) for node in aggregates(select))
 
 
 def bare_columns(select: exp.Select) -> list[exp.Column]:
-    """Columns of a grouped query that are neither grouped nor aggregated."""
+    """List the columns of a grouped query that are neither grouped nor aggregated."""
     group = select.args.get("group")
     if not group and not aggregates(select):
         return []

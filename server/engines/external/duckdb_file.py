@@ -138,6 +138,7 @@ class DuckDBFile:
 
 @contextmanager
 def open_duckdb(path: Path) -> Iterator[DuckDBFile]:
+    """Open a file for reading, with no access to other files or to the network."""
     import duckdb
 
     try:

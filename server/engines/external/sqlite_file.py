@@ -1,4 +1,4 @@
-"""Replacing the secrets in a new SQLite file, so that none of its bytes holds one."""
+"""Replaces the secrets in a new SQLite file, so that none of its bytes holds one."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Made-up values that take the place of secrets, and are equal exactly where those are."""
+"""Stand-ins: made-up values that replace secrets, and are equal exactly where the secrets are.
+
+A secret may have been copied into other columns, so this module also finds flows: the pairs of a
+column and another that a formula, a view or a trigger makes from it.
+"""
 
 import hashlib
 import json
@@ -32,11 +36,25 @@ _WILDCARD = re.compile(r"\\[dws]|\[.*?\]|\{.*?\}|\.[*+]|[%*?+^()|]|\$$")
 _LONG = 32
 """Stand-ins of this length never meet by chance, so they need not be remembered."""
 
+Flow = tuple[ColumnRef, ColumnRef]
+"""A column, and another that is made from it."""
+Chooser = Callable[[Sequence[Table], Collection[Flow]], set[ColumnRef]]
+"""Picks the columns to hide."""
+
+_WRITE = re.compile(
+    r"""\b(?:INSERT\s+(?:OR\s+\w+\s+)?|REPLACE\s+)(?P<insert>INTO\b(?:'[^']*'|[^';])*)
+    | \bUPDATE\s+(?P<update>\S+\s+SET\b(?:'[^']*'|[^';])*)
+    | (?:;|\b(?:BEGIN|THEN|ELSE))\s*NEW\.(?P<column>\S+?)\s*:?=(?P<value>(?:'[^']*'|[^';])*)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_DEPTHS = {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}
+_ROWS = ("old", "new")
+
 
 class StandIns:
-    """Each is drawn from its value and from a random key that is never stored.
+    """Makes each stand-in from its value and from a random key that is never stored.
 
-    It has the value's type, length and broad form, and nothing finer: the places of a hash's
+    One has the value's type, length and broad form, and nothing finer: the places of a hash's
     capitals or digits would be enough to confirm a guess.
     """
 
@@ -98,7 +116,7 @@ class StandIns:
         return self._word(text)
 
     def _number(self, whole: str, fraction: str) -> str:
-        """It stays between the same edges, so it fits the same types and bounds."""
+        """Keep a number between the same edges, so that it fits the same types and bounds."""
         place = bisect_right(self._edges, int(whole))
         low, high = self._edges[place - 1 : place + 1]
 
@@ -166,21 +184,6 @@ def _day(noise: bytes, attempt: int) -> str:
 
 def _time(noise: bytes) -> str:
     return f"{noise[0] % 24:02}:{noise[1] % 60:02}:{noise[2] % 60:02}"
-
-
-Flow = tuple[ColumnRef, ColumnRef]
-"""A column, and another that is made from it."""
-Chooser = Callable[[Sequence[Table], Collection[Flow]], set[ColumnRef]]
-"""Picks the columns to hide."""
-
-_WRITE = re.compile(
-    r"""\b(?:INSERT\s+(?:OR\s+\w+\s+)?|REPLACE\s+)(?P<insert>INTO\b(?:'[^']*'|[^';])*)
-    | \bUPDATE\s+(?P<update>\S+\s+SET\b(?:'[^']*'|[^';])*)
-    | (?:;|\b(?:BEGIN|THEN|ELSE))\s*NEW\.(?P<column>\S+?)\s*:?=(?P<value>(?:'[^']*'|[^';])*)""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_DEPTHS = {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}
-_ROWS = ("old", "new")
 
 
 def table_flows(name: str, sql: str, dialect: str) -> Iterator[Flow]:

@@ -46,6 +46,7 @@ class UnreachableError(Exception):
 
 
 def script(name: str) -> bytes:
+    """Read one of this package's SQL files."""
     return (_SOURCES / name).read_bytes()
 
 
@@ -75,6 +76,7 @@ def leave(folder: Folder) -> None:
 
 
 def connect(folder: Folder, database: str, role: str) -> Session:
+    """Open a session, of which the keeper is told. Raises UnreachableError."""
     try:
         session = psycopg.connect(
             # Every address is given, so that no PG variable can lead to the user's own server.
@@ -175,6 +177,7 @@ def _initialize(folder: Folder, programs: Programs) -> None:
 
 
 def _guard(folder: Folder, now: datetime) -> None:
+    """Wait for the server, take away the agent's rights, and check that the clock has stopped."""
     deadline = time.monotonic() + _START_SECONDS
     while True:
         try:
@@ -187,7 +190,7 @@ def _guard(folder: Folder, now: datetime) -> None:
             time.sleep(10 * POLL_SECONDS)
     with session:
         session.execute(script("guard.sql"))
-        session.execute(script("seal.sql"))
+        session.execute(script("restrict.sql"))
         if session.execute("SELECT now()").fetchall() != [(now.replace(tzinfo=UTC),)]:
             raise DataError(
                 f"libfaketime did not stop PostgreSQL's clock. {folder.log.read_text()}"

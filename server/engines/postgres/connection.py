@@ -1,4 +1,4 @@
-"""Running an agent's SQL on one connection, within its limits.
+"""Runs an agent's SQL on one connection, within its limits.
 
 Commands go in one pipeline, by the extended protocol, in which a text can hold only one statement.
 Rows come back one at a time, so a result that is too large is never held.
@@ -20,8 +20,8 @@ from sql_env.server.blocking import may_block, stop_if_abandoned
 from sql_env.server.engines.limits import Budget, Limits, count_timeout
 from sql_env.server.engines.postgres.cluster import Session, UnreachableError
 from sql_env.server.engines.postgres.keeper import IDLE_BACKEND_BYTES, cpu_seconds, end_backend
-from sql_env.server.engines.postgres.stage import ChangeCollector
 from sql_env.server.engines.postgres.wire import LostError, decoder_of, failure_of
+from sql_env.server.engines.postgres.writes import ChangeCollector
 from sql_env.server.engines.result import Excerpt, QueryError, Result, Row, row_bytes
 
 _LOOP_SECONDS = 0.004
@@ -40,7 +40,7 @@ class Transaction:
     excerpt: Excerpt | None = None
     plans_kept: int = 0
     """If above 0, the last command is planned once, and this many such plans are kept."""
-    rehearsal: ChangeCollector | None = None
+    collector: ChangeCollector | None = None
     """If the job writes, this is told of each row."""
 
 
@@ -52,7 +52,7 @@ class TransactionResult(NamedTuple):
 
 
 class AgentConnection:
-    """One thread uses it at a time. Unless `is_ready` holds after a job, it must be closed."""
+    """A connection for one thread at a time. Close it unless `is_ready` holds after a job."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._link = session, session.pgconn
@@ -77,10 +77,10 @@ class AgentConnection:
             end_backend(self._backend)
 
     def run(self, job: Transaction, when_slow: Callable[[], None]) -> TransactionResult:
-        """Raises QueryError or LostError."""
+        """Run a job, and call `when_slow` if it is not brief. Raises QueryError or LostError."""
         self.is_ready = False
-        if job.rehearsal:
-            job.rehearsal.begin()
+        if job.collector:
+            job.collector.begin()
         self._job, self._when_slow = job, when_slow
         self._started = time.monotonic()
         self._next_look = self._started + _SLOW_SECONDS
@@ -105,7 +105,7 @@ class AgentConnection:
         return self._backend.memory_info().data < IDLE_BACKEND_BYTES
 
     def drain(self) -> bool:
-        """Let a job that was left run out, if it soon does. That spares a new connection."""
+        """Wait briefly for an abandoned job to end, and say whether it did so without error."""
 
         def give_up() -> None:
             raise TimeoutError
@@ -119,7 +119,7 @@ class AgentConnection:
         return self.is_ready
 
     def _send(self, job: Transaction) -> list[bool]:
-        """Returns, for each command that was sent, whether it may give rows."""
+        """Send a job, and say for each command that was sent whether it may give rows."""
         link, commands = self._link, list(job.commands)
         query = commands.pop() if job.plans_kept else None
         if query and query not in self._plans and self._plan_count >= job.plans_kept:
@@ -160,7 +160,7 @@ class AgentConnection:
         return results if (reply := self._reply()).status == _SYNC else LostError(reply)
 
     def _result(self, first: PGresult) -> tuple[Result, PGresult]:
-        """A command's rows, and the reply that follows them."""
+        """Read a command's rows, and the reply that follows them."""
         job, width, last = self._job, first.nfields, first
         limits, positions = job.limits, range(width)
         decoders = list(enumerate([decoder_of(first.ftype(at)) for at in positions]))
@@ -203,7 +203,7 @@ class AgentConnection:
             self._look_at_clock()
 
     def _look_at_clock(self) -> None:
-        """CPU time counts, and only from here on, which spares a small query the measuring."""
+        """Check the CPU time. Counting starts at the first look, which spares a brief query."""
         stop_if_abandoned()
         if self._cpu_before is None:
             self._when_slow()
@@ -217,8 +217,8 @@ class AgentConnection:
     def _on_notice(self, notice: PGresult) -> None:
         """libpq calls this, and would lose what it raised."""
         try:
-            if not self.is_ready and self._job.rehearsal and not self._notice_failure:
-                self._job.rehearsal.note(notice)
+            if not self.is_ready and self._job.collector and not self._notice_failure:
+                self._job.collector.note(notice)
         except QueryError as error:
             self._notice_failure = error
 

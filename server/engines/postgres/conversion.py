@@ -1,4 +1,4 @@
-"""Loading a SQLite database into PostgreSQL.
+"""Loads a SQLite database into PostgreSQL.
 
 Names go into lower case, so that a query needs no quotes for them. Triggers are left behind.
 """
@@ -65,7 +65,7 @@ class Conversion:
         keys = map(_in_lower_case, original.foreign_keys) if original else table.foreign_keys
         return replace(table, foreign_keys=tuple(keys))
 
-    def load(self, owner: Session, seal: Callable[[], object], *, with_rows: bool) -> None:
+    def load(self, owner: Session, restrict: Callable[[], object], *, with_rows: bool) -> None:
         tables = [table for table in self._schema.tables.values() if not table.is_view]
         try:
             with closing(connect(self._original.source)) as source:
@@ -103,7 +103,7 @@ class Conversion:
             _try(owner, statement)
 
     def _formulas(self, definition: exp.Expr, table: Table) -> dict[str, str]:
-        """How each generated column is computed."""
+        """Write the clause that computes each generated column."""
         return {
             column.name: f"GENERATED ALWAYS AS ({self._expression(rule.this, table)}) STORED"
             for rule in definition.find_all(exp.ComputedColumnConstraint)
@@ -111,7 +111,7 @@ class Conversion:
         }
 
     def _rules(self, definition: exp.Expr, table: Table) -> Iterator[str]:
-        """Its defaults and checks. Like a foreign key, a check holds only for new rows."""
+        """Yield a table's defaults and checks. A check holds only for new rows."""
         altering = f"ALTER TABLE {_named(table.name)}"
         for default in definition.find_all(exp.DefaultColumnConstraint):
             if column := default.find_ancestor(exp.ColumnDef):
@@ -144,7 +144,7 @@ def _create_table(table: Table, types: Mapping[str, ColumnType], formulas: dict[
 
 
 def _try(owner: Session, statement: str) -> bool:
-    """For what a table can do without. A gold that needs it then fails its check."""
+    """Run a statement that a table can do without. A gold that needs it then fails its check."""
     stop_if_abandoned()
     try:
         owner.execute(statement.encode(), binary=True)  # This protocol takes only one statement.

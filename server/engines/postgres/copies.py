@@ -1,7 +1,8 @@
-"""The databases that the cluster holds for one origin. Each is loaded when it is first needed.
+"""The copies of one dump or SQLite file that a cluster holds. Each is loaded when first needed.
 
-A variant's rows travel with each query, as settings that end with its transaction. So nothing is
-written or locked, no other session can see them, and one plan serves all of a task's variants.
+Queries on a hidden variant run on a copy whose tables are views. The variant's rows travel with
+each query, as settings that those views read and that end with the transaction. So nothing is
+written or locked, no other session can see the rows, and one plan serves all of a task's variants.
 
 No two origins share a database, so no catalogue that a query can reach names another's tables.
 """
@@ -21,7 +22,7 @@ import psycopg
 
 from sql_env.errors import DataError
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.postgres import stage
+from sql_env.server.engines.postgres import writes
 from sql_env.server.engines.postgres.cluster import (
     ADMIN,
     AGENT,
@@ -42,29 +43,6 @@ from sql_env.server.engines.postgres.relations import (
 )
 from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 from sql_env.server.engines.schema import Table
-
-
-class Origin(Protocol):
-    """A dump, or a SQLite database. Loading it twice gives the same database."""
-
-    name: str
-    """As an error calls it."""
-    size: int
-
-    def fingerprint(self) -> str: ...
-
-    def check_unchanged(self) -> None:
-        """Raise DataError if its file is not as it was when it was opened."""
-
-    def load(self, owner: Session, seal: Callable[[], object], *, with_rows: bool) -> None:
-        """Raises DataError. `seal` takes the random functions out of a new extension."""
-
-    def completed(self, table: Table) -> Table:
-        """A reflected table, with what PostgreSQL would not hold of it."""
-
-    def translate(self, sql: str) -> str:
-        """As `Database.translate`."""
-
 
 # The agent may not use this schema, so only the views can call these. Unlike unnest(), this one
 # does not let the planner look at the rows.
@@ -96,42 +74,34 @@ UNION ALL SELECT FROM pg_depend
 UNION ALL SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT relispartition
 """
 
-
-def giving(table: str, rows: str) -> bytes:
-    """The command that gives a table, named in lower case, an array of rows."""
-    return f"SET {_setting(table)} = {sql_literal(rows)}".encode()
-
-
-def _setting(table: str) -> str:
-    return f"sql_env.t{tag_of(table)}"
-
-
-def views_can_replace_tables(owner: Session) -> bool:
-    """Whether every query would give on a mirror what it gives on tables with the same rows."""
-    return not owner.execute(_NEEDS_REAL_TABLES).fetchall()
-
-
-def install(owner: Session, admin: Session, relations: Sequence[Relation]) -> None:
-    admin.execute(_FUNCTIONS)
-    for number, stored in enumerate(r for r in relations if r.kind != "v"):
-        hidden = quote(f"sql-env {number}")
-        table = f"{quote(stored.schema)}.{hidden}"
-        rows = f"{OURS}.rows({OURS}.setting('{_setting(stored.name.lower())}')::{table}[])"
-        query = f"SELECT * FROM {rows if stored.is_table else table}"
-        owner.execute(f"ALTER TABLE {stored.full_name} RENAME TO {hidden}".encode())
-        owner.execute(f"CREATE VIEW {stored.full_name} AS {query}".encode())
-        admin.execute(_MOVE_KEY, {"view": stored.full_name, "table": table})
-    # The dump's own views still read the empty tables. A materialized one is now computed.
-    for view in (relation for relation in relations if not relation.is_table):
-        owner.execute(f"CREATE OR REPLACE VIEW {view.full_name} AS {view.view_sql}".encode())
-
-
 MOST_COPIES = 512
 """Each takes at least 8 MB of disk. Past this many, those used longest ago are dropped."""
 
 # ANALYZE reads this many rows. Of a longer table it takes a random sample, which could give
 # another plan, and so another order of rows, each time that the table is loaded.
 _ANALYZED_ROWS = 30_000
+
+
+class Origin(Protocol):
+    """A dump, or a SQLite database. Loading it twice gives the same database."""
+
+    name: str
+    """The name that an error shows."""
+    size: int
+
+    def fingerprint(self) -> str: ...
+
+    def check_unchanged(self) -> None:
+        """Raise DataError if its file is not as it was when it was opened."""
+
+    def load(self, owner: Session, restrict: Callable[[], object], *, with_rows: bool) -> None:
+        """Make the tables, calling `restrict` after each new extension. Raises DataError."""
+
+    def completed(self, table: Table) -> Table:
+        """Add to a reflected table what PostgreSQL would not hold of it."""
+
+    def translate(self, sql: str) -> str:
+        """Translate SQL from the origin's dialect into PostgreSQL's."""
 
 
 class Use(Enum):
@@ -141,7 +111,7 @@ class Use(Enum):
     """The real rows, for queries."""
     WRITE = "write"
     """The real rows, for writes."""
-    MIRROR = "mirror"
+    VIEWS = "views"
     """Views that show a variant's rows, for queries."""
     BLANK = "blank"
     """Empty tables, in which a variant's rows meet their constraints, and writes."""
@@ -162,7 +132,7 @@ class Copy:
         return self.limits.query_memory_bytes, self.now
 
     def is_built(self, folder: Folder) -> bool:
-        """Asking counts as a use."""
+        """Say whether the cluster holds this copy, and mark it as recently used if so."""
         try:
             os.utime(self._mark(folder))
         except FileNotFoundError:
@@ -170,7 +140,7 @@ class Copy:
         return True
 
     def build(self, folder: Folder) -> None:
-        """Of those who want the same copy, one loads it. Raises DataError if the origin is bad."""
+        """Load the copy, unless someone else does first. Raises DataError for a bad origin."""
         with locked(folder.copies / f"{self.name}.building"):
             if self.is_built(folder):
                 return
@@ -192,12 +162,12 @@ class Copy:
         """No code of the dump's runs as the superuser, who only edits the catalogue."""
         name, with_rows = quote(self.name), self.use in (Use.READ, Use.WRITE)
         with connect(folder, self.name, ADMIN) as admin:
-            seal = partial(admin.execute, script("seal.sql"))
+            restrict = partial(admin.execute, script("restrict.sql"))
             admin.execute(f"ALTER SCHEMA public OWNER TO {name}")
             with connect(folder, self.name, self.name) as owner:
-                self.origin.load(owner, seal, with_rows=with_rows)
+                self.origin.load(owner, restrict, with_rows=with_rows)
             self.origin.check_unchanged()
-            seal()
+            restrict()
             admin.execute(f"ALTER ROLE {name} IN DATABASE {name} RESET ALL")
             admin.execute(f"ALTER ROLE {name} RESET ALL")
             schemas = quote_all(read_schemas(admin)) or "pg_catalog"
@@ -222,16 +192,47 @@ class Copy:
             )
 
     def _equip(self, owner: Session, admin: Session, relations: list[Relation]) -> None:
-        if self.use is Use.MIRROR:
-            install(owner, admin, relations)
+        if self.use is Use.VIEWS:
+            _replace_tables_with_views(owner, admin, relations)
         if self.use in (Use.WRITE, Use.BLANK):
-            stage.install(owner, admin, relations, is_blank=self.use is Use.BLANK)
+            writes.install(owner, admin, relations, is_blank=self.use is Use.BLANK)
         else:
             only_read = "SET default_transaction_read_only = on"
             admin.execute(f"ALTER ROLE {AGENT} IN DATABASE {quote(self.name)} {only_read}")
         # A grant by column leaves out `xmin` and `tableoid`, which differ from load to load.
         grants = (f"GRANT SELECT ({r.field_names}) ON {r.full_name} TO {AGENT}" for r in relations)
         owner.execute(";".join(grants).encode())
+
+
+def rows_command(table: str, rows: str) -> bytes:
+    """Write the command that gives a table, named in lower case, an array of rows."""
+    return f"SET {_setting(table)} = {sql_literal(rows)}".encode()
+
+
+def views_can_replace_tables(owner: Session) -> bool:
+    """Say whether every query would give on views what it gives on tables with the same rows."""
+    return not owner.execute(_NEEDS_REAL_TABLES).fetchall()
+
+
+def _setting(table: str) -> str:
+    return f"sql_env.t{tag_of(table)}"
+
+
+def _replace_tables_with_views(
+    owner: Session, admin: Session, relations: Sequence[Relation]
+) -> None:
+    admin.execute(_FUNCTIONS)
+    for number, stored in enumerate(r for r in relations if r.kind != "v"):
+        hidden = quote(f"sql-env {number}")
+        table = f"{quote(stored.schema)}.{hidden}"
+        rows = f"{OURS}.rows({OURS}.setting('{_setting(stored.name.lower())}')::{table}[])"
+        query = f"SELECT * FROM {rows if stored.is_table else table}"
+        owner.execute(f"ALTER TABLE {stored.full_name} RENAME TO {hidden}".encode())
+        owner.execute(f"CREATE VIEW {stored.full_name} AS {query}".encode())
+        admin.execute(_MOVE_KEY, {"view": stored.full_name, "table": table})
+    # The dump's own views still read the empty tables. A materialized one is now computed.
+    for view in (relation for relation in relations if not relation.is_table):
+        owner.execute(f"CREATE OR REPLACE VIEW {view.full_name} AS {view.view_sql}".encode())
 
 
 def _create(admin: Session, database: str) -> None:

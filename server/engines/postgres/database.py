@@ -1,6 +1,6 @@
 """A PostgreSQL database, its hidden variants and its empty copies, and which copy runs what.
 
-The rows that it holds stay in this process, and go to the server with each query.
+A variant's rows stay in this process, and go to the server with each query.
 """
 
 import hashlib
@@ -28,14 +28,14 @@ from sql_env.server.engines.contract import (
     scratch_value_bytes,
 )
 from sql_env.server.engines.limits import Budget, Limits, check_length
-from sql_env.server.engines.postgres import stage
+from sql_env.server.engines.postgres import writes
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.connection import Transaction, TransactionResult
 from sql_env.server.engines.postgres.copies import (
     Copy,
     Origin,
     Use,
-    giving,
+    rows_command,
     views_can_replace_tables,
 )
 from sql_env.server.engines.postgres.pool import POOL
@@ -47,31 +47,39 @@ from sql_env.server.engines.postgres.relations import (
     reflect,
     sampling,
 )
-from sql_env.server.engines.postgres.stage import ChangeCollector
 from sql_env.server.engines.postgres.statements import as_query, as_writes
 from sql_env.server.engines.postgres.wire import ServerQueryError, array_text, record_text
+from sql_env.server.engines.postgres.writes import ChangeCollector
 from sql_env.server.engines.result import Excerpt, QueryError, Result, Row
 from sql_env.server.engines.schema import ColumnRef, Table
 
 T = TypeVar("T")
-HeldRows = Mapping[str, str]
+_HeldRows = Mapping[str, str]
 """A variant: for every table, by its name in lower case, its rows as the text of an array."""
 
 _COPIES_FOR_WRITES = 4
-_SECONDS_BEFORE_TIDYING = 0.5
-_ROWS_BEFORE_TIDYING = 200
-# What a view of the mirror raises if its setting has never been set, or is not set now.
+_SECONDS_BEFORE_VACUUM = 0.5
+_ROWS_BEFORE_VACUUM = 200
+# What a variant's view raises if its setting has never been set, or is not set now.
 _NOT_GIVEN = (errors.UndefinedObject.sqlstate, errors.InvalidTextRepresentation.sqlstate)
+
+_BUDGET = Budget(0, seconds=0.5)
+_PLANS_KEPT = 100
+
+_SCAN_BYTES_PER_SECOND = 20_000_000
 
 
 class Loaded:
-    """It is shared by a database, its variants and its scratch copies. Threads may share one."""
+    """Runs SQL on the right copy of one origin. A database and its variants share one.
+
+    Threads may share one too.
+    """
 
     def __init__(self, origin: Origin, limits: Limits, now: datetime) -> None:
         self.origin, self.limits, self.now = origin, limits, now
         self._copies: dict[Use, list[Copy]] = {}
         self._surveyed: tuple[list[Relation], bool] | None = None
-        self._wear = defaultdict[str, float](float)
+        self._bloat = defaultdict[str, float](float)
 
     @property
     def relations(self) -> list[Relation]:
@@ -85,49 +93,49 @@ class Loaded:
     def query(
         self,
         sql: str,
-        rows: HeldRows | None,
+        rows: _HeldRows | None,
         limits: Limits,
         budget: Budget,
         excerpt: Excerpt | None = None,
         plans_kept: int = 1,
     ) -> Result:
-        """On a variant's rows, or else on the real ones."""
+        """Run a query on a variant's rows, or on the real ones if `rows` is None."""
         job = Transaction([as_query(sql)], limits, budget, excerpt)
         if rows is None:
             outcome = self._shared(Use.READ, job)
         elif self._survey()[1]:
-            outcome = self._mirrored(sql, rows, replace(job, plans_kept=plans_kept))
+            outcome = self._on_views(sql, rows, replace(job, plans_kept=plans_kept))
         else:
-            commands = [stage.REWIND, b"SET transaction_read_only = on", *job.commands]
-            outcome = self._staged(rows, replace(job, commands=commands))
+            commands = [writes.REWIND, b"SET transaction_read_only = on", *job.commands]
+            outcome = self._on_own_copy(rows, replace(job, commands=commands))
         if not outcome.results[-1].columns:
             raise QueryError("sql", "The query gives no columns: name some after SELECT.")
         return outcome.results[-1]
 
-    def write(self, sql: str, rows: HeldRows | None, limits: Limits, budget: Budget) -> Changes:
-        """As `query`."""
-        statements, rehearsal = as_writes(sql), ChangeCollector(self.relations, limits)
+    def write(self, sql: str, rows: _HeldRows | None, limits: Limits, budget: Budget) -> Changes:
+        """Find what a write would change in a variant's rows, or in the real ones."""
+        statements, collector = as_writes(sql), ChangeCollector(self.relations, limits)
         commands = [
-            stage.REWIND,
+            writes.REWIND,
             b"DISCARD SEQUENCES",
             *statements,
             b"SET CONSTRAINTS ALL IMMEDIATE",
         ]
-        job = Transaction(commands, limits, budget, Excerpt(1, 0), rehearsal=rehearsal)
-        return rehearsal.changes(self._staged(rows, job).seconds)
+        job = Transaction(commands, limits, budget, Excerpt(1, 0), collector=collector)
+        return collector.changes(self._on_own_copy(rows, job).seconds)
 
-    def hold(self, rows: HeldRows) -> dict[str, list[str]]:
-        """Of each table's rows, those that its constraints allow, as PostgreSQL writes them."""
+    def hold(self, rows: _HeldRows) -> dict[str, list[str]]:
+        """Return the rows that each table's constraints allow, as PostgreSQL writes them."""
         names = _filled(rows)
         job = Transaction([], Limits(), Budget(0, self.limits.cpu_seconds))
-        results = self._staged(rows, job).results[-len(names) :] if names else []
+        results = self._on_own_copy(rows, job).results[-len(names) :] if names else []
         return {
             name: [str(text) for (text,) in result.rows]
             for name, result in zip(names, results, strict=True)
         }
 
     def _copies_for(self, use: Use) -> list[Copy]:
-        """Their names follow from the content, so every process finds the same ones."""
+        """Name the copies by their content, so that every process finds the same ones."""
         if not self._copies:
             may_block()
             name = hashlib.sha256(self.origin.fingerprint().encode()).hexdigest()[:20]
@@ -139,7 +147,7 @@ class Loaded:
         return self._copies[use]
 
     def _survey(self) -> tuple[list[Relation], bool]:
-        """The tables and views, and whether a mirror can stand for them."""
+        """Read the tables and views once, and whether views can replace the tables."""
         if self._surveyed is None:
             self._surveyed = self.inspect(
                 lambda s: (read_relations(s), views_can_replace_tables(s))
@@ -150,10 +158,10 @@ class Loaded:
         copy = self._copies_for(use)[0]
         return POOL.retrying(copy, lambda: POOL.run(copy, job))
 
-    def _mirrored(self, sql: str, rows: HeldRows, job: Transaction) -> TransactionResult:
+    def _on_views(self, sql: str, rows: _HeldRows, job: Transaction) -> TransactionResult:
         def given(tables: Sequence[str]) -> TransactionResult:
-            commands = [*(giving(name, rows[name]) for name in tables), *job.commands]
-            return self._shared(Use.MIRROR, replace(job, commands=commands))
+            commands = [*(rows_command(name, rows[name]) for name in tables), *job.commands]
+            return self._shared(Use.VIEWS, replace(job, commands=commands))
 
         # Most queries name every table that they read, and the others need not be sent.
         text = sql.lower()
@@ -165,7 +173,7 @@ class Loaded:
                 raise
         return given(list(rows))
 
-    def _staged(self, rows: HeldRows | None, job: Transaction) -> TransactionResult:
+    def _on_own_copy(self, rows: _HeldRows | None, job: Transaction) -> TransactionResult:
         """Run a job in a copy that it has to itself, once that holds a variant's rows.
 
         A job with no commands gives the rows that are held.
@@ -175,10 +183,10 @@ class Loaded:
 
         def loading(*, is_clear: bool) -> Transaction:
             holds = (
-                stage.holding(name, given[name], is_clear=is_clear, shows=not job.commands)
+                writes.insert_command(name, given[name], is_clear=is_clear, shows=not job.commands)
                 for name in _filled(given)
             )
-            return replace(job, commands=[*stage.CLEAR * is_clear, *holds, *job.commands])
+            return replace(job, commands=[*writes.CLEAR * is_clear, *holds, *job.commands])
 
         def work() -> TransactionResult:
             with POOL.alone(copies) as copy:
@@ -186,103 +194,33 @@ class Loaded:
                 try:
                     return POOL.run(copy, loading(is_clear=False))
                 except ServerQueryError as error:
-                    if error.code != stage.WORN:
+                    if error.code != writes.NEEDS_CLEARING:
                         raise
                     return POOL.run(copy, loading(is_clear=True))
                 finally:
-                    if job.rehearsal:
-                        self._tidy(copy, job.rehearsal.rows_written, time.monotonic() - started)
+                    if job.collector:
+                        self._vacuum_if_bloated(
+                            copy, job.collector.rows_written, time.monotonic() - started
+                        )
 
         return POOL.retrying(copies[0], work)
 
-    def _tidy(self, copy: Copy, rows: int, seconds: float) -> None:
+    def _vacuum_if_bloated(self, copy: Copy, rows: int, seconds: float) -> None:
         """Undone rows stay on the disk, where they take room and sway the planner."""
-        self._wear[copy.name] += rows / _ROWS_BEFORE_TIDYING + seconds / _SECONDS_BEFORE_TIDYING
-        if self._wear[copy.name] >= 1:
-            self._wear[copy.name] = 0
+        self._bloat[copy.name] += rows / _ROWS_BEFORE_VACUUM + seconds / _SECONDS_BEFORE_VACUUM
+        if self._bloat[copy.name] >= 1:
+            self._bloat[copy.name] = 0
             tables = ", ".join(each.full_name for each in self.relations if each.is_table)
             vacuum = f"VACUUM (INDEX_CLEANUP ON) {tables}".encode()
-            command = stage.CLEAR[0] if copy.use is Use.BLANK else vacuum
+            command = writes.CLEAR[0] if copy.use is Use.BLANK else vacuum
             POOL.as_owner(copy, lambda owner: owner.execute(command))
 
 
-def _filled(rows: HeldRows) -> list[str]:
-    return [name for name, own in rows.items() if own != "{}"]
-
-
-_BUDGET = Budget(0, seconds=0.5)
-_PLANS_KEPT = 100
-
-
-class PostgresScratch(ScratchDatabase):
-    """Its queries' plans are kept, as a gold's mutants run on one set of rows after another."""
-
-    def __init__(
-        self, loaded: Loaded, open_variant: Callable[[HeldRows], Database], longest: int
-    ) -> None:
-        self._loaded, self._open_variant = loaded, open_variant
-        self._limits = Limits(
-            max_value_bytes=scratch_value_bytes(longest), max_result_rows=SCRATCH_ROWS
-        )
-        self._tables = {each.name.lower(): each for each in loaded.relations if each.is_table}
-        self._hold({})
-
-    def _hold(self, records: dict[str, list[str]]) -> None:
-        self._records = {name: records.get(name, []) for name in self._tables}
-        self._rows = {name: array_text(own) for name, own in self._records.items()}
-
-    def _reversed(self) -> HeldRows:
-        return {name: array_text(reversed(own)) for name, own in self._records.items()}
-
-    @contextmanager
-    def holding(self, rows: TableRows) -> Iterator[bool]:
-        given = {
-            name: array_text(record_text(_whole(row, self._tables[name])) for row in own)
-            for name, own in rows.items()
-        }
-        try:
-            self._hold(self._loaded.hold(given))
-            yield all(len(self._records[name]) == len(own) for name, own in rows.items())
-        finally:
-            self._hold({})
-
-    def run(self, sql: str) -> Result:
-        return self._loaded.query(sql, self._rows, self._limits, _BUDGET, None, _PLANS_KEPT)
-
-    def run_reversed(self, sql: str) -> Result:
-        return self._loaded.query(sql, self._reversed(), self._limits, _BUDGET, None, _PLANS_KEPT)
-
-    def write(self, sql: str, *, reverse: bool = False) -> Changes:
-        rows = self._reversed() if reverse else self._rows
-        return self._loaded.write(sql, rows, self._limits, _BUDGET)
-
-    def columns_read(self, sql: str) -> list[ColumnRef]:
-        self.run(sql)
-        return self._loaded.inspect(partial(columns_read, sql=sql))
-
-    def snapshot(self) -> Database:
-        return self._open_variant(self._rows)
-
-    def close(self) -> None:
-        self._hold({})
-
-
-def _whole(row: Row, table: Relation) -> Row:
-    """With a NULL for each generated column, which the server then fills."""
-    if len(row) == len(table.fields):
-        return row
-    cells = iter(row)
-    return tuple(None if field.is_generated else next(cells) for field in table.fields)
-
-
-_SCAN_BYTES_PER_SECOND = 20_000_000
-
-
 class PostgresDatabase(Database):
-    """PostgreSQL counts no steps, so a budget here is only seconds of CPU."""
+    """A database in the cluster. PostgreSQL counts no steps, so a budget is only CPU time."""
 
     def __init__(
-        self, engine: Engine, source: Source, loaded: Loaded, rows: HeldRows | None = None
+        self, engine: Engine, source: Source, loaded: Loaded, rows: _HeldRows | None = None
     ) -> None:
         """With `rows`, it is a variant of the loaded database."""
         self.engine, self.source, self.limits = engine, source, loaded.limits
@@ -338,11 +276,76 @@ class PostgresDatabase(Database):
         return rows
 
     def empty_copy(self, longest_value: int = 0) -> ScratchDatabase:
-        return PostgresScratch(self._loaded, self._variant, longest_value)
+        return _Scratch(self._loaded, self._variant, longest_value)
 
-    def _variant(self, rows: HeldRows) -> Database:
+    def _variant(self, rows: _HeldRows) -> Database:
         return self.open_snapshot(json.dumps(rows, ensure_ascii=False).encode())
 
     def open_snapshot(self, source: Source) -> Database:
         assert isinstance(source, bytes)
         return PostgresDatabase(self.engine, source, self._loaded, json.loads(source))
+
+
+class _Scratch(ScratchDatabase):
+    """An empty copy that keeps its plans, as a gold's mutants run on many sets of rows."""
+
+    def __init__(
+        self, loaded: Loaded, open_variant: Callable[[_HeldRows], Database], longest: int
+    ) -> None:
+        self._loaded, self._open_variant = loaded, open_variant
+        self._limits = Limits(
+            max_value_bytes=scratch_value_bytes(longest), max_result_rows=SCRATCH_ROWS
+        )
+        self._tables = {each.name.lower(): each for each in loaded.relations if each.is_table}
+        self._hold({})
+
+    def _hold(self, records: dict[str, list[str]]) -> None:
+        self._records = {name: records.get(name, []) for name in self._tables}
+        self._rows = {name: array_text(own) for name, own in self._records.items()}
+
+    def _reversed(self) -> _HeldRows:
+        return {name: array_text(reversed(own)) for name, own in self._records.items()}
+
+    @contextmanager
+    def holding(self, rows: TableRows) -> Iterator[bool]:
+        given = {
+            name: array_text(record_text(_whole(row, self._tables[name])) for row in own)
+            for name, own in rows.items()
+        }
+        try:
+            self._hold(self._loaded.hold(given))
+            yield all(len(self._records[name]) == len(own) for name, own in rows.items())
+        finally:
+            self._hold({})
+
+    def run(self, sql: str) -> Result:
+        return self._loaded.query(sql, self._rows, self._limits, _BUDGET, None, _PLANS_KEPT)
+
+    def run_reversed(self, sql: str) -> Result:
+        return self._loaded.query(sql, self._reversed(), self._limits, _BUDGET, None, _PLANS_KEPT)
+
+    def write(self, sql: str, *, reverse: bool = False) -> Changes:
+        rows = self._reversed() if reverse else self._rows
+        return self._loaded.write(sql, rows, self._limits, _BUDGET)
+
+    def columns_read(self, sql: str) -> list[ColumnRef]:
+        self.run(sql)
+        return self._loaded.inspect(partial(columns_read, sql=sql))
+
+    def snapshot(self) -> Database:
+        return self._open_variant(self._rows)
+
+    def close(self) -> None:
+        self._hold({})
+
+
+def _filled(rows: _HeldRows) -> list[str]:
+    return [name for name, own in rows.items() if own != "{}"]
+
+
+def _whole(row: Row, table: Relation) -> Row:
+    """Add a NULL for each generated column, which the server then fills."""
+    if len(row) == len(table.fields):
+        return row
+    cells = iter(row)
+    return tuple(None if field.is_generated else next(cells) for field in table.fields)

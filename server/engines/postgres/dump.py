@@ -1,4 +1,4 @@
-"""Loading a plain SQL dump, as an owner who can reach no file, program or other database.
+"""Loads a plain SQL dump, as an owner who can reach no file, program or other database.
 
 That role's rights are the guard. The patterns here only pass over what a dump says about the
 server that it came from.
@@ -78,7 +78,7 @@ class Dump:
     def translate(self, sql: str) -> str:
         return sql
 
-    def load(self, owner: Session, seal: Callable[[], object], *, with_rows: bool) -> None:
+    def load(self, owner: Session, restrict: Callable[[], object], *, with_rows: bool) -> None:
         self._encoding = self._encoding or file_encoding(self._path)  # It may warn.
         lines = enumerate(read_dump(self._path, self._encoding), 1)
         owner.execute("SELECT setseed(0)")  # Rows that random() makes are then always the same.
@@ -97,13 +97,14 @@ class Dump:
                 pass
             if statement.code.startswith("create extension"):
                 if _is_in_transaction(owner):
-                    owner.execute("COMMIT AND CHAIN")  # Or the seal would not see it.
-                seal()
+                    # Commit, so that the extension's random functions can be revoked.
+                    owner.execute("COMMIT AND CHAIN")
+                restrict()
         if _is_in_transaction(owner):
             raise DataError(f"{self._path} ends inside a transaction, so it may be cut short")
 
     def _own_statements(self, lines: Lines) -> Iterator[Statement]:
-        """Those that make the database. Raises DataError for what only psql could do."""
+        """Yield the statements that make the database. Raises DataError for psql's own."""
         databases, restricted = set(), None
         for statement in read_statements(lines):
             verb = statement.verb
@@ -139,7 +140,7 @@ class Dump:
     def _run(
         self, owner: Session, statement: Statement, rows: Iterator[str] | None, *, may_fail: bool
     ) -> None:
-        """One that `may_fail` gets a savepoint, or its failure would undo its whole transaction."""
+        """Run a statement. One that `may_fail` gets a savepoint, to keep its transaction alive."""
         try:
             if rows is None:
                 with (
@@ -160,7 +161,7 @@ class Dump:
                 self._warn(f"{self.name}, line {statement.line}: passed over, as {_said(error)}")
 
     def _warn(self, message: str) -> None:
-        """Once, though the dump is loaded for each of its copies."""
+        """Warn once, though the dump is loaded for each of its copies."""
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s", message)
@@ -186,7 +187,7 @@ def _may_be_passed_over(statement: Statement) -> bool:
 
 
 def _as_ours(statement: Statement) -> str:
-    """The same for a role that is no superuser, in a database that has a `public` schema."""
+    """Rewrite a statement for an ordinary role, in a database that has a `public` schema."""
     if triggers := _ALL_TRIGGERS.fullmatch(statement.code):
         return (
             f"SET session_replication_role = {'replica' if triggers[1] == 'disable' else 'origin'}"

@@ -1,22 +1,17 @@
 """PostgreSQL as an engine. Nothing is imported or started until one of its databases is opened."""
 
 import re
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 from sql_env.errors import DataError
-from sql_env.server.engines.contract import (
-    Database,
-    Engine,
-    Source,
-    Version,
-    file_version,
-    first_bytes,
-)
+from sql_env.server.engines.contract import Database, Engine, Source, first_bytes, snapshot_time_in
 from sql_env.server.engines.limits import DEFAULT_NOW, Limits
 from sql_env.server.engines.postgres.programs import find_clock_library, find_programs
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.connection import HEADER
+from sql_env.server.engines.sqlite.engine import SQLite
 
 _MAKE_PLAIN = "`pg_restore --file NEW.sql` makes it plain"
 _NOT_PLAIN = {
@@ -67,8 +62,12 @@ class PostgreSQL(Engine):
         if cause := next(causes, "") if start else "the file is empty":
             raise DataError(f"{path} is not a plain SQL dump: {cause}")
 
-    def file_version(self, path: Path) -> Version:
-        return file_version(path)
+    def snapshot_time(self, path: Path) -> datetime | None:
+        """Read a dump's first line, where the time is a comment, or else ask SQLite."""
+        with suppress(OSError), path.open("rb") as file:
+            if not (line := file.readline(100)).startswith(HEADER):
+                return snapshot_time_in([line.decode("utf-8-sig", "replace").removeprefix("-- ")])
+        return SQLite().snapshot_time(path)
 
     def open(
         self, source: Source, limits: Limits | None = None, now: datetime = DEFAULT_NOW

@@ -26,9 +26,15 @@ _NUMERAL = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d)?", re.ASCII)
 _LEADING_NUMBER = r"^\s*[-+]?[0-9]*\.?[0-9]+"
 
+_SHIFT = re.compile(r"[-+]?[\d.]+ (second|minute|hour|day|month|year)s?", re.IGNORECASE)
+_START = re.compile(r"start of (day|month|year)", re.IGNORECASE)
+_SECONDS_A_DAY = 86_400
+_JULIAN_DAY_OF_1970 = 2_440_587.5
+_EXTRACTED = {"%s": "EPOCH", "%w": "DOW"}  # to_char has no pattern for these.
+
 
 class Coercion:
-    """Goes through a tree from its leaves up."""
+    """Adds the casts that SQLite makes silently, from a tree's leaves up."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope, self._kind = scope, scope.kind
@@ -44,9 +50,9 @@ class Coercion:
         elif isinstance(node, (*_ORDERINGS, *_EQUALITIES)):
             self._compare(list(node.iter_expressions()), orders=isinstance(node, _ORDERINGS))
         elif isinstance(node, _OF_NUMBERS) and not is_date_shift(node):
-            self._each(operands_of(node), self._as_number)
+            _each(operands_of(node), self._as_number)
         elif isinstance(node, _OF_TEXT):
-            self._each([*operands_of(node), node.args.get("substr")], self._as_text)
+            _each([*operands_of(node), node.args.get("substr")], self._as_text)
         elif isinstance(node, exp.Cast):
             self._cast(node)
         elif isinstance(node, exp.SetOperation) and not isinstance(node.parent, exp.SetOperation):
@@ -65,10 +71,6 @@ class Coercion:
             if self._kind(condition) in _NUMBERS:
                 condition.replace(condition.neq(0))
 
-    def _each(self, nodes: Iterable[exp.Expr | None], change: Callable[[exp.Expr], None]) -> None:
-        for node in filter(None, nodes):
-            change(node)
-
     def _compare(self, sides: list[exp.Expr], *, orders: bool) -> None:
         """A literal takes the type of what it is compared with, as far as it can."""
         literals = [side for side in sides if side.is_string or side.is_number]
@@ -84,18 +86,18 @@ class Coercion:
         elif kinds == {"date"} and all(map(_DATE.fullmatch, texts)):
             return
         elif kinds <= {*_NUMBERS, "boolean"} and all(map(_NUMERAL.fullmatch, texts)):
-            self._each(sides if kinds else (), self._as_number)
+            _each(sides if kinds else (), self._as_number)
         elif orders and has_numbers and all(map(_NUMERAL.fullmatch, texts)):
-            self._each(sides, lambda side: self._as_number(side, or_zero=False))
+            _each(sides, lambda side: self._as_number(side, or_zero=False))
         elif kinds:
-            self._each(sides, self._as_text)
+            _each(sides, self._as_text)
 
     def _unite(self, options: list[exp.Expr]) -> None:
         """One column, or one CASE, has one type."""
         kinds = {self._kind(option) for option in options} - {None}
         if len(kinds) > 1:
             is_numeric = kinds <= {*_NUMBERS, "boolean"}
-            self._each(options, self._as_number if is_numeric else self._as_text)
+            _each(options, self._as_number if is_numeric else self._as_text)
 
     def _assign(self, value: exp.Expr, kind: str | None) -> None:
         if kind == "boolean" and value.name in ("0", "1") and value.is_number:
@@ -144,6 +146,11 @@ class Coercion:
             node.replace(exp.cast(node, "text"))
 
 
+def _each(nodes: Iterable[exp.Expr | None], change: Callable[[exp.Expr], None]) -> None:
+    for node in filter(None, nodes):
+        change(node)
+
+
 def _sets(statement: exp.Expr | None) -> bool:
     return isinstance(statement, (exp.Update, exp.OnConflict))
 
@@ -156,15 +163,65 @@ def _conditions_of(node: exp.Expr) -> list[exp.Expr]:
     return [node.this] if is_test or isinstance(node, (exp.Where, exp.Having, exp.Not)) else []
 
 
-_SHIFT = re.compile(r"[-+]?[\d.]+ (second|minute|hour|day|month|year)s?", re.IGNORECASE)
-_START = re.compile(r"start of (day|month|year)", re.IGNORECASE)
-_SECONDS_A_DAY = 86_400
-_JULIAN_DAY_OF_1970 = 2_440_587.5
-_EXTRACTED = {"%s": "EPOCH", "%w": "DOW"}  # to_char has no pattern for these.
+def replace_functions(tree: exp.Expr, scope: Scope) -> None:
+    """Replace SQLite's functions and operators with PostgreSQL's."""
+    for node in reversed(list(tree.walk())):
+        if (replacement := _replacement(node, scope)) is not None:
+            node.replace(replacement)
 
 
-def date_replacement(node: exp.Expr) -> exp.Expr | None:
-    """None if it is no date function, or has no simple equal."""
+def _replacement(node: exp.Expr, scope: Scope) -> exp.Expr | None:
+    match node:
+        case exp.Like():
+            return exp.ILike(**node.args)
+        case exp.Div() | exp.Mod() if node.right.is_number:
+            node.set("safe", None)  # A guard against dividing by zero would only be in the way.
+        case exp.Substring() if isinstance(start := node.args.get("start"), exp.Neg):
+            tail = exp.Right(this=node.this, expression=start.this)
+            length = node.args.get("length")
+            return (
+                exp.Substring(this=tail, start=exp.Literal.number(1), length=length)
+                if length
+                else tail
+            )
+        case exp.Collate() if node.expression.name.lower() == "nocase":
+            _ignore_case(node)
+        case exp.Insert() if node.args.get("alternative"):
+            _settle_conflicts(node, scope)
+        case exp.Anonymous() if node.name.lower() == "total" and node.expressions:
+            total = exp.Sum(this=node.expressions[0])
+            return exp.Coalesce(this=total, expressions=[exp.Literal.number("0.0")])
+    return _date_replacement(node)
+
+
+def _ignore_case(collate: exp.Collate) -> None:
+    """A collation on either side of a comparison holds for all of it."""
+    comparison = collate.parent
+    collate.replace(bare := collate.this)
+    sides = comparison.iter_expressions() if isinstance(comparison, exp.Predicate) else [bare]
+    for side in list(sides):
+        for value in list(options_of(side)) if isinstance(side, exp.Query) else [side]:
+            value.unalias().replace(exp.Lower(this=value.unalias().copy()))
+
+
+def _settle_conflicts(insert: exp.Insert, scope: Scope) -> None:
+    """Translate INSERT OR IGNORE, and INSERT OR REPLACE as far as the primary key goes."""
+    way, target = str(insert.args.pop("alternative")).lower(), insert.this.find(exp.Table)
+    table = scope.schema.tables.get(target.name)
+    if way == "ignore":
+        insert.set("conflict", exp.OnConflict(action=exp.var("DO NOTHING")))
+    elif way == "replace" and table and table.primary_key:
+        names = [column.name.lower() for column in table.stored_columns]
+        conflict = exp.OnConflict(
+            conflict_keys=[exp.column(name.lower()) for name in table.primary_key],
+            action=exp.var("DO UPDATE"),
+            expressions=[exp.column(name).eq(exp.column(name, "excluded")) for name in names],
+        )
+        insert.set("conflict", conflict)
+
+
+def _date_replacement(node: exp.Expr) -> exp.Expr | None:
+    """Translate a date function, or return None if it is none or has no simple equal."""
     match node:
         case exp.Date() if node.this:
             return exp.cast(node.this, "date")
@@ -208,59 +265,3 @@ def _moment(start: exp.Expr, *modifiers: exp.Expr) -> exp.Expr | None:
         else:
             return None
     return moment
-
-
-def replace_functions(tree: exp.Expr, scope: Scope) -> None:
-    for node in reversed(list(tree.walk())):
-        if (replacement := _replacement(node, scope)) is not None:
-            node.replace(replacement)
-
-
-def _replacement(node: exp.Expr, scope: Scope) -> exp.Expr | None:
-    match node:
-        case exp.Like():
-            return exp.ILike(**node.args)
-        case exp.Div() | exp.Mod() if node.right.is_number:
-            node.set("safe", None)  # A guard against dividing by zero would only be in the way.
-        case exp.Substring() if isinstance(start := node.args.get("start"), exp.Neg):
-            tail = exp.Right(this=node.this, expression=start.this)
-            length = node.args.get("length")
-            return (
-                exp.Substring(this=tail, start=exp.Literal.number(1), length=length)
-                if length
-                else tail
-            )
-        case exp.Collate() if node.expression.name.lower() == "nocase":
-            _ignore_case(node)
-        case exp.Insert() if node.args.get("alternative"):
-            _settle_conflicts(node, scope)
-        case exp.Anonymous() if node.name.lower() == "total" and node.expressions:
-            total = exp.Sum(this=node.expressions[0])
-            return exp.Coalesce(this=total, expressions=[exp.Literal.number("0.0")])
-    return date_replacement(node)
-
-
-def _ignore_case(collate: exp.Collate) -> None:
-    """A collation on either side of a comparison holds for all of it."""
-    comparison = collate.parent
-    collate.replace(bare := collate.this)
-    sides = comparison.iter_expressions() if isinstance(comparison, exp.Predicate) else [bare]
-    for side in list(sides):
-        for value in list(options_of(side)) if isinstance(side, exp.Query) else [side]:
-            value.unalias().replace(exp.Lower(this=value.unalias().copy()))
-
-
-def _settle_conflicts(insert: exp.Insert, scope: Scope) -> None:
-    """INSERT OR IGNORE, and INSERT OR REPLACE as far as the primary key goes."""
-    way, target = str(insert.args.pop("alternative")).lower(), insert.this.find(exp.Table)
-    table = scope.schema.tables.get(target.name)
-    if way == "ignore":
-        insert.set("conflict", exp.OnConflict(action=exp.var("DO NOTHING")))
-    elif way == "replace" and table and table.primary_key:
-        names = [column.name.lower() for column in table.stored_columns]
-        conflict = exp.OnConflict(
-            conflict_keys=[exp.column(name.lower()) for name in table.primary_key],
-            action=exp.var("DO UPDATE"),
-            expressions=[exp.column(name).eq(exp.column(name, "excluded")) for name in names],
-        )
-        insert.set("conflict", conflict)

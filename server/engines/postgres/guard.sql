@@ -5,7 +5,7 @@ CREATE ROLE loaders;
 GRANT SET ON PARAMETER session_replication_role TO loaders;
 REVOKE ALL ON DATABASE postgres, template1 FROM PUBLIC;
 
--- What we add to a database goes here. seal.sql makes "random" ids from this sequence.
+-- What we add to a database goes here. restrict.sql makes "random" ids from this sequence.
 CREATE SCHEMA "sql-env";
 CREATE SEQUENCE "sql-env".ids;
 GRANT USAGE ON SCHEMA "sql-env" TO loaders;

@@ -1,6 +1,6 @@
 """A cluster's files and processes, and the keeper, which runs it for as long as anyone uses it.
 
-It outlives whichever process started it, so workers may come and go, or be killed.
+The keeper outlives whichever process started it, so workers may come and go, or be killed.
 """
 
 import fcntl
@@ -25,160 +25,9 @@ import psutil
 
 from sql_env.errors import DataError
 
-
-@contextmanager
-def try_lock(path: Path, *, create: bool = True, wait: bool = False) -> Iterator[bool]:
-    """Lock a folder or a file for the length of a block, and give whether the lock is held."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT * (create and not path.is_dir()), 0o600)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            is_held = False
-        else:
-            is_held = True
-        yield is_held
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it to a forked child.
-        os.close(descriptor)
-
-
-def is_locked(path: Path) -> bool:
-    with suppress(FileNotFoundError), try_lock(path, create=False) as is_held:
-        return not is_held
-    return False
-
-
 _GRACE_CPU_SECONDS = 0.2
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.002
-
-
-def cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
-
-
-def is_alive(process: psutil.Process | int) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        found = psutil.Process(process) if isinstance(process, int) else process
-        return found.is_running() and found.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def is_of_cluster(process: psutil.Process, name: str) -> bool:
-    """Each has the cluster's name in its title, so a reused process id is never taken for one."""
-    with suppress(psutil.Error):
-        words = " ".join(process.cmdline()).split()
-        is_named = f"--cluster_name={name}" in words or words[1:2] == [f"{name}:"]
-        return is_named and process.name() == "postgres"
-    return False
-
-
-def end_backend(backend: psutil.Process) -> None:
-    """End one connection's process, and leave the others running.
-
-    A long LIKE or position() ignores SIGTERM, and after SIGKILL the server drops every connection.
-    But PostgreSQL turns SIGFPE into an error on the spot, and then heeds the SIGTERM.
-    """
-    _end(backend, signal.SIGTERM, signal.SIGFPE, signal.SIGKILL)
-
-
-def end_cluster(name: str) -> None:
-    """SIGQUIT lets the first of them free the shared memory. The data is not worth saving."""
-    while found := [p for p in psutil.process_iter() if is_of_cluster(p, name)]:
-        for process in found:
-            _end(process, signal.SIGQUIT, signal.SIGKILL)
-
-
-def _end(process: psutil.Process, *signals: signal.Signals) -> None:
-    """A signal is followed by the next only if the process goes on working, or never ends."""
-    with suppress(psutil.NoSuchProcess):
-        for number in signals:
-            process.send_signal(number)
-            most_cpu = cpu_seconds(process) + _GRACE_CPU_SECONDS
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while cpu_seconds(process) < most_cpu and time.monotonic() < deadline:
-                if not is_alive(process):
-                    return
-                time.sleep(_POLL_SECONDS)
-
-
-def home() -> Path:
-    """This account's folder of clusters. Its lock is held while one starts, is joined or stops."""
-    path = Path(tempfile.gettempdir(), f"sql-env-pg-{os.geteuid()}")
-    path.mkdir(0o700, exist_ok=True)
-    found = path.lstat()
-    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
-        raise DataError(f"{path} belongs to someone else. Remove it, or set TMPDIR to a new folder")
-    path.chmod(0o711)
-    return path
-
-
-def account() -> dict[str, Any]:
-    """Arguments of `Popen` for a server's program. PostgreSQL refuses to run as root."""
-    if os.geteuid():
-        return {}
-    nobody = pwd.getpwnam("nobody")
-    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-
-
-@dataclass(frozen=True, slots=True)
-class Folder:
-    """One cluster's files. Each process that uses it holds a shared lock on `path`."""
-
-    path: Path
-
-    @property
-    def name(self) -> str:
-        return f"sql-env-{self.path.name}"
-
-    @property
-    def data(self) -> Path:
-        """The server's own folder, which no other account can enter. The socket is in it."""
-        return self.path / "data"
-
-    @property
-    def log(self) -> Path:
-        """The keeper holds a lock on it for as long as it lives."""
-        return self.path / "log"
-
-    @property
-    def clients(self) -> Path:
-        """It has a file for each connection, named for the processes at its two ends."""
-        return self.path / "clients"
-
-    @property
-    def copies(self) -> Path:
-        """It has the locks of each database, and a mark for each that is whole."""
-        return self.path / "copies"
-
-    @property
-    def ready(self) -> Path:
-        """It is made last, so a cluster whose start was cut short has none."""
-        return self.path / "ready"
-
-    def client_ids(self) -> set[int]:
-        return {int(name.partition("-")[0]) for name in os.listdir(self.clients)}
-
-    def create(self) -> None:
-        self.path.mkdir()
-        self.path.chmod(0o711)
-        for folder in (self.data, self.clients, self.copies):
-            folder.mkdir(0o700)
-        if other := account():
-            os.chown(self.data, other["user"], other["group"])
-
-    def has_keeper(self) -> bool:
-        return is_locked(self.log)
-
-    def is_running(self) -> bool:
-        return self.ready.exists() and self.has_keeper()
-
-    def remove(self) -> None:
-        end_cluster(self.name)
-        shutil.rmtree(self.path, ignore_errors=True)
-
 
 ENDED = "The server has ended."
 MOST_CONNECTIONS = 1000
@@ -222,6 +71,102 @@ _SETTINGS = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class Folder:
+    """One cluster's files. Each process that uses it holds a shared lock on `path`."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return f"sql-env-{self.path.name}"
+
+    @property
+    def data(self) -> Path:
+        """The server's own folder, which no other account can enter. The socket is in it."""
+        return self.path / "data"
+
+    @property
+    def log(self) -> Path:
+        """The server's log, on which the keeper holds a lock for as long as it lives."""
+        return self.path / "log"
+
+    @property
+    def clients(self) -> Path:
+        """A folder with a file for each connection, named for the processes at its two ends."""
+        return self.path / "clients"
+
+    @property
+    def copies(self) -> Path:
+        """A folder with each database's locks, and a mark for each that is fully loaded."""
+        return self.path / "copies"
+
+    @property
+    def ready(self) -> Path:
+        """A file that is made last, so a cluster whose start was cut short has none."""
+        return self.path / "ready"
+
+    def client_ids(self) -> set[int]:
+        return {int(name.partition("-")[0]) for name in os.listdir(self.clients)}
+
+    def create(self) -> None:
+        self.path.mkdir()
+        self.path.chmod(0o711)
+        for folder in (self.data, self.clients, self.copies):
+            folder.mkdir(0o700)
+        if other := account():
+            os.chown(self.data, other["user"], other["group"])
+
+    def has_keeper(self) -> bool:
+        return _is_locked(self.log)
+
+    def is_running(self) -> bool:
+        return self.ready.exists() and self.has_keeper()
+
+    def remove(self) -> None:
+        _end_cluster(self.name)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def home() -> Path:
+    """Return this account's folder of clusters. Lock it to start, join or stop one."""
+    path = Path(tempfile.gettempdir(), f"sql-env-pg-{os.geteuid()}")
+    path.mkdir(0o700, exist_ok=True)
+    found = path.lstat()
+    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+        raise DataError(f"{path} belongs to someone else. Remove it, or set TMPDIR to a new folder")
+    path.chmod(0o711)
+    return path
+
+
+def account() -> dict[str, Any]:
+    """Return `Popen`'s arguments for a server's program, as PostgreSQL refuses to run as root."""
+    if os.geteuid():
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def main(path: str, server: str, clock: str, now: str, memory: str) -> None:
+    """Be the keeper: run the server until no process uses it, and then remove its files."""
+    folder = Folder(Path(path))
+    postmaster = _start(folder, server, clock, now, int(memory))
+    signal.signal(signal.SIGTERM, lambda *_: postmaster.send_signal(signal.SIGQUIT))
+    while True:
+        with suppress(FileNotFoundError):
+            _keep(folder, postmaster)
+        with try_lock(folder.path.parent, wait=True):
+            # After a start that failed, the folder is gone, or is already another cluster's.
+            if not folder.log.exists() or not os.path.samestat(folder.log.stat(), os.fstat(0)):
+                break
+            # Another process may have joined just before this lock was free.
+            if postmaster.poll() is not None or not _is_locked(folder.path):
+                folder.remove()
+                break
+    postmaster.send_signal(signal.SIGQUIT)
+    postmaster.wait()
+
+
 def _start(
     folder: Folder, server: str, clock: str, now: str, memory: int
 ) -> "subprocess.Popen[bytes]":
@@ -250,47 +195,101 @@ def _start(
     )
 
 
-def _end_orphans(folder: Folder) -> None:
-    """A query would run on after its client was killed, as a stopped clock fires no timeout."""
-    for file in folder.clients.iterdir():
-        client, backend = map(int, file.name.split("-"))
-        if not (psutil.pid_exists(backend) and is_alive(client)):
-            with suppress(psutil.NoSuchProcess):
-                if is_of_cluster(process := psutil.Process(backend), folder.name):
-                    end_backend(process)
-            file.unlink()
-
-
 def _keep(folder: Folder, postmaster: "subprocess.Popen[bytes]") -> None:
     """Return when the server has ended, or no one uses it."""
     for poll in count():
         if postmaster.poll() is not None:
             print(ENDED, file=sys.stderr, flush=True)
             return
-        if not is_locked(folder.path):
+        if not _is_locked(folder.path):
             return
         if not poll % _POLLS_PER_SWEEP:
             _end_orphans(folder)
         time.sleep(_WATCH_SECONDS)
 
 
-def main(path: str, server: str, clock: str, now: str, memory: str) -> None:
-    folder = Folder(Path(path))
-    postmaster = _start(folder, server, clock, now, int(memory))
-    signal.signal(signal.SIGTERM, lambda *_: postmaster.send_signal(signal.SIGQUIT))
-    while True:
-        with suppress(FileNotFoundError):
-            _keep(folder, postmaster)
-        with try_lock(folder.path.parent, wait=True):
-            # After a start that failed, the folder is gone, or is already another cluster's.
-            if not folder.log.exists() or not os.path.samestat(folder.log.stat(), os.fstat(0)):
-                break
-            # Another process may have joined just before this lock was free.
-            if postmaster.poll() is not None or not is_locked(folder.path):
-                folder.remove()
-                break
-    postmaster.send_signal(signal.SIGQUIT)
-    postmaster.wait()
+def _end_orphans(folder: Folder) -> None:
+    """A query would run on after its client was killed, as a stopped clock fires no timeout."""
+    for file in folder.clients.iterdir():
+        client, backend = map(int, file.name.split("-"))
+        if not (psutil.pid_exists(backend) and _is_alive(client)):
+            with suppress(psutil.NoSuchProcess):
+                if is_of_cluster(process := psutil.Process(backend), folder.name):
+                    end_backend(process)
+            file.unlink()
+
+
+@contextmanager
+def try_lock(path: Path, *, create: bool = True, wait: bool = False) -> Iterator[bool]:
+    """Lock a folder or a file for the length of a block, and give whether the lock is held."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT * (create and not path.is_dir()), 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            is_held = False
+        else:
+            is_held = True
+        yield is_held
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it to a forked child.
+        os.close(descriptor)
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), try_lock(path, create=False) as is_held:
+        return not is_held
+    return False
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def _is_alive(process: psutil.Process | int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        found = psutil.Process(process) if isinstance(process, int) else process
+        return found.is_running() and found.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def is_of_cluster(process: psutil.Process, name: str) -> bool:
+    """Look for a cluster's name in a process's title, as a process id may have been reused."""
+    with suppress(psutil.Error):
+        words = " ".join(process.cmdline()).split()
+        is_named = f"--cluster_name={name}" in words or words[1:2] == [f"{name}:"]
+        return is_named and process.name() == "postgres"
+    return False
+
+
+def end_backend(backend: psutil.Process) -> None:
+    """End one connection's process, and leave the others running.
+
+    A long LIKE or position() ignores SIGTERM, and after SIGKILL the server drops every connection.
+    But PostgreSQL turns SIGFPE into an error on the spot, and then heeds the SIGTERM.
+    """
+    _end(backend, signal.SIGTERM, signal.SIGFPE, signal.SIGKILL)
+
+
+def _end_cluster(name: str) -> None:
+    """End a cluster's processes. SIGQUIT lets them free shared memory, and saves no data."""
+    while found := [p for p in psutil.process_iter() if is_of_cluster(p, name)]:
+        for process in found:
+            _end(process, signal.SIGQUIT, signal.SIGKILL)
+
+
+def _end(process: psutil.Process, *signals: signal.Signals) -> None:
+    """A signal is followed by the next only if the process goes on working, or never ends."""
+    with suppress(psutil.NoSuchProcess):
+        for number in signals:
+            process.send_signal(number)
+            most_cpu = cpu_seconds(process) + _GRACE_CPU_SECONDS
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while cpu_seconds(process) < most_cpu and time.monotonic() < deadline:
+                if not _is_alive(process):
+                    return
+                time.sleep(_POLL_SECONDS)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ _SECONDS_BEFORE_ANOTHER_COPY = 0.5
 
 
 class _CrowdedError(Exception):
-    """A query has turned out to be slow, while as many slow ones run as may."""
+    """A query has turned out to be slow, and every slot for a slow query is taken."""
 
 
 class _NotBuiltError(Exception):
@@ -96,11 +96,8 @@ class _Pool:
                 may_block()
                 losses += isinstance(error, LostError)
                 deadline = deadline or time.monotonic() + _RECOVERY_SECONDS
-                if (
-                    not _is_transient(error)
-                    or losses >= _MOST_LOSSES
-                    or time.monotonic() > deadline
-                ):
+                is_hopeless = losses >= _MOST_LOSSES or time.monotonic() > deadline
+                if is_hopeless or not _is_transient(error):
                     cause = " ".join(str(error).split())
                     raise DataError(f"PostgreSQL failed on {copy.origin.name}: {cause}") from None
                 self.close(copy.cluster)  # Its idle connections are lost too, or they fill it.

@@ -1,4 +1,4 @@
-"""Finding what the engine needs on this machine, or saying what to install."""
+"""Finds what the engine needs on this machine, or says what to install."""
 
 import os
 import re
@@ -32,7 +32,7 @@ class Programs:
 
 
 def find_programs() -> Programs:
-    """Those on the PATH, or else the newest that the system has. Raises UsageError."""
+    """Find the programs on the PATH, or else the system's newest. Raises UsageError."""
     return _programs(os.environ.get("PATH", ""))
 
 
@@ -68,7 +68,7 @@ def _major(programs: Programs) -> int:
 
 
 def find_clock_library(programs: Programs) -> str:
-    """libfaketime, which alone can stop the clock behind `current_date` and `'today'`."""
+    """Find libfaketime, which alone can stop the clock behind `current_date` and `'today'`."""
     if sys.platform != "linux":
         raise UsageError("PostgreSQL episodes run only on Linux. Elsewhere, use the Docker image")
     for folder in (f"{programs.folder.parent}/lib", *_LIBRARY_FOLDERS):

@@ -1,4 +1,4 @@
-"""Looking over a loaded database: its tables and views, their rows, and what a query reads."""
+"""Reads a loaded database's catalogue: its tables and views, and the columns that a query reads."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,7 +14,13 @@ from sql_env.server.engines.postgres.statements import statements_in
 from sql_env.server.engines.postgres.wire import TypeId
 from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 from sql_env.server.engines.result import QueryError
-from sql_env.server.engines.schema import Column, ColumnRef, Table, reflect_table
+from sql_env.server.engines.schema import (
+    Column,
+    ColumnRef,
+    Table,
+    reflect_table,
+    with_partition_keys,
+)
 
 OURS = quote("sql-env")
 """The schema of the functions that we add to a database."""
@@ -40,6 +46,25 @@ FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
 WHERE attrelid = ANY (%s) AND attnum > 0 AND NOT attisdropped ORDER BY attrelid, attnum
 """
 
+ANY_SIZE = Limits(max_value_bytes=2**40, max_result_bytes=2**40)
+"""The limits for a sample, which bounds its own size."""
+
+_SHORT_TYPES = frozenset(TypeId) - {TypeId.BYTEA, TypeId.CHAR, TypeId.JSON}
+_MOST_LABELS = 50
+_COLUMNS_READ = """
+WITH RECURSIVE used (relation, number) AS (
+    SELECT 'pg_temp.probe'::regclass::oid, 0
+    UNION SELECT refobjid, refobjsubid FROM used
+    JOIN pg_rewrite r ON ev_class = relation
+    JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid
+        AND refclassid = 'pg_class'::regclass
+)
+SELECT relname, coalesce(attname, '') FROM used
+JOIN pg_class c ON c.oid = relation AND relkind IN ('r', 'p')
+LEFT JOIN pg_attribute ON attrelid = relation AND attnum = number
+ORDER BY relname, number
+"""
+
 
 class RelationColumn(NamedTuple):
     """A column, as the catalogue has it."""
@@ -49,14 +74,14 @@ class RelationColumn(NamedTuple):
     type_id: int
     is_generated: bool
     base_type: str | None
-    """If its type is a domain."""
+    """The type under its domain, if it has one."""
     labels: list[str]
     """The values of its type, if that is an enum."""
 
 
 @dataclass(frozen=True, slots=True)
 class Relation:
-    """A table or a view. A partition is none, as its rows are read through its parent."""
+    """A table or a view. Partitions are left out, as their rows are read through their parent."""
 
     schema: str
     name: str
@@ -82,17 +107,17 @@ class Relation:
 
 @lru_cache(20_000)
 def tag_of(table: str) -> str:
-    """A short, plain word for a table, with which we name what we add for it."""
+    """Return a short, plain word for a table, for the names of the objects that we add for it."""
     return hashlib.sha256(table.lower().encode()).hexdigest()[:12]
 
 
 def read_schemas(owner: Session) -> list[str]:
-    """The dump's schemas, in the order in which a query searches them."""
+    """List the dump's schemas, in the order in which a query searches them."""
     return [name for (name,) in owner.execute(_SCHEMAS)]
 
 
 def read_relations(owner: Session) -> list[Relation]:
-    """Those that have a column, in the order of their creation."""
+    """List the tables and views that have a column, in the order of their creation."""
     found = owner.execute(_RELATIONS, [read_schemas(owner)]).fetchall()
     fields: dict[int, list[RelationColumn]] = {}
     for relation, *field in owner.execute(_FIELDS, [[row[0] for row in found]]):
@@ -104,30 +129,9 @@ def read_relations(owner: Session) -> list[Relation]:
     ]
 
 
-ANY_SIZE = Limits(max_value_bytes=2**40, max_result_bytes=2**40)
-"""For a sample, which bounds its own size."""
-
-_SHORT_TYPES = frozenset(TypeId) - {TypeId.BYTEA, TypeId.CHAR, TypeId.JSON}
-_MOST_LABELS = 50
-_COLUMNS_READ = """
-WITH RECURSIVE used (relation, number) AS (
-    SELECT 'pg_temp.probe'::regclass::oid, 0
-    UNION SELECT refobjid, refobjsubid FROM used
-    JOIN pg_rewrite r ON ev_class = relation
-    JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid
-        AND refclassid = 'pg_class'::regclass
-)
-SELECT relname, coalesce(attname, '') FROM used
-JOIN pg_class c ON c.oid = relation AND relkind IN ('r', 'p')
-LEFT JOIN pg_attribute ON attrelid = relation AND attnum = number
-ORDER BY relname, number
-"""
-
-
 def reflect(owner: Session, relations: Sequence[Relation]) -> list[Table]:
+    """Read the relations' keys, types and descriptions."""
     import sqlalchemy as sa
-
-    from sql_env.server.engines.external.server import with_partition_keys
 
     engine = sa.create_engine("postgresql+psycopg://", creator=lambda: owner, poolclass=sa.NullPool)
     try:
@@ -153,7 +157,7 @@ def _described(table: Table, relation: Relation) -> Table:
 
 
 def _described_column(column: Column, field: RelationColumn) -> Column:
-    """Its type is spelt as psql spells it. An enum's or domain's name does not say enough."""
+    """Spell a column's type as psql does, and describe an enum's values or a domain's type."""
     notes = [" ".join(column.description.split())] if column.description else []
     notes += [f"a {field.base_type}"] if field.base_type else []
     if field.labels:
@@ -163,7 +167,7 @@ def _described_column(column: Column, field: RelationColumn) -> Column:
 
 
 def columns_read(owner: Session, sql: str) -> list[ColumnRef]:
-    """The server notes what a view reads. The query is parsed, and never run."""
+    """List the columns that a query reads, by making it a view. The query is never run."""
     query = "".join(statement.text for statement in statements_in(sql))
     try:
         # Asking for a binary result selects the protocol that takes only one statement.
@@ -175,7 +179,7 @@ def columns_read(owner: Session, sql: str) -> list[ColumnRef]:
 
 
 def sampling(table: Relation, row_count: int, count: int, value_chars: int) -> str:
-    """A query for the first rows, and for others by golden-ratio steps, which match no cycle."""
+    """Write a query for the first rows, and others by golden-ratio steps, which match no cycle."""
     cells = ", ".join(_cut(field, value_chars) for field in table.fields if not field.is_generated)
     if row_count <= count:
         return f"SELECT {cells} FROM {table.full_name} LIMIT {count}"

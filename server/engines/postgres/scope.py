@@ -1,4 +1,8 @@
-"""The PostgreSQL types of a SQLite database's columns, and of a query's names and values."""
+"""The PostgreSQL types of a SQLite database's columns, and of a query's names and values.
+
+Names are resolved here, since sqlglot's `qualify` passes over UPDATE and DELETE, and gives one
+rewritten tree, while translating asks again after each edit.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -25,56 +29,6 @@ _SMALL = {"flag", "small"}
 _NUMBERS = {*_SMALL, "big", "real"}
 _FRACTIONAL = re.compile("REAL|FLOA|DOUB|NUM|DEC|MONEY")
 
-
-@dataclass(frozen=True, slots=True)
-class ColumnType:
-    """A column as it is loaded."""
-
-    name: str
-    has_nulls: bool = True
-    is_mixed: bool = False
-    """It holds numbers beside text, so it is text here, though SQLite sorts those as numbers."""
-    holds_numerals: bool = False
-    """It is text, and each value spells a number."""
-
-
-def column_types(source: apsw.Connection, table: Table) -> dict[str, ColumnType]:
-    """By the column's name in lower case. Those of a view are only its declared ones."""
-    found: tuple = ("null",) * len(table.columns)
-    if not table.is_view:
-        kinds = (_KIND_OF_CELL.format(c=quote(column.name)) for column in table.columns)
-        listed = ", ".join(f"group_concat(DISTINCT {kind})" for kind in kinds)
-        [found] = source.execute(f"SELECT {listed} FROM {quote(table.name)}")
-    types = {}
-    for column, text in zip(table.columns, found, strict=True):
-        held = set(text.split(",") if text else ())
-        name = _type_name(column.type.upper(), held - {"null"})
-        is_mixed = name == "text" and bool(held & _NUMBERS)
-        types[column.name.lower()] = ColumnType(
-            name, "null" in held, is_mixed, held <= {"numeral", "null"}
-        )
-    return types
-
-
-def _type_name(declared: str, held: set[str]) -> str:
-    """What is declared, as long as every value then reads back as it was."""
-    if "BOOL" in declared and held <= {"flag"}:
-        return "boolean"
-    if re.search("DATE|TIMESTAMP", declared):
-        for name in ("timestamp", "date") if "TIME" in declared else ("date", "timestamp"):
-            if held <= {name}:
-                return name
-    if held == {"blob"} or (not held and "BLOB" in declared):
-        return "bytea"
-    if not held <= _NUMBERS:
-        return "text"
-    if "real" in held or _FRACTIONAL.search(declared):
-        return "numeric"
-    if not held and "INT" not in declared:
-        return "text"
-    return "integer" if held <= _SMALL and "BIG" not in declared else "bigint"
-
-
 Kind = Literal["integer", "number", "text", "mixed", "date", "boolean"] | None
 """`mixed` is text in which SQLite has numbers too. None is for NULL, and for what is not known."""
 
@@ -100,6 +54,18 @@ _STATEMENTS = (exp.Select, exp.Update, exp.Delete, exp.Insert)
 
 
 @dataclass(frozen=True, slots=True)
+class ColumnType:
+    """A column as it is loaded."""
+
+    name: str
+    has_nulls: bool = True
+    is_mixed: bool = False
+    """The column holds numbers beside text, so it is text here. SQLite sorts them as numbers."""
+    holds_numerals: bool = False
+    """The column is text, and each value spells a number."""
+
+
+@dataclass(frozen=True, slots=True)
 class Schema:
     """A SQLite database's tables, and their columns as they are loaded. Names are in lower case."""
 
@@ -115,7 +81,7 @@ class ResolvedColumn(NamedTuple):
 
 
 class Scope:
-    """For a tree whose names are already in lower case."""
+    """Resolves names and infers types, in a tree whose names are already in lower case."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -123,14 +89,14 @@ class Scope:
 
     def find(self, column: exp.Column) -> ResolvedColumn | None:
         for statement in _statements_around(column):
-            for source in sources_of(statement):
+            for source in _sources_of(statement):
                 is_meant = column.table in ("", source.alias_or_name)
                 if is_meant and (meaning := self.columns_of(source).get(column.name)):
                     return ResolvedColumn(source, meaning)
         return None
 
     def stored(self, node: exp.Expr) -> ColumnType | None:
-        """The type of a table's own column, if that is what this is."""
+        """Return the type of the table's column that a node names, if it names one."""
         found = self.find(node) if isinstance(node, exp.Column) else None
         return found.meaning if found and isinstance(found.meaning, ColumnType) else None
 
@@ -143,7 +109,7 @@ class Scope:
         for output in selects[0].expressions if selects else ():
             if not output.is_star:
                 found.setdefault(output.alias_or_name or f" {len(found)}", output)
-            for inner in sources_of(selects[0]) if output.is_star else ():
+            for inner in _sources_of(selects[0]) if output.is_star else ():
                 is_itself = _with_query(inner) is named
                 if output.text("table") in ("", inner.alias_or_name) and not is_itself:
                     found = {**self.columns_of(inner), **found}
@@ -151,7 +117,7 @@ class Scope:
         return dict(zip(renamed, found.values(), strict=False)) if renamed else found
 
     def alias_named(self, column: exp.Column) -> exp.Expr | None:
-        """The output that a name stands for. Only ORDER BY prefers one to a table's column."""
+        """Find the output that a name stands for. Only ORDER BY prefers it to a table's column."""
         select = column.parent_select
         clause = column.find_ancestor(exp.Select, exp.Where, exp.Group, exp.Having, exp.Order)
         if column.table or not select or not clause or clause.parent is not select:
@@ -206,8 +172,70 @@ class Scope:
         )
 
 
+def column_types(source: apsw.Connection, table: Table) -> dict[str, ColumnType]:
+    """Choose each column's type from its values. A view's are chosen from its declared types."""
+    found: tuple = ("null",) * len(table.columns)
+    if not table.is_view:
+        kinds = (_KIND_OF_CELL.format(c=quote(column.name)) for column in table.columns)
+        listed = ", ".join(f"group_concat(DISTINCT {kind})" for kind in kinds)
+        [found] = source.execute(f"SELECT {listed} FROM {quote(table.name)}")
+    types = {}
+    for column, text in zip(table.columns, found, strict=True):
+        held = set(text.split(",") if text else ())
+        name = _type_name(column.type.upper(), held - {"null"})
+        is_mixed = name == "text" and bool(held & _NUMBERS)
+        types[column.name.lower()] = ColumnType(
+            name, "null" in held, is_mixed, held <= {"numeral", "null"}
+        )
+    return types
+
+
+def is_date_shift(node: exp.Expr) -> bool:
+    return isinstance(node, exp.Add) and node.right.is_type("interval")
+
+
+def operands_of(node: exp.Expr) -> list[exp.Expr]:
+    """List the operands of an operator, or of an aggregate with or without DISTINCT."""
+    if isinstance(node, exp.Binary):
+        return [node.left, node.right]
+    first = node.this.this if isinstance(node.this, exp.Order) else node.this
+    return list(first.expressions) if isinstance(first, exp.Distinct) else [first] * bool(first)
+
+
+def options_of(node: exp.Expr) -> Iterator[exp.Expr]:
+    """Yield the expressions from which a CASE, a COALESCE, a UNION or the like takes its value."""
+    if isinstance(node, exp.Query):
+        yield from (select.expressions[0] for select in syntax.branches(node.unnest()))
+    elif isinstance(node, exp.Case):
+        yield from (branch.args["true"] for branch in node.args["ifs"])
+        yield from filter(None, [node.args.get("default")])
+    elif isinstance(node, exp.If) and not isinstance(node.parent, exp.Case):
+        yield from filter(None, [node.args.get("true"), node.args.get("false")])
+    elif isinstance(node, (exp.Coalesce, exp.Greatest, exp.Least)):
+        yield from (node.this, *node.expressions)
+
+
+def _type_name(declared: str, held: set[str]) -> str:
+    """Keep the declared type, as long as every value then reads back as it was."""
+    if "BOOL" in declared and held <= {"flag"}:
+        return "boolean"
+    if re.search("DATE|TIMESTAMP", declared):
+        for name in ("timestamp", "date") if "TIME" in declared else ("date", "timestamp"):
+            if held <= {name}:
+                return name
+    if held == {"blob"} or (not held and "BLOB" in declared):
+        return "bytea"
+    if not held <= _NUMBERS:
+        return "text"
+    if "real" in held or _FRACTIONAL.search(declared):
+        return "numeric"
+    if not held and "INT" not in declared:
+        return "text"
+    return "integer" if held <= _SMALL and "BIG" not in declared else "bigint"
+
+
 def _statements_around(node: exp.Expr) -> Iterator[exp.Expr]:
-    """From the inside out. A WITH query, or one in FROM, cannot see the statement that reads it."""
+    """Yield statements from the inside out. A query in WITH or FROM cannot see its reader."""
     is_seen = True
     while parent := node.parent:
         if isinstance(parent, _STATEMENTS):
@@ -218,38 +246,13 @@ def _statements_around(node: exp.Expr) -> Iterator[exp.Expr]:
         node = parent
 
 
-def sources_of(statement: exp.Expr) -> list[exp.Expr]:
-    """The tables and subqueries whose columns a statement's expressions can name."""
+def _sources_of(statement: exp.Expr) -> list[exp.Expr]:
+    """List the tables and subqueries whose columns a statement's expressions can name."""
     if isinstance(statement, exp.Select):
         return syntax.sources(statement)
     clauses = [statement.this, statement.args.get("from_")]
     tables = [table for clause in filter(None, clauses) if (table := clause.find(exp.Table))]
     return [*tables, *(join.this for table in tables for join in table.args.get("joins") or ())]
-
-
-def is_date_shift(node: exp.Expr) -> bool:
-    return isinstance(node, exp.Add) and node.right.is_type("interval")
-
-
-def operands_of(node: exp.Expr) -> list[exp.Expr]:
-    """Of an operator, or of an aggregate, with or without DISTINCT."""
-    if isinstance(node, exp.Binary):
-        return [node.left, node.right]
-    first = node.this.this if isinstance(node.this, exp.Order) else node.this
-    return list(first.expressions) if isinstance(first, exp.Distinct) else [first] * bool(first)
-
-
-def options_of(node: exp.Expr) -> Iterator[exp.Expr]:
-    """The expressions of which this one gives one, if it is of such a form."""
-    if isinstance(node, exp.Query):
-        yield from (select.expressions[0] for select in syntax.branches(node.unnest()))
-    elif isinstance(node, exp.Case):
-        yield from (branch.args["true"] for branch in node.args["ifs"])
-        yield from filter(None, [node.args.get("default")])
-    elif isinstance(node, exp.If) and not isinstance(node.parent, exp.Case):
-        yield from filter(None, [node.args.get("true"), node.args.get("false")])
-    elif isinstance(node, (exp.Coalesce, exp.Greatest, exp.Least)):
-        yield from (node.this, *node.expressions)
 
 
 def _with_query(source: exp.Expr) -> exp.CTE | None:

@@ -1,4 +1,4 @@
-"""Cutting a script into statements as psql does, and deciding which are sent to the server.
+"""Cuts a script into statements as psql does, and decides which are sent to the server.
 
 The server refuses a write or a locked function by itself. But any role may COMMIT, SET, LISTEN or
 PREPARE, so those are stopped here, by their first word.
@@ -18,9 +18,21 @@ _BLOCK_WORD = re.compile(r"\b(?:begin\s+atomic|case|end)\b", re.IGNORECASE)
 _PLAIN_START = re.compile(r"[ \t\r\n]*(?=[(A-Za-z])")
 _VERB = re.compile(r"\(|\\?[\w$]*")
 
+_READS = frozenset({"select", "with", "values", "table", "("})
+_WRITES = frozenset({"insert", "update", "delete", "merge"})
+# The words that start PostgreSQL's other statements. Any word but these is a syntax error.
+_COMMANDS = """abort alter analyse analyze begin call checkpoint close cluster comment commit copy
+create deallocate declare discard do drop end execute explain fetch grant import listen load lock
+move notify prepare reassign refresh reindex release reset revoke rollback savepoint security set
+show start truncate unlisten vacuum"""
+_KNOWN = _WRITES | frozenset(_COMMANDS.split())
+_WRITE_WORD = re.compile(r"[()] ?(insert into|update|delete from|merge into)\b")
+# A script is often wrapped in these, which ask for what is so already.
+_WRAPPER = re.compile(r"(begin|commit|end)( transaction| work)?|start transaction")
+
 
 class Statement(NamedTuple):
-    """One statement, or one of psql's backslash commands. It starts at its first word."""
+    """One statement or one of psql's backslash commands, from its first word on."""
 
     line: int
     text: str
@@ -31,23 +43,32 @@ class Statement(NamedTuple):
 
     @property
     def verb(self) -> str:
-        return verb_of(self.text)
+        return _first_word(self.text)
 
 
-def verb_of(text: str) -> str:
-    found = _VERB.match(text)
-    return found[0].lower() if found else ""
+def as_query(sql: str) -> bytes:
+    """Encode a query. Raises QueryError unless it starts as a query does."""
+    text = _from_first_word(sql)
+    if not text:
+        raise QueryError("sql", NO_QUERY)
+    if _first_word(text) not in _READS:
+        raise _refusal(text, READ_ONLY)
+    return _encoded(text)
+
+
+def as_writes(sql: str) -> list[bytes]:
+    """Split and encode a write. Raises QueryError unless it only reads and writes rows."""
+    statements = [each for each in statements_in(sql) if not _WRAPPER.fullmatch(each.code)]
+    for statement in statements:
+        if statement.verb not in _READS and statement.verb not in _WRITES:
+            raise _refusal(statement.text, ONLY_ROWS)
+    if not any(each.verb in _WRITES or _WRITE_WORD.search(each.code) for each in statements):
+        raise QueryError("forbidden", NO_WRITE)
+    return [_encoded(statement.text) for statement in statements]
 
 
 def statements_in(script: str) -> Iterator[Statement]:
     return read_statements(enumerate([script], 1))
-
-
-def from_first_word(sql: str) -> str:
-    """The same SQL, less the comments before it. So the server sees the first word that we do."""
-    if plain := _PLAIN_START.match(sql):
-        return sql[plain.end() :]
-    return ";".join(statement.text + "\n" for statement in statements_in(sql))
 
 
 def read_statements(lines: Lines) -> Iterator[Statement]:
@@ -101,42 +122,20 @@ class _Draft:
             yield Statement(self._line, "".join(self._text), code, is_cut)
 
 
-_READS = frozenset({"select", "with", "values", "table", "("})
-_WRITES = frozenset({"insert", "update", "delete", "merge"})
-# The words that start PostgreSQL's other statements. Any word but these is a syntax error.
-_COMMANDS = """abort alter analyse analyze begin call checkpoint close cluster comment commit copy
-create deallocate declare discard do drop end execute explain fetch grant import listen load lock
-move notify prepare reassign refresh reindex release reset revoke rollback savepoint security set
-show start truncate unlisten vacuum"""
-_KNOWN = _WRITES | frozenset(_COMMANDS.split())
-_WRITE_WORD = re.compile(r"[()] ?(insert into|update|delete from|merge into)\b")
-# A script is often wrapped in these, which ask for what is so already.
-_WRAPPER = re.compile(r"(begin|commit|end)( transaction| work)?|start transaction")
+def _first_word(text: str) -> str:
+    found = _VERB.match(text)
+    return found[0].lower() if found else ""
 
 
-def as_query(sql: str) -> bytes:
-    """Raises QueryError unless it starts as a query does."""
-    text = from_first_word(sql)
-    if not text:
-        raise QueryError("sql", NO_QUERY)
-    if verb_of(text) not in _READS:
-        raise _refusal(text, READ_ONLY)
-    return _encoded(text)
-
-
-def as_writes(sql: str) -> list[bytes]:
-    """Raises QueryError unless its statements only read and write rows, and one of them writes."""
-    statements = [each for each in statements_in(sql) if not _WRAPPER.fullmatch(each.code)]
-    for statement in statements:
-        if statement.verb not in _READS and statement.verb not in _WRITES:
-            raise _refusal(statement.text, ONLY_ROWS)
-    if not any(each.verb in _WRITES or _WRITE_WORD.search(each.code) for each in statements):
-        raise QueryError("forbidden", NO_WRITE)
-    return [_encoded(statement.text) for statement in statements]
+def _from_first_word(sql: str) -> str:
+    """Drop the comments before a text, so that the server sees the first word that we do."""
+    if plain := _PLAIN_START.match(sql):
+        return sql[plain.end() :]
+    return ";".join(statement.text + "\n" for statement in statements_in(sql))
 
 
 def _refusal(text: str, reason: str) -> QueryError:
-    if (verb := verb_of(text)) in ("explain", "show"):
+    if (verb := _first_word(text)) in ("explain", "show"):
         return QueryError("forbidden", f"{verb.upper()} is not available.")
     if verb in _KNOWN:
         return QueryError("forbidden", reason)

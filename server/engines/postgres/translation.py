@@ -1,4 +1,4 @@
-"""Translating SQLite's SQL for PostgreSQL, with the forms of a SELECT that only SQLite takes."""
+"""Translates SQLite's SQL for PostgreSQL, with the forms of a SELECT that only SQLite takes."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -13,11 +13,62 @@ from sql_env.server.engines.postgres.expressions import Coercion, replace_functi
 from sql_env.server.engines.postgres.scope import ColumnType, Schema, Scope
 from sql_env.server.engines.sqlite.engine import SQLite
 
-Place = tuple[int, str]
+_ColumnId = tuple[int, str]
 """A column, as the identity of its source and its name."""
 
 
-def restructure(tree: exp.Expr, scope: Scope) -> None:
+class DialectTranslator:
+    """Translates SQL on one database. One thread uses it."""
+
+    def __init__(self, schema: Schema, target: Engine) -> None:
+        self._scope, self._target = Scope(schema), target
+
+    def script(self, sql: str) -> str:
+        """Translate statements. A text that cannot be parsed is left for the server to judge."""
+        try:
+            trees = [self._translated(tree) for tree in parse(sql)]
+            return ";\n".join(syntax.text(tree, self._target) for tree in trees) or sql
+        except (SqlglotError, RecursionError):
+            return sql
+
+    def expression(self, node: exp.Expr, table: str) -> str:
+        query = exp.select(node.copy()).from_(exp.table_(table, quoted=True))
+        return syntax.text(self._translated(query).expressions[0], self._target)
+
+    def _translated(self, tree: exp.Expr) -> exp.Expr:
+        self._lower_names(tree)
+        _restructure(tree, self._scope)
+        replace_functions(tree, self._scope)
+        Coercion(self._scope).apply(tree)
+        for name in tree.find_all(exp.Identifier):
+            name.set("quoted", self._target.name_text(name.name) != name.name)
+        return tree
+
+    def _lower_names(self, tree: exp.Expr) -> None:
+        """To SQLite, a double-quoted name that matches no column is a string."""
+        maybe_strings = [
+            (column, column.name)
+            for column in tree.find_all(exp.Column)
+            if column.this.args.get("quoted") and not column.table
+        ]
+        for name in tree.find_all(exp.Identifier):
+            name.set("this", name.name.lower())
+        for column, spelling in maybe_strings:
+            # The scope cannot look up the sort key of a UNION.
+            is_sort_key = isinstance(column.parent, exp.Ordered)
+            if not (self._scope.find(column) or self._scope.alias_named(column) or is_sort_key):
+                column.replace(exp.Literal.string(spelling))
+
+
+def parse(sql: str) -> list[exp.Expr]:
+    """Parse SQLite's statements, or return none if sqlglot cannot read them all."""
+    try:
+        return list(filter(None, sqlglot.parse(sql, SQLite.dialect)))
+    except (SqlglotError, RecursionError):
+        return []
+
+
+def _restructure(tree: exp.Expr, scope: Scope) -> None:
     numbers = count(1)
     for select in reversed(list(tree.find_all(exp.Select))):
         for source in syntax.sources(select):
@@ -48,8 +99,8 @@ def _move_early_conditions(select: exp.Select, scope: Scope) -> None:
     joins = select.args.get("joins") or []
     for position, join in enumerate(joins):
         later, on = {id(other.this) for other in joins[position + 1 :]}, join.args.get("on")
-        places = (_place(column, scope) for column in on.find_all(exp.Column)) if on else ()
-        if on and not join.side and any(source in later for source, _ in places):
+        ids = (_column_id(each, scope) for each in on.find_all(exp.Column)) if on else ()
+        if on and not join.side and any(source in later for source, _ in ids):
             join.set("on", exp.true())
             select.where(on, copy=False)
 
@@ -74,16 +125,16 @@ def _settle_bare_columns(select: exp.Select, scope: Scope) -> None:
     group = select.args.get("group")
     terms = [_meant(term, select, scope) for term in group.expressions] if group else []
     keys = [_shape(term, scope) for term in terms]
-    grouped = {_place(term, scope) for term in terms if isinstance(term, exp.Column)}
+    grouped = {_column_id(term, scope) for term in terms if isinstance(term, exp.Column)}
     known_to_server = _columns_of_keyed(select, scope, grouped)
     fixed = _fixed_by(select, scope, grouped) if group else set()
     extremes = [each for each in syntax.aggregates(select) if isinstance(each, (exp.Min, exp.Max))]
     for column in list(_ungrouped(select, scope, keys)):
-        if (place := _place(column, scope)) in known_to_server:
+        if (column_id := _column_id(column, scope)) in known_to_server:
             continue
-        if place in fixed:
+        if column_id in fixed:
             select.group_by(column.copy(), copy=False)
-            known_to_server.add(place)
+            known_to_server.add(column_id)
         else:
             pick = (
                 _of_extreme_row(column, extremes[-1])
@@ -102,7 +153,7 @@ def _ungrouped(select: exp.Select, scope: Scope, keys: list[object]) -> Iterator
     for clause in filter(None, [*select.expressions, *map(select.args.get, ("having", "order"))]):
         for node in clause.walk(prune=is_settled):
             is_column = isinstance(node, exp.Column) and not is_settled(node)
-            if is_column and _place(node, scope)[0] in own and not scope.alias_named(node):
+            if is_column and _column_id(node, scope)[0] in own and not scope.alias_named(node):
                 yield node
 
 
@@ -113,15 +164,15 @@ def _of_extreme_row(column: exp.Column, extreme: exp.Expr) -> exp.Expr:
     return exp.Bracket(this=exp.paren(rows), expressions=[exp.Literal.number(1)], offset=1)
 
 
-def _fixed_by(select: exp.Select, scope: Scope, grouped: set[Place]) -> set[Place]:
-    """These columns, those that a join makes equal to them, and all that their keys decide."""
+def _fixed_by(select: exp.Select, scope: Scope, grouped: set[_ColumnId]) -> set[_ColumnId]:
+    """Find the columns with one value a group, through equalities in joins and primary keys."""
     clauses = [join.args.get("on") for join in select.args.get("joins") or () if not join.side]
     clauses += [where.this for where in [select.args.get("where")] if where]
     parts = (
         p for c in filter(None, clauses) for p in (c.flatten() if isinstance(c, exp.And) else [c])
     )
     equal = [
-        {_place(part.left, scope), _place(part.right, scope)}
+        {_column_id(part.left, scope), _column_id(part.right, scope)}
         for part in parts
         if isinstance(part, exp.EQ)
         and all(isinstance(s, exp.Column) for s in part.iter_expressions())
@@ -134,14 +185,14 @@ def _fixed_by(select: exp.Select, scope: Scope, grouped: set[Place]) -> set[Plac
     return fixed
 
 
-def _columns_of_keyed(select: exp.Select, scope: Scope, places: set[Place]) -> set[Place]:
-    """Every column of each table whose primary key is among these."""
+def _columns_of_keyed(select: exp.Select, scope: Scope, ids: set[_ColumnId]) -> set[_ColumnId]:
+    """Find every column of each table whose primary key is among `ids`."""
     found = set()
     for source in syntax.sources(select):
         columns, table = scope.columns_of(source), scope.schema.tables.get(source.name)
         key = [name.lower() for name in table.primary_key] if table else []
         is_held = all(isinstance(c := columns.get(n), ColumnType) and not c.has_nulls for n in key)
-        if key and is_held and all((id(source), name) in places for name in key):
+        if key and is_held and all((id(source), name) in ids for name in key):
             found |= {(id(source), name) for name in columns}
     return found
 
@@ -187,73 +238,21 @@ def _may_be_null(key: exp.Expr, scope: Scope) -> bool:
 
 
 def _meant(term: exp.Expr, select: exp.Select, scope: Scope) -> exp.Expr:
-    """The output that a term of ORDER BY or GROUP BY names or numbers, or else the term."""
+    """Return the output that a sorting or grouping term names or numbers, or else the term."""
     if 0 < (position := syntax.integer(term) or 0) <= len(select.expressions):
         return select.expressions[position - 1].unalias()
     return (isinstance(term, exp.Column) and scope.alias_named(term)) or term
 
 
-def _place(column: exp.Expr, scope: Scope) -> Place:
+def _column_id(column: exp.Expr, scope: Scope) -> _ColumnId:
     found = scope.find(column) if isinstance(column, exp.Column) else None
     return id(found.source) if found else 0, column.name
 
 
 def _shape(node: exp.Expr, scope: Scope) -> object:
-    """Equal for expressions that differ only in how they spell their columns."""
+    """Return a value that is equal for expressions that only spell their columns differently."""
     node = node.unnest()
     if isinstance(node, exp.Column):
-        return _place(node, scope)
+        return _column_id(node, scope)
     parts = [_shape(part, scope) for part in node.iter_expressions()]
     return (type(node), parts) if parts else node
-
-
-def parse(sql: str) -> list[exp.Expr]:
-    """SQLite's statements, or none if sqlglot cannot read them all."""
-    try:
-        return list(filter(None, sqlglot.parse(sql, SQLite.dialect)))
-    except (SqlglotError, RecursionError):
-        return []
-
-
-class DialectTranslator:
-    """For SQL on one database. One thread uses it."""
-
-    def __init__(self, schema: Schema, target: Engine) -> None:
-        self._scope, self._target = Scope(schema), target
-
-    def script(self, sql: str) -> str:
-        """What cannot be read is left as it is, for the server to judge."""
-        try:
-            trees = [self._translated(tree) for tree in parse(sql)]
-            return ";\n".join(syntax.text(tree, self._target) for tree in trees) or sql
-        except (SqlglotError, RecursionError):
-            return sql
-
-    def expression(self, node: exp.Expr, table: str) -> str:
-        query = exp.select(node.copy()).from_(exp.table_(table, quoted=True))
-        return syntax.text(self._translated(query).expressions[0], self._target)
-
-    def _translated(self, tree: exp.Expr) -> exp.Expr:
-        self._lower_names(tree)
-        restructure(tree, self._scope)
-        replace_functions(tree, self._scope)
-        Coercion(self._scope).apply(tree)
-        for name in tree.find_all(exp.Identifier):
-            name.set("quoted", self._target.name_text(name.name) != name.name)
-        return tree
-
-    def _lower_names(self, tree: exp.Expr) -> None:
-        """To SQLite, a double-quoted name that matches no column is a string."""
-        maybe_strings = [
-            (column, column.name)
-            for column in tree.find_all(exp.Column)
-            if column.this.args.get("quoted") and not column.table
-        ]
-        for name in tree.find_all(exp.Identifier):
-            name.set("this", name.name.lower())
-        for column, spelling in maybe_strings:
-            is_sort_key = isinstance(
-                column.parent, exp.Ordered
-            )  # That of a UNION is not looked up.
-            if not (self._scope.find(column) or self._scope.alias_named(column) or is_sort_key):
-                column.replace(exp.Literal.string(spelling))

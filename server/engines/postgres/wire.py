@@ -22,6 +22,31 @@ _MOST_DIGITS = 100
 _FIELD = re.compile(r'[(,](?:"((?:[^"\\]|""|\\.)*+)"|([^,)]*))', re.DOTALL)
 _ESCAPED = re.compile(r'["\\](.)', re.DOTALL)
 
+# The first two characters of a SQLSTATE are its class.
+_PROGRAM_LIMIT, _OPERATOR_INTERVENTION, _SYSTEM_ERROR = "54", "57", "58"
+_BAD_DISK = [e.sqlstate for e in (errors.DiskFull, errors.DataCorrupted, errors.IndexCorrupted)]
+# A dump's function that runs dynamic SQL can meddle with the plans that a connection keeps.
+_BAD_PLANS = (errors.InvalidSqlStatementName.sqlstate, errors.DuplicatePreparedStatement.sqlstate)
+
+_MESSAGE_CHARS = 2000
+_REPEATABLE = "is not available: a query must give the same result every time."
+_DENIED = re.compile(r"permission denied for (function|table|view) (.*)")
+_RANDOM = re.compile("random|uuid|setseed|array_(shuffle|sample)|gen_salt")
+
+
+class LostError(UnreachableError):
+    """A connection failed while a job ran on it."""
+
+
+class OutOfMemoryError(QueryError):
+    """The connection's process reached its limit."""
+
+
+class ServerQueryError(QueryError):
+    """A query's error that the server found. `code` is its SQLSTATE."""
+
+    code = ""
+
 
 class TypeId(IntEnum):
     """The ids of the built-in types whose values are not plain text."""
@@ -43,7 +68,7 @@ def _numeric(text: bytes) -> Value:
 
 
 def _json(text: bytes) -> Value:
-    """Spaced and ordered as jsonb is, so that an answer may use either type."""
+    """Space and order JSON as jsonb does, so that an answer may use either type."""
 
     def as_jsonb(members: list[tuple[str, object]]) -> dict[str, object]:
         return dict(sorted(members, key=lambda member: (len(member[0].encode()), member[0])))
@@ -82,6 +107,7 @@ def array_text(items: Iterable[str]) -> str:
 
 
 def read_record(text: str, decoders: Sequence[Decoder]) -> Row:
+    """Read a row from the text of a composite value."""
     fields = (
         _ESCAPED.sub(r"\1", found[1]) if found[1] is not None else found[2] or None
         for found in _FIELD.finditer(text)
@@ -104,34 +130,8 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-# The first two characters of a SQLSTATE are its class.
-_PROGRAM_LIMIT, _OPERATOR_INTERVENTION, _SYSTEM_ERROR = "54", "57", "58"
-_BAD_DISK = [e.sqlstate for e in (errors.DiskFull, errors.DataCorrupted, errors.IndexCorrupted)]
-# A dump's function that runs dynamic SQL can meddle with the plans that a connection keeps.
-_BAD_PLANS = (errors.InvalidSqlStatementName.sqlstate, errors.DuplicatePreparedStatement.sqlstate)
-
-_MESSAGE_CHARS = 2000
-_REPEATABLE = "is not available: a query must give the same result every time."
-_DENIED = re.compile(r"permission denied for (function|table|view) (.*)")
-_RANDOM = re.compile("random|uuid|setseed|array_(shuffle|sample)|gen_salt")
-
-
-class LostError(UnreachableError):
-    """A connection failed while a job ran on it."""
-
-
-class OutOfMemoryError(QueryError):
-    """The connection's process reached its limit."""
-
-
-class ServerQueryError(QueryError):
-    """A query's error that the server found. `code` is its SQLSTATE."""
-
-    code = ""
-
-
 def is_stopped(code: str) -> bool:
-    """Whether something outside stopped the query. We never cancel one, but hang up."""
+    """Say whether something outside stopped a query. We never cancel one, but hang up."""
     return code.startswith(_OPERATOR_INTERVENTION)
 
 
@@ -140,6 +140,7 @@ def field_of(result: PGresult, field: DiagnosticField) -> str:
 
 
 def failure_of(result: PGresult, budget: Budget) -> Exception:
+    """Turn a server's error into ours, which says whose fault it is."""
     code = field_of(result, DiagnosticField.SQLSTATE)
     message, *more = (
         clip(field_of(result, DiagnosticField[f"MESSAGE_{part}"]), _MESSAGE_CHARS)

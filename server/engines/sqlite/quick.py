@@ -1,8 +1,8 @@
-"""The quick lane: small queries run in this process, on connections kept open.
+"""The quick path: small queries run in this process, on connections that are kept open.
 
-Nothing can stop SQLite inside one function call or while it compiles. So this lane takes only
-work that is sure to be brief, and declines the rest, which then runs in a sandbox. Its limits are
-all far below the real ones, so the lane taken never changes a result.
+Nothing can stop SQLite inside one function call or while it compiles. So this path takes only work
+that is sure to be brief, and declines the rest, which then runs in a sandbox. Its limits are all
+far below the real ones, so the path that a query takes never changes its result.
 """
 
 import os
@@ -20,10 +20,14 @@ from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.result import QueryError, Result, Row
-from sql_env.server.engines.sqlite.connection import connect, image_of
-from sql_env.server.engines.sqlite.rehearsal import Rehearsal
+from sql_env.server.engines.sqlite.connection import (
+    DATE_FUNCTIONS,
+    SwappableDatabaseFile,
+    connect,
+    image_of,
+)
+from sql_env.server.engines.sqlite.dry_run import DryRun
 from sql_env.server.engines.sqlite.statement import failure_of, refusal, run_statement
-from sql_env.server.engines.sqlite.vfs import DATE_FUNCTIONS, Reel
 from sql_env.server.processes import spare_descriptors
 
 MAX_STEPS = 400_000
@@ -49,10 +53,59 @@ _BRIEF_FUNCTIONS = frozenset(DATE_FUNCTIONS) | frozenset(
 )
 _NAME_OR_QUOTE = re.compile(r"""[\w$\x80-\U0010ffff]+|["'`\[*]""")
 
+_images: dict[bytes, bytes] = {}
+
+
+class Connections:
+    """A cache of open connections, one for each owner. A thread takes one out to use it."""
+
+    def __init__(self, capacity: int, *, swaps: bool = False) -> None:
+        """With `swaps`, an owner has many images with one schema, which share a connection."""
+        self._capacity, self._swaps = capacity, swaps
+        self._clear()
+        os.register_at_fork(after_in_child=self._clear)
+
+    def _clear(self) -> None:
+        self._idle: OrderedDict[object, _QuickConnection] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def run(
+        self, owner: object, source: Source, sql: str, limits: Limits, budget: Budget, writes: bool
+    ) -> Result | Changes | None:
+        """Return what a query gives or a write changes, or None if it needs a sandbox."""
+        owner = (owner, writes) if writes else owner
+        image = _unpacked(source) if self._swaps and isinstance(source, bytes) else b""
+        with self._lock:
+            connection = self._idle.pop(owner, None)
+        if connection is None:
+            self._make_room(source)
+            connection = _QuickConnection(
+                SwappableDatabaseFile(image) if image else source, limits, writes
+            )
+        elif connection.file:
+            connection.file.image = image
+        try:
+            return connection.run(sql, budget)
+        finally:
+            with self._lock:
+                if self._idle.setdefault(owner, connection) is not connection:
+                    connection.close()
+
+    def _make_room(self, source: Source) -> None:
+        room = self._capacity
+        if not isinstance(source, bytes):
+            room = min(room, spare_descriptors())
+        with self._lock:
+            while len(self._idle) >= room:
+                self._idle.popitem(last=False)[1].close()
+
 
 @lru_cache(maxsize=1)  # A query is asked about again for each hidden variant.
 def compiles_briefly(sql: str) -> bool:
-    """SQLite copies a subquery for each use of its name, so nesting can multiply a short text."""
+    """Say whether SQLite is sure to compile a text quickly.
+
+    SQLite copies a subquery for each use of its name, so nesting can multiply a short text.
+    """
     if len(sql) > _MAX_SQL_CHARS:
         return False
     text = sql.lower()
@@ -87,7 +140,7 @@ class _Callbacks:
             self.declined = True
             return apsw.SQLITE_DENY
         if action == apsw.SQLITE_PRAGMA and (first or "").lower() == "data_version":
-            self.declined = True  # It would count the variants that a reel has held.
+            self.declined = True  # It would count the variants that this connection has read.
             return apsw.SQLITE_DENY
         if reason := refusal(action, first, second):
             self.refused = reason
@@ -102,11 +155,13 @@ class _Callbacks:
         return self.declined
 
 
-class _Lane:
-    """One open connection, under the quick lane's limits."""
+class _QuickConnection:
+    """One open connection, under the quick path's limits."""
 
-    def __init__(self, source: Source | Reel, limits: Limits, writes: bool) -> None:
-        self.reel = source if isinstance(source, Reel) else None
+    def __init__(
+        self, source: Source | SwappableDatabaseFile, limits: Limits, writes: bool
+    ) -> None:
+        self.file = source if isinstance(source, SwappableDatabaseFile) else None
         self._limits = limits
         self._callbacks = _Callbacks()
         self._connection = connection = connect(source, cached_statements=4, writes=writes)
@@ -115,7 +170,7 @@ class _Lane:
         connection.limit(apsw.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, _MAX_PATTERN_BYTES)
         connection.authorizer = self._callbacks.authorize
         connection.set_progress_handler(self._callbacks.progress, _CHECK_EVERY)
-        self._rehearsal = Rehearsal(connection, limits) if writes else None
+        self._dry_run = DryRun(connection, limits) if writes else None
 
     def close(self) -> None:
         """A connection refers to itself, so a dropped one would wait for a full collection."""
@@ -125,8 +180,8 @@ class _Lane:
         callbacks = self._callbacks
         callbacks.start(min(MAX_STEPS, budget.steps // 2))
         try:
-            if self._rehearsal:
-                return self._rehearsal.run(sql)
+            if self._dry_run:
+                return self._dry_run.run(sql)
             result = run_statement(self._connection, sql, self._fetch)
         except (apsw.Error, UnicodeError) as error:
             if callbacks.declined:
@@ -147,9 +202,6 @@ class _Lane:
         return taken
 
 
-_images: dict[bytes, bytes] = {}
-
-
 def _unpacked(source: bytes) -> bytes:
     """Unpacking a variant takes longer than a query of it does, so the latest small ones stay."""
     image = _images.get(source)
@@ -160,45 +212,3 @@ def _unpacked(source: bytes) -> bytes:
         if len(image) <= _KEPT_IMAGE_BYTES:
             _images[source] = image
     return image
-
-
-class Lanes:
-    """Open connections, the least recently used closed first. A thread takes one out to use it."""
-
-    def __init__(self, capacity: int, *, reels: bool = False) -> None:
-        """With `reels`, an owner has many images with one schema, which share a connection."""
-        self._capacity, self._has_reels = capacity, reels
-        self._clear()
-        os.register_at_fork(after_in_child=self._clear)
-
-    def _clear(self) -> None:
-        self._idle: OrderedDict[object, _Lane] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def run(
-        self, owner: object, source: Source, sql: str, limits: Limits, budget: Budget, writes: bool
-    ) -> Result | Changes | None:
-        """What the query gives or the write changes, or None if it needs a sandbox."""
-        owner = (owner, writes) if writes else owner
-        image = _unpacked(source) if self._has_reels and isinstance(source, bytes) else b""
-        with self._lock:
-            lane = self._idle.pop(owner, None)
-        if lane is None:
-            self._make_room(source)
-            lane = _Lane(Reel(image) if image else source, limits, writes)
-        elif lane.reel:
-            lane.reel.image = image
-        try:
-            return lane.run(sql, budget)
-        finally:
-            with self._lock:
-                if self._idle.setdefault(owner, lane) is not lane:
-                    lane.close()
-
-    def _make_room(self, source: Source) -> None:
-        room = self._capacity
-        if not isinstance(source, bytes):
-            room = min(room, spare_descriptors())
-        with self._lock:
-            while len(self._idle) >= room:
-                self._idle.popitem(last=False)[1].close()

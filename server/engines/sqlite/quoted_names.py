@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from sql_env.server.engines.lexer import SQLITE
+from sql_env.server.engines.quoting import quote
 
 _EQUALITIES = frozenset({"=", "==", "!=", "<>"})
 _BEFORE_A_VALUE = _EQUALITIES | {"<", "<=", ">", ">=", ">>", "like", "glob", "regexp", "match"}
@@ -23,6 +24,8 @@ _TIME_WORD = re.compile(
     r'"(now|start of \w+|weekday \d|unixepoch|julianday|auto|localtime|utc|subsec|ceiling|floor)"'
 )
 _AGGREGATES = frozenset({"count", "sum", "total", "avg", "min", "max", "group_concat"})
+_CONSTANTS = ("true", "false", "null", "current_date", "current_time", "current_timestamp")
+_BACKTICKED = re.compile("`((?:[^`]|``)*+)`")
 _LIKE_A_NAME = re.compile(r'"[^\W\d](.*[\w)])?"', re.DOTALL)
 
 
@@ -33,7 +36,7 @@ class _Level:
     is_value: bool = False
     """Whether the operand that is being read stands where a value may."""
     lists_values: bool = False
-    """Whether the operand after a comma does."""
+    """Whether an operand after a comma stands where a value may."""
     function: str = ""
     is_in_between: bool = False
 
@@ -49,19 +52,28 @@ def with_strict_names(sql: str) -> str:
         word, level = words[at], levels[-1]
         if word[0] != '"':
             _read(word, words[at - 2 : at], levels)
-        elif _can_be_backticked(word) and not _is_value(words[at - 1 : at + 4], level):
-            pieces += sql[end:start], f"`{token[1:-1]}`"
+        elif _is_closed(word) and not _is_value(words[at - 1 : at + 4], level):
+            pieces += sql[end:start], _in_backticks(token)
             end = start + len(token)
     return "".join([*pieces, sql[end:]])
 
 
 def as_written(text: str, sql: str) -> str:
     """Give a column's name, or an error's message, the quotes that the query had."""
-    return re.sub("`([^`]*)`", lambda m: f'"{m[1]}"' if f'"{m[1]}"' in sql else m[0], text)
+
+    def restored(found: re.Match[str]) -> str:
+        quoted = quote(found[1].replace("``", "`"))
+        return quoted if quoted in sql else found[0]
+
+    return _BACKTICKED.sub(restored, text)
 
 
-def _can_be_backticked(word: str) -> bool:
-    return word.count('"') == 2 and word.endswith('"') and "`" not in word
+def _is_closed(word: str) -> bool:
+    return word.count('"') % 2 == 0
+
+
+def _in_backticks(token: str) -> str:
+    return "`" + token[1:-1].replace('""', '"').replace("`", "``") + "`"
 
 
 def _read(word: str, before: list[str], levels: list[_Level]) -> None:
@@ -109,4 +121,4 @@ def _is_value(words: list[str], level: _Level) -> bool:
     if "||" in (before, after) or level.function == "concat":
         return not is_like_a_name
     # `"USA" = country` is `country = "USA"`.
-    return after in _EQUALITIES and rest[0].isidentifier() and rest[0] not in ("true", "false")
+    return after in _EQUALITIES and rest[0].isidentifier() and rest[0] not in _CONSTANTS

@@ -20,40 +20,17 @@ from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.engines.sqlite.connection import add_missing_collations, connect, in_memory
-from sql_env.server.engines.sqlite.rehearsal import Rehearsal
+from sql_env.server.engines.sqlite.connection import (
+    StoppedAt,
+    add_missing_collations,
+    connect,
+    in_memory,
+)
+from sql_env.server.engines.sqlite.dry_run import DryRun
 from sql_env.server.engines.sqlite.statement import run_statement
-from sql_env.server.engines.sqlite.vfs import StoppedAt
 
 _CHECK_EVERY = 10_000
 _MAX_STEPS = 500_000
-
-
-def empty_image(real: apsw.Connection) -> bytes:
-    """A serialized database with the same tables, indexes, triggers and views, and no rows."""
-    definitions = real.execute(
-        "SELECT type, name, sql FROM sqlite_master"
-        " WHERE sql IS NOT NULL AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
-    ).fetchall()
-    with closing(in_memory()) as empty:
-        empty.execute("PRAGMA page_size = 512")
-        empty.execute("PRAGMA user_version = 1")  # A database with no page cannot be serialized.
-        add_missing_collations(empty, (str(sql) for _, _, sql in definitions))
-        for kind, name, sql in definitions:
-            try:
-                empty.execute(str(sql))
-            except apsw.SQLError:
-                # A constraint may call a function that only the database's own program has.
-                with suppress(apsw.SQLError):  # A virtual table has made its shadow tables.
-                    if kind == "table":
-                        empty.execute(_without_constraints(real, str(name)))
-        return empty.serialize("main")
-
-
-def _without_constraints(real: apsw.Connection, table: str) -> str:
-    columns = real.execute("SELECT name, type FROM pragma_table_info(?)", [table])
-    listed = ", ".join(f"{quote(str(name))} {kind!s}" for name, kind in columns)
-    return f"CREATE TABLE {quote(table)} ({listed})"
 
 
 class SQLiteScratch(ScratchDatabase):
@@ -66,15 +43,17 @@ class SQLiteScratch(ScratchDatabase):
         self._value_bytes = scratch_value_bytes(longest)
         self._open_image = open_image
         self._steps = 0
-        self._mirror, self._connection = in_memory(), in_memory(cached_statements=500)
-        self._mirror.deserialize("main", empty)
-        self._mirror.execute("PRAGMA reverse_unordered_selects = ON")
+        self._reversed, self._connection = in_memory(), in_memory(cached_statements=500)
+        self._reversed.deserialize("main", empty)
+        self._reversed.execute("PRAGMA reverse_unordered_selects = ON")
         # A copy, because a deserialized database would not serialize its uncommitted rows.
-        with self._connection.backup("main", self._mirror, "main") as backup:
+        with self._connection.backup("main", self._reversed, "main") as backup:
             backup.step()
         self._connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
-        definitions = [str(sql) for (sql,) in self._mirror.execute("SELECT sql FROM sqlite_master")]
-        for connection in (self._mirror, self._connection):
+        definitions = [
+            str(sql) for (sql,) in self._reversed.execute("SELECT sql FROM sqlite_master")
+        ]
+        for connection in (self._reversed, self._connection):
             add_missing_collations(connection, definitions)
             _read_schema(connection)
             connection.set_progress_handler(self._is_over_budget, _CHECK_EVERY)
@@ -85,7 +64,7 @@ class SQLiteScratch(ScratchDatabase):
 
     def close(self) -> None:
         self._connection.close()
-        self._mirror.close()
+        self._reversed.close()
 
     @contextmanager
     def holding(self, rows: TableRows) -> Iterator[bool]:
@@ -134,17 +113,17 @@ class SQLiteScratch(ScratchDatabase):
         return self._run(self._connection, sql)
 
     def run_reversed(self, sql: str) -> Result:
-        self._mirror.deserialize("main", self._connection.serialize("main"))
-        _read_schema(self._mirror)
-        return self._run(self._mirror, sql)
+        self._reversed.deserialize("main", self._connection.serialize("main"))
+        _read_schema(self._reversed)
+        return self._run(self._reversed, sql)
 
     def write(self, sql: str, *, reverse: bool = False) -> Changes:
         with closing(connect(self._connection.serialize("main"), writes=True)) as connection:
             connection.pragma("reverse_unordered_selects", reverse)
             connection.set_progress_handler(self._is_over_budget, _CHECK_EVERY)
-            rehearsal = Rehearsal(connection, Limits(max_result_rows=SCRATCH_ROWS))
+            dry_run = DryRun(connection, Limits(max_result_rows=SCRATCH_ROWS))
             with self._budgeted(connection):
-                return rehearsal.run(sql)
+                return dry_run.run(sql)
 
     def _run(self, connection: apsw.Connection, sql: str) -> Result:
         with self._budgeted(connection):
@@ -165,8 +144,35 @@ class SQLiteScratch(ScratchDatabase):
             connection.limit(apsw.SQLITE_LIMIT_LENGTH, usual)
 
 
+def empty_image(real: apsw.Connection) -> bytes:
+    """Serialize a database with the same tables, indexes, triggers and views, and no rows."""
+    definitions = real.execute(
+        "SELECT type, name, sql FROM sqlite_master"
+        " WHERE sql IS NOT NULL AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
+    ).fetchall()
+    with closing(in_memory()) as empty:
+        empty.execute("PRAGMA page_size = 512")
+        empty.execute("PRAGMA user_version = 1")  # A database with no page cannot be serialized.
+        add_missing_collations(empty, (str(sql) for _, _, sql in definitions))
+        for kind, name, sql in definitions:
+            try:
+                empty.execute(str(sql))
+            except apsw.SQLError:
+                # A constraint may call a function that only the database's own program has.
+                with suppress(apsw.SQLError):  # A virtual table has made its shadow tables.
+                    if kind == "table":
+                        empty.execute(_without_constraints(real, str(name)))
+        return empty.serialize("main")
+
+
+def _without_constraints(real: apsw.Connection, table: str) -> str:
+    columns = real.execute("SELECT name, type FROM pragma_table_info(?)", [table])
+    listed = ", ".join(f"{quote(str(name))} {kind!s}" for name, kind in columns)
+    return f"CREATE TABLE {quote(table)} ({listed})"
+
+
 def _read_schema(connection: apsw.Connection) -> None:
-    """Before any query does, since a table's definition may be longer than a value may be."""
+    """Load the schema before values are limited, as a table's definition may be longer than one."""
     connection.execute("SELECT 1 FROM sqlite_master LIMIT 0")
 
 

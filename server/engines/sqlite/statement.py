@@ -21,9 +21,25 @@ Fetch = Callable[[Iterator[Row], int], list[Row]]
 _SHOWS_BYTECODE = 1  # It holds memory addresses, which differ from run to run.
 _NO_STATEMENT = re.compile(r"(?:[\s;]|--[^\n]*+|/\*.*?(?:\*/|\Z))*+", re.DOTALL | re.ASCII)
 
+RANDOM_FUNCTIONS = frozenset({"random", "randomblob"})
+_UNSAFE_FUNCTIONS = frozenset(
+    {"load_extension", "fts3_tokenizer", "sqlite_log"}
+    | {"sqlite_compileoption_get", "sqlite_compileoption_used"}  # These differ by machine.
+)
+_SCHEMA_PRAGMAS = frozenset(
+    {"table_info", "table_xinfo", "table_list", "foreign_key_list"}
+    | {"index_list", "index_info", "index_xinfo"}
+)
+# Full-text tables read these two for themselves.
+_READABLE_PRAGMAS = frozenset({"data_version", "page_size"})
+_FAULTS = (
+    *(apsw.CorruptError, apsw.IOError, apsw.NotADBError, apsw.CantOpenError, apsw.PermissionsError),
+    *(apsw.BusyError, apsw.ProtocolError, apsw.NoMemError, apsw.FullError),
+)
+
 
 def run_statement(connection: apsw.Connection, sql: str, fetch: Fetch) -> Result:
-    """Raises QueryError unless `sql` is one query, and otherwise whatever SQLite raises."""
+    """Run one query. Raises QueryError for any other text, and whatever SQLite raises."""
     if "\0" in sql:  # apsw's own ValueError could not be told from a signal handler's.
         raise QueryError("sql", "null character in query")
     statement = ""
@@ -57,8 +73,42 @@ def run_statement(connection: apsw.Connection, sql: str, fetch: Fetch) -> Result
         cursor.close(force=True)
 
 
+def refusal(action: int, first: str | None, second: str | None) -> str | None:
+    """Say why an authorizer's request is refused, or return None if it is allowed."""
+    match action:
+        case apsw.SQLITE_READ | apsw.SQLITE_SELECT | apsw.SQLITE_RECURSIVE:
+            return None
+        case apsw.SQLITE_FUNCTION if second in RANDOM_FUNCTIONS:
+            return f"{second}() is not available: a query must give the same result every time."
+        case apsw.SQLITE_FUNCTION:
+            return f"{second}() is not available." if second in _UNSAFE_FUNCTIONS else None
+        case apsw.SQLITE_PRAGMA:
+            name = (first or "").lower()
+            if name in _SCHEMA_PRAGMAS or (name in _READABLE_PRAGMAS and second is None):
+                return None
+            return f"PRAGMA {first} is not available. Those that describe tables are."
+        case apsw.SQLITE_UPDATE if first == "sqlite_master":
+            # Asked when a table-valued function is first used. A real update fails on its own.
+            return None
+    return READ_ONLY
+
+
+def failure_of(error: Exception) -> QueryError | DataError:
+    """Turn SQLite's error into ours, which says whether the query or the database is at fault."""
+    text = str(error)
+    if _is_fault(error):
+        return DataError(f"the database cannot be read: {text}")
+    if isinstance(error, apsw.ReadOnlyError) or "may not be modified" in text:
+        return QueryError("forbidden", READ_ONLY)
+    if isinstance(error, apsw.TooBigError) or "pattern too complex" in text:
+        return QueryError("limit", f"A value is too large: {text}.")
+    if "nested too deep" in text:
+        return QueryError("limit", f"The query is too complex: {text}.")
+    return QueryError("sql", text)
+
+
 def _with_text_as_bytes(statement: str, width: int) -> str:
-    """The same query, for a result that holds invalid UTF-8, which apsw cannot give as text.
+    """Rewrite a query whose result holds invalid UTF-8, which apsw cannot give as text.
 
     Text comes as bytes, and a real BLOB as hexadecimal text, so that the two can be told apart.
     """
@@ -87,59 +137,8 @@ def _decoded(row: Row) -> Row:
     )
 
 
-RANDOM_FUNCTIONS = frozenset({"random", "randomblob"})
-_UNSAFE_FUNCTIONS = frozenset(
-    {"load_extension", "fts3_tokenizer", "sqlite_log"}
-    | {"sqlite_compileoption_get", "sqlite_compileoption_used"}  # These differ by machine.
-)
-_SCHEMA_PRAGMAS = frozenset(
-    {"table_info", "table_xinfo", "table_list", "foreign_key_list"}
-    | {"index_list", "index_info", "index_xinfo"}
-)
-# Full-text tables read these two for themselves.
-_READABLE_PRAGMAS = frozenset({"data_version", "page_size"})
-_FAULTS = (
-    *(apsw.CorruptError, apsw.IOError, apsw.NotADBError, apsw.CantOpenError, apsw.PermissionsError),
-    *(apsw.BusyError, apsw.ProtocolError, apsw.NoMemError, apsw.FullError),
-)
-
-
-def refusal(action: int, first: str | None, second: str | None) -> str | None:
-    """Why an authorizer request is refused, or None if it is allowed."""
-    match action:
-        case apsw.SQLITE_READ | apsw.SQLITE_SELECT | apsw.SQLITE_RECURSIVE:
-            return None
-        case apsw.SQLITE_FUNCTION if second in RANDOM_FUNCTIONS:
-            return f"{second}() is not available: a query must give the same result every time."
-        case apsw.SQLITE_FUNCTION:
-            return f"{second}() is not available." if second in _UNSAFE_FUNCTIONS else None
-        case apsw.SQLITE_PRAGMA:
-            name = (first or "").lower()
-            if name in _SCHEMA_PRAGMAS or (name in _READABLE_PRAGMAS and second is None):
-                return None
-            return f"PRAGMA {first} is not available. Those that describe tables are."
-        case apsw.SQLITE_UPDATE if first == "sqlite_master":
-            # Asked when a table-valued function is first used. A real update fails on its own.
-            return None
-    return READ_ONLY
-
-
-def is_fault(error: Exception) -> bool:
-    """Whether the file or the machine failed, so that the error says nothing of the query."""
+def _is_fault(error: Exception) -> bool:
+    """Say whether the file or the machine failed, and not the query."""
     if isinstance(error, apsw.ReadOnlyError):  # Its other codes mean that a log needs repair.
         return getattr(error, "extendedresult", None) != apsw.SQLITE_READONLY
     return isinstance(error, _FAULTS)
-
-
-def failure_of(error: Exception) -> QueryError | DataError:
-    """An error of SQLite's as ours, which says whether the query or the database is at fault."""
-    text = str(error)
-    if is_fault(error):
-        return DataError(f"the database cannot be read: {text}")
-    if isinstance(error, apsw.ReadOnlyError) or "may not be modified" in text:
-        return QueryError("forbidden", READ_ONLY)
-    if isinstance(error, apsw.TooBigError) or "pattern too complex" in text:
-        return QueryError("limit", f"A value is too large: {text}.")
-    if "nested too deep" in text:
-        return QueryError("limit", f"The query is too complex: {text}.")
-    return QueryError("sql", text)

@@ -1,7 +1,6 @@
-"""Looking over a SQLite database: its tables, and a sample of their rows.
+"""Reads a SQLite database's tables through SQLAlchemy, and samples their rows.
 
-SQLite has no COMMENT ON, but keeps each CREATE TABLE as it was written. So a snapshot has them in a
-comment there, and they go wherever the file goes.
+SQLAlchemy has no driver for apsw, so this module adapts one. It is imported only when needed.
 """
 
 import json
@@ -11,16 +10,18 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import apsw
-import sqlalchemy
 
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import Table, reflect_table
 from sql_env.server.engines.sqlite.connection import in_memory
 from sql_env.server.engines.sqlite.statement import failure_of, run_statement
+
+if TYPE_CHECKING:
+    import sqlalchemy
 
 _DRIVER: Any = SimpleNamespace(
     paramstyle="qmark",
@@ -30,80 +31,7 @@ _DRIVER: Any = SimpleNamespace(
     Binary=bytes,
 )
 
-
-class _Cursor:
-    def __init__(self, connection: apsw.Connection) -> None:
-        self._cursor = connection.cursor()
-        self._cursor.exec_trace = self._describe  # Afterwards, an empty result has no description.
-        self.description: Any = None
-        self.rowcount = self.lastrowid = -1
-
-    def _describe(self, cursor: apsw.Cursor, sql: str, bindings: object) -> bool:
-        self.description = cursor.description or None
-        return True
-
-    def execute(self, sql: str, parameters: Any = ()) -> None:
-        self.executemany(sql, [parameters])
-
-    def executemany(self, sql: str, parameters: Iterable[Any]) -> None:
-        connection = self._cursor.connection
-        before = connection.total_changes()
-        self._cursor.executemany(sql, parameters)
-        self.rowcount = connection.total_changes() - before
-        self.lastrowid = connection.last_insert_rowid()
-
-    def fetchone(self) -> Row | None:
-        return self._cursor.fetchone()
-
-    def fetchmany(self, size: int = 1) -> list[Row]:
-        return list(islice(self._cursor, size))
-
-    def fetchall(self) -> list[Row]:
-        return self._cursor.fetchall()
-
-    def close(self) -> None:
-        self._cursor.close(force=True)
-
-
-def sqlalchemy_engine(connection: apsw.Connection) -> sqlalchemy.Engine:
-    """Transactions, and closing the connection, are left to the caller."""
-
-    def ignore(*_: object, **__: object) -> None:
-        pass
-
-    adapted = SimpleNamespace(
-        cursor=lambda: _Cursor(connection),
-        **dict.fromkeys(("commit", "rollback", "close", "create_function"), ignore),
-    )
-    return sqlalchemy.create_engine(
-        "sqlite://", module=_DRIVER, creator=lambda: adapted, poolclass=sqlalchemy.StaticPool
-    )
-
-
-def build_image(fill: Callable[[sqlalchemy.Connection], None]) -> bytes:
-    """The content of a database file whose tables and rows `fill` makes."""
-    with closing(in_memory()) as raw, sqlalchemy_engine(raw).connect() as connection:
-        fill(connection)
-        return raw.serialize("main")
-
-
 _COMMENT = re.compile(r"/\* sql-env descriptions: (\{.*\}) \*/")
-
-
-def descriptions_comment(table: Table) -> str:
-    texts = {c.name: " ".join(c.description.split()) for c in table.columns if c.description}
-    # These would end the comment, or be taken for a constraint when the table is reflected.
-    escaped = re.sub(r"[*()]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(texts))
-    return f"\n  /* sql-env descriptions: {escaped} */" if texts else ""
-
-
-def with_descriptions(table: Table, create_sql: str) -> Table:
-    if found := _COMMENT.search(create_sql):
-        with suppress(json.JSONDecodeError):
-            texts = {name: str(text) for name, text in json.loads(found[1]).items()}
-            columns = (replace(c, description=texts.get(c.name)) for c in table.columns)
-            return replace(table, columns=tuple(columns))
-    return table
 
 
 def read_schema(connection: apsw.Connection) -> list[Table]:
@@ -120,7 +48,7 @@ def read_schema(connection: apsw.Connection) -> list[Table]:
         for name, view_sql, sql in connection.execute(listing).fetchall():
             # A view of a dropped table, or a table of an absent module, cannot be read.
             with suppress(sqlalchemy.exc.SQLAlchemyError):
-                table = with_descriptions(reflect_table(inspector, str(name)), str(sql))
+                table = _with_descriptions(reflect_table(inspector, str(name)), str(sql))
                 tables.append(replace(table, view_sql=str(view_sql) if view_sql else None))
     return tables
 
@@ -157,3 +85,82 @@ def _spread_rowids(table: str, count: int) -> str:
         f" (SELECT 0 UNION ALL SELECT _step_ + 1 FROM _steps_ LIMIT {count})"
         f" SELECT (SELECT min(_rowid_) FROM {table} WHERE _rowid_ >= {point}) FROM _steps_"
     )
+
+
+def descriptions_comment(table: Table) -> str:
+    """Write a table's column descriptions as a comment for its CREATE TABLE.
+
+    SQLite has no COMMENT ON, but keeps that statement as it was written.
+    """
+    texts = {c.name: " ".join(c.description.split()) for c in table.columns if c.description}
+    # These would end the comment, or be taken for a constraint when the table is reflected.
+    escaped = re.sub(r"[*()]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(texts))
+    return f"\n  /* sql-env descriptions: {escaped} */" if texts else ""
+
+
+def _with_descriptions(table: Table, create_sql: str) -> Table:
+    if found := _COMMENT.search(create_sql):
+        with suppress(json.JSONDecodeError):
+            texts = {name: str(text) for name, text in json.loads(found[1]).items()}
+            columns = (replace(c, description=texts.get(c.name)) for c in table.columns)
+            return replace(table, columns=tuple(columns))
+    return table
+
+
+def build_image(fill: Callable[["sqlalchemy.Connection"], None]) -> bytes:
+    """Return the content of a database file whose tables and rows `fill` makes."""
+    with closing(in_memory()) as raw, sqlalchemy_engine(raw).connect() as connection:
+        fill(connection)
+        return raw.serialize("main")
+
+
+def sqlalchemy_engine(connection: apsw.Connection) -> "sqlalchemy.Engine":
+    """Wrap a connection for SQLAlchemy. Transactions, and closing it, are left to the caller."""
+    import sqlalchemy
+
+    def ignore(*_: object, **__: object) -> None:
+        pass
+
+    adapted = SimpleNamespace(
+        cursor=lambda: _Cursor(connection),
+        **dict.fromkeys(("commit", "rollback", "close", "create_function"), ignore),
+    )
+    return sqlalchemy.create_engine(
+        "sqlite://", module=_DRIVER, creator=lambda: adapted, poolclass=sqlalchemy.StaticPool
+    )
+
+
+class _Cursor:
+    """An apsw cursor with the methods of the DB-API."""
+
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._cursor = connection.cursor()
+        self._cursor.exec_trace = self._describe  # Afterwards, an empty result has no description.
+        self.description: Any = None
+        self.rowcount = self.lastrowid = -1
+
+    def _describe(self, cursor: apsw.Cursor, sql: str, bindings: object) -> bool:
+        self.description = cursor.description or None
+        return True
+
+    def execute(self, sql: str, parameters: Any = ()) -> None:
+        self.executemany(sql, [parameters])
+
+    def executemany(self, sql: str, parameters: Iterable[Any]) -> None:
+        connection = self._cursor.connection
+        before = connection.total_changes()
+        self._cursor.executemany(sql, parameters)
+        self.rowcount = connection.total_changes() - before
+        self.lastrowid = connection.last_insert_rowid()
+
+    def fetchone(self) -> Row | None:
+        return self._cursor.fetchone()
+
+    def fetchmany(self, size: int = 1) -> list[Row]:
+        return list(islice(self._cursor, size))
+
+    def fetchall(self) -> list[Row]:
+        return self._cursor.fetchall()
+
+    def close(self) -> None:
+        self._cursor.close(force=True)

@@ -19,15 +19,14 @@ from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.result import Excerpt, QueryError, Result, Row, row_bytes
-from sql_env.server.engines.sqlite.connection import connect
-from sql_env.server.engines.sqlite.rehearsal import Rehearsal
+from sql_env.server.engines.sqlite.connection import StoppedAt, connect
+from sql_env.server.engines.sqlite.dry_run import DryRun
 from sql_env.server.engines.sqlite.statement import (
     RANDOM_FUNCTIONS,
     failure_of,
     refusal,
     run_statement,
 )
-from sql_env.server.engines.sqlite.vfs import StoppedAt
 
 _CHECK_EVERY = 10_000
 _SORT_SECONDS_PER_STEP = 1e-6  # A sort is one step, however many rows the steps before it gave it.
@@ -94,6 +93,44 @@ class _Callbacks:
         return self.failure is not None
 
 
+def _reply_to(job: SandboxJob) -> Result | Changes | str | Exception:
+    try:
+        return job.digest(cast(Result, _run(job))) if job.digest else _run(job)
+    except (QueryError, DataError) as error:
+        return error
+
+
+def _run(job: SandboxJob) -> Result | Changes:
+    left_out = 0
+
+    def fetch(rows: Iterator[Row], width: int) -> list[Row]:
+        nonlocal left_out
+        allowed = _within_limits(rows, job)
+        kept, left_out = job.excerpt.take(allowed, width) if job.excerpt else (list(allowed), 0)
+        return kept
+
+    with closing(_open(job)) as connection, StoppedAt(job.now):
+        callbacks = _Callbacks(job)
+        connection.authorizer = callbacks.authorize
+        connection.set_progress_handler(callbacks.progress, _CHECK_EVERY)
+        try:
+            if job.writes:
+                changes = DryRun(connection, job.limits).run(job.sql)
+                return Changes(changes.tables, callbacks.steps, callbacks.seconds)
+            result = run_statement(connection, job.sql, fetch)
+            return Result(result.columns, result.rows, callbacks.steps, callbacks.seconds, left_out)
+        except (MemoryError, apsw.NoMemError):
+            advice = job.budget.advice("query_memory_bytes")
+            raise QueryError("limit", f"The query needs too much memory.{advice}") from None
+        except apsw.TooBigError as error:
+            advice = job.budget.advice("max_value_bytes")
+            raise QueryError("limit", f"{failure_of(error)}{advice}") from None
+        except (apsw.Error, ValueError) as error:
+            raise callbacks.failure or failure_of(error) from None
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def _open(job: SandboxJob) -> apsw.Connection:
     connection = connect(job.source, writes=job.writes)
     connection.execute(f"PRAGMA hard_heap_limit = {job.limits.query_memory_bytes}").fetchall()
@@ -135,44 +172,6 @@ def _too_large(job: SandboxJob, count: int, size: int, rest: Iterator[Row]) -> s
     needs = [f"SQL_ENV_MAX_RESULT_ROWS={count}"] * (count > limits.max_result_rows)
     needs += [f"SQL_ENV_MAX_RESULT_BYTES={size}"] * (size > limits.max_result_bytes)
     return f"{message} To admit it, set {' and '.join(needs)}."
-
-
-def _run(job: SandboxJob) -> Result | Changes:
-    left_out = 0
-
-    def fetch(rows: Iterator[Row], width: int) -> list[Row]:
-        nonlocal left_out
-        allowed = _within_limits(rows, job)
-        kept, left_out = job.excerpt.take(allowed, width) if job.excerpt else (list(allowed), 0)
-        return kept
-
-    with closing(_open(job)) as connection, StoppedAt(job.now):
-        callbacks = _Callbacks(job)
-        connection.authorizer = callbacks.authorize
-        connection.set_progress_handler(callbacks.progress, _CHECK_EVERY)
-        try:
-            if job.writes:
-                changes = Rehearsal(connection, job.limits).run(job.sql)
-                return Changes(changes.tables, callbacks.steps, callbacks.seconds)
-            result = run_statement(connection, job.sql, fetch)
-            return Result(result.columns, result.rows, callbacks.steps, callbacks.seconds, left_out)
-        except (MemoryError, apsw.NoMemError):
-            advice = job.budget.advice("query_memory_bytes")
-            raise QueryError("limit", f"The query needs too much memory.{advice}") from None
-        except apsw.TooBigError as error:
-            advice = job.budget.advice("max_value_bytes")
-            raise QueryError("limit", f"{failure_of(error)}{advice}") from None
-        except (apsw.Error, ValueError) as error:
-            raise callbacks.failure or failure_of(error) from None
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-
-
-def _reply_to(job: SandboxJob) -> Result | Changes | str | Exception:
-    try:
-        return job.digest(cast(Result, _run(job))) if job.digest else _run(job)
-    except (QueryError, DataError) as error:
-        return error
 
 
 if __name__ == "__main__":

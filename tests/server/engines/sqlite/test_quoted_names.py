@@ -40,6 +40,7 @@ def database(path):
         'SELECT name FROM firms WHERE since BETWEEN "2000" AND "2005" AND "company" > 1',
         "SELECT name FROM firms WHERE (\"company\" IN ('Acme') OR 1)",
         'SELECT name FROM firms WHERE "company" IS NULL',
+        'SELECT name FROM firms WHERE "company" != CURRENT_DATE',
         'SELECT name FROM firms WHERE name IN (SELECT "company" FROM firms)',
         'SELECT name FROM firms GROUP BY "company"',
         'SELECT name FROM firms GROUP BY name HAVING 1 < avg("company")',
@@ -95,11 +96,21 @@ def test_names_and_errors_keep_their_quotes(database):
         database.run('SELECT 1 "a" "b"')
 
 
+def test_a_name_that_holds_a_quote_is_no_string_either(database):
+    for name in ('"a""b"', '"a`b"'):
+        with pytest.raises(QueryError, match="no such column"):
+            database.run(f"SELECT {name} FROM firms")
+        result = database.run(f"SELECT max({name}) FROM (SELECT 7 AS {name})")
+        assert (result.columns, result.rows) == ((f"max({name})",), [(7,)])
+
+
 def test_a_write_follows_the_same_rule(database):
     assert database.write('UPDATE firms SET "name" = "Axe" WHERE country = "USA"').row_count == 1
     assert database.write('INSERT INTO firms ("name", since) VALUES ("a", "b")').row_count == 1
     with pytest.raises(QueryError, match="no such column: company"):
         database.write("DELETE FROM firms WHERE \"company\" != 'Acme'")
+    with pytest.raises(QueryError, match='near ""b"": syntax error'):
+        database.write('DELETE FROM firms "b"')
 
 
 def test_neither_a_gold_nor_an_answer_passes_with_an_unknown_name(path):

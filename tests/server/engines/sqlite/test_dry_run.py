@@ -59,7 +59,7 @@ def shop(tmp_path_factory):
     return path
 
 
-@pytest.fixture(params=["quick lane", "sandbox"])
+@pytest.fixture(params=["quick path", "sandbox"])
 def database(request, shop, monkeypatch):
     if request.param == "sandbox":
         monkeypatch.setattr(quick, "MAX_DATABASE_BYTES", 0)

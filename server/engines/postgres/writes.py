@@ -1,4 +1,4 @@
-"""Fitting out a copy for writes, which are always undone, and gathering the rows that they change.
+"""Equips a copy for writes, which are always undone, and gathers the rows that they change.
 
 Each table gets a trigger that tells the client of every row that changes.
 """
@@ -18,11 +18,11 @@ from sql_env.server.engines.postgres.wire import decoder_of, field_of, read_reco
 from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 from sql_env.server.engines.result import QueryError
 
-WRITING = "SE000"
+_WRITING = "SE000"
 """The code of a notice whose message is the size of a row that is about to be stored."""
-CHANGED = "SE001"
+_CHANGED = "SE001"
 """The code of a notice whose message is a table's tag, and whose detail and hint are rows."""
-WORN = "SE002"
+NEEDS_CLEARING = "SE002"
 """The code of the error that asks for `CLEAR`."""
 
 REWIND = f"SELECT {OURS}.rewind()".encode()
@@ -106,74 +106,6 @@ LEFT JOIN pg_attribute ON attrelid = relation AND attnum = number
 ORDER BY seqrelid, attrelid
 """
 
-
-def holding(table: str, rows: str, *, is_clear: bool, shows: bool) -> bytes:
-    """The query that inserts an array of rows. It `shows` those that were taken, or counts them."""
-    call = f"{OURS}.hold_{tag_of(table)}({sql_literal(rows)}, {is_clear})"
-    return f"SELECT {'*' if shows else 'count(*)'} FROM {call}".encode()
-
-
-def install(
-    owner: Session, admin: Session, relations: Sequence[Relation], *, is_blank: bool
-) -> None:
-    makers = ", ".join(name for (name,) in admin.execute(_MAKERS_OF_IDS))
-    admin.execute(_RIGHTS.format(makers=makers, ours=OURS, agent=AGENT).encode())
-    commands: list[str] = []
-    for schema in {relation.schema for relation in relations}:
-        commands.append(f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA {quote(schema)} TO {AGENT}")
-    for relation in relations:
-        if relation.is_table:
-            commands += [_log(relation)] + [_hold(relation)] * is_blank
-        elif relation.kind == "v":
-            commands.append(f"GRANT INSERT, UPDATE, DELETE ON {relation.full_name} TO {AGENT}")
-    stale = [each.full_name for each in relations if each.kind == "m" and is_blank]
-    refreshing = (_REFRESH.format(name) for name in stale)
-    commands.append(_procedure("rewind", "".join([*_rewinding(owner, is_blank), *refreshing])))
-    if is_blank:
-        tables = ", ".join(relation.full_name for relation in relations if relation.is_table)
-        commands.append(_procedure("clear", f"TRUNCATE {tables};" if tables else ""))
-        commands.append(CLEAR[0].decode())
-    owner.execute(";".join(commands).encode())
-
-
-def _log(table: Relation) -> str:
-    old, new = (", ".join(f"{row}.{quote(f.name)}" for f in table.fields) for row in ("OLD", "NEW"))
-    body = sql_literal(
-        _LOG_BODY.format(tag=tag_of(table.name), code=CHANGED, writing=WRITING, old=old, new=new)
-    )
-    return _LOG.format(
-        ours=OURS, tag=tag_of(table.name), body=body, table=table.full_name, agent=AGENT
-    )
-
-
-def _hold(table: Relation) -> str:
-    names = quote_all(field.name for field in table.fields)
-    values = (f"cells.{quote(f.name)}" if not f.is_generated else "DEFAULT" for f in table.fields)
-    body = _HOLD_BODY.format(
-        table=table.full_name, names=names, values=", ".join(values), code=WORN
-    )
-    return _HOLD.format(ours=OURS, tag=tag_of(table.name), body=sql_literal(body))
-
-
-def _rewinding(owner: Session, is_blank: bool) -> Iterator[str]:
-    """The real data's sequences go on from where the dump left them, a variant's from its rows."""
-    for name, last, start, least, table, column in owner.execute(_SEQUENCES).fetchall():
-        if is_blank and column:
-            state = (
-                f"(SELECT greatest(max({quote(column)})::int8 + 1, {least}) FROM {table}), false"
-            )
-        else:
-            state = f"{start}, false" if last is None else f"{last}, true"
-        yield f"PERFORM setval({sql_literal(name)}, {state});"
-
-
-def _procedure(name: str, statements: str) -> str:
-    body = sql_literal(f"BEGIN {statements} END")
-    return (
-        f"CREATE FUNCTION {OURS}.{name}() RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS {body}"
-    )
-
-
 _DISK_MULTIPLE = 4
 _ROW_OVERHEAD_BYTES = 100
 
@@ -187,17 +119,17 @@ class ChangeCollector:
         self.begin()
 
     def begin(self) -> None:
-        """A write starts again if its connection is lost."""
+        """Forget what was noted, as a write starts again if its connection is lost."""
         self._noted: dict[str, list[tuple[str | None, str | None]]] = defaultdict(list)
         self._count = self._bytes = self._bytes_written = self.rows_written = 0
 
     def note(self, notice: PGresult) -> None:
-        """Raises QueryError past a limit."""
+        """Record a trigger's notice. Raises QueryError past a limit."""
         code = field_of(notice, DiagnosticField.SQLSTATE)
         message = field_of(notice, DiagnosticField.MESSAGE_PRIMARY)
-        if code == WRITING:
+        if code == _WRITING:
             self._spend_disk(int(message))
-        elif code == CHANGED:
+        elif code == _CHANGED:
             before = field_of(notice, DiagnosticField.MESSAGE_DETAIL)
             after = field_of(notice, DiagnosticField.MESSAGE_HINT)
             if before != after:
@@ -221,12 +153,80 @@ class ChangeCollector:
                 for change in joined(self._noted.get(tag, ()))
             )
             # The order in which they came depends on what earlier writes have left on the disk.
-            if differing := sorted((c for c in changes if c[0] != c[1]), key=_place):
+            if differing := sorted((c for c in changes if c[0] != c[1]), key=_sort_key):
                 tables[table.name] = differing
         return Changes(tables, seconds=seconds)
 
 
-def _place(change: Change) -> list[tuple[bool, float, str]]:
+def insert_command(table: str, rows: str, *, is_clear: bool, shows: bool) -> bytes:
+    """Write the query that inserts an array of rows. It `shows` those taken, or counts them."""
+    call = f"{OURS}.hold_{tag_of(table)}({sql_literal(rows)}, {is_clear})"
+    return f"SELECT {'*' if shows else 'count(*)'} FROM {call}".encode()
+
+
+def install(
+    owner: Session, admin: Session, relations: Sequence[Relation], *, is_blank: bool
+) -> None:
+    """Add the triggers, functions and rights that writes need. A blank copy takes variants."""
+    makers = ", ".join(name for (name,) in admin.execute(_MAKERS_OF_IDS))
+    admin.execute(_RIGHTS.format(makers=makers, ours=OURS, agent=AGENT).encode())
+    commands: list[str] = []
+    for schema in {relation.schema for relation in relations}:
+        commands.append(f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA {quote(schema)} TO {AGENT}")
+    for relation in relations:
+        if relation.is_table:
+            commands += [_log(relation)] + [_hold(relation)] * is_blank
+        elif relation.kind == "v":
+            commands.append(f"GRANT INSERT, UPDATE, DELETE ON {relation.full_name} TO {AGENT}")
+    stale = [each.full_name for each in relations if each.kind == "m" and is_blank]
+    refreshing = (_REFRESH.format(name) for name in stale)
+    commands.append(_procedure("rewind", "".join([*_rewinding(owner, is_blank), *refreshing])))
+    if is_blank:
+        tables = ", ".join(relation.full_name for relation in relations if relation.is_table)
+        commands.append(_procedure("clear", f"TRUNCATE {tables};" if tables else ""))
+        commands.append(CLEAR[0].decode())
+    owner.execute(";".join(commands).encode())
+
+
+def _log(table: Relation) -> str:
+    old, new = (", ".join(f"{row}.{quote(f.name)}" for f in table.fields) for row in ("OLD", "NEW"))
+    body = sql_literal(
+        _LOG_BODY.format(tag=tag_of(table.name), code=_CHANGED, writing=_WRITING, old=old, new=new)
+    )
+    return _LOG.format(
+        ours=OURS, tag=tag_of(table.name), body=body, table=table.full_name, agent=AGENT
+    )
+
+
+def _hold(table: Relation) -> str:
+    names = quote_all(field.name for field in table.fields)
+    values = (f"cells.{quote(f.name)}" if not f.is_generated else "DEFAULT" for f in table.fields)
+    body = _HOLD_BODY.format(
+        table=table.full_name, names=names, values=", ".join(values), code=NEEDS_CLEARING
+    )
+    return _HOLD.format(ours=OURS, tag=tag_of(table.name), body=sql_literal(body))
+
+
+def _rewinding(owner: Session, is_blank: bool) -> Iterator[str]:
+    """The real data's sequences go on from where the dump left them, a variant's from its rows."""
+    for name, last, start, least, table, column in owner.execute(_SEQUENCES).fetchall():
+        if is_blank and column:
+            state = (
+                f"(SELECT greatest(max({quote(column)})::int8 + 1, {least}) FROM {table}), false"
+            )
+        else:
+            state = f"{start}, false" if last is None else f"{last}, true"
+        yield f"PERFORM setval({sql_literal(name)}, {state});"
+
+
+def _procedure(name: str, statements: str) -> str:
+    body = sql_literal(f"BEGIN {statements} END")
+    return (
+        f"CREATE FUNCTION {OURS}.{name}() RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS {body}"
+    )
+
+
+def _sort_key(change: Change) -> list[tuple[bool, float, str]]:
     cells = (*(change[0] or ()), *(change[1] or ()))
     return [
         (change[0] is None, cell if isinstance(cell, int | float) else 0, repr(cell))

@@ -235,21 +235,31 @@ def test_a_program_that_used_a_sandbox_exits_quietly(path):
 
 
 def test_a_connection_that_makes_way_is_closed_at_once(path):
-    lanes, limits = quick.Lanes(capacity=2), Limits()
+    connections, limits = quick.Connections(capacity=2), Limits()
     before = psutil.Process().num_fds()
     for owner in range(20):
         budget = DEFAULT_ENGINE.open(path).budget
-        assert lanes.run(owner, path, "SELECT 1 FROM t", limits, budget, writes=False)
+        assert connections.run(owner, path, "SELECT 1 FROM t", limits, budget, writes=False)
     assert psutil.Process().num_fds() <= before + 2
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
-def test_an_index_in_the_order_of_a_missing_collation_misses_no_row(tmp_path, journal):
+@pytest.mark.parametrize(
+    "tables",
+    [
+        "(word TEXT COLLATE BACKWARDS); CREATE INDEX i ON words (word)",
+        "(word TEXT COLLATE BACKWARDS PRIMARY KEY) WITHOUT ROWID",
+        "(word TEXT COLLATE BACKWARDS UNIQUE CHECK (own(word)))",
+        "(word UNIQUE COLLATE BACKWARDS); CREATE TABLE other (n); CREATE INDEX i ON other (own(n))",
+    ],
+)
+def test_an_index_in_the_order_of_a_missing_collation_misses_no_row(tmp_path, journal, tables):
     path = tmp_path / "app.sqlite"
     with closing(sqlite3.connect(path)) as connection:
         connection.create_collation("BACKWARDS", lambda a, b: (a < b) - (a > b))
+        connection.create_function("own", 1, bool, deterministic=True)
         connection.executescript(f"""PRAGMA journal_mode = {journal};
-            CREATE TABLE words (word TEXT COLLATE BACKWARDS); CREATE INDEX i ON words (word);
+            CREATE TABLE words {tables};
             INSERT INTO words VALUES ('a'), ('b'), ('c'), ('d'), ('e')""")
     before, database = path.read_bytes(), DEFAULT_ENGINE.open(path)
     for word in "abcde":
