@@ -151,9 +151,8 @@ def task_dataset(
 ) -> "Dataset":
     """Make a split's tasks a `train_dataset` for either hook. A GRPO group shares one row.
 
-    The columns are `prompt`, `task_id`, `db_id` and `question`; the gold query is
-    in none. Tasks whose gold fails are left out, and in process so is any other that a random
-    draw would leave out. Give the `engine` here too, if the episodes name one.
+    The columns are `prompt`, `task_id`, `db_id` and `question`; the gold query is in none. A task
+    that a random draw would leave out is left out. Give the `engine` too, if the episodes name one.
     """
     if find_spec("datasets") is None:
         raise UsageError("task_dataset needs `datasets`: install this package's trl extra")

@@ -126,10 +126,10 @@ def test_the_dataset_holds_no_gold_and_no_task_that_a_draw_leaves_out(own):
 
 
 @pytest.mark.full
-def test_a_servers_dataset_leaves_out_what_it_cannot_reset(own, start_server):
+def test_a_servers_dataset_leaves_out_the_same_tasks(own, start_server):
     server = start_server(SQL_ENV_DATA=own, SQL_ENV_API_KEY="key")
     dataset = task_dataset("own", url=server.url, api_key="key")
-    assert list(dataset["task_id"]) == ["own/0", "own/2", "own/3"]
+    assert list(dataset["task_id"]) == ["own/0", "own/3"]
 
 
 @pytest.fixture
