@@ -64,6 +64,9 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
+    episode: Episode | None
+    """All that changes. A server stores it between HTTP calls, and gives it to a new instance."""
+
     def __init__(
         self,
         system_prompt: str | None = None,
@@ -173,8 +176,7 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         self._resources = resources
         self._system_prompt = system_prompt and without_surrogates(system_prompt)
         self._convert = converter(return_tensors)
-        # All that changes. A server stores it between HTTP calls, and gives it to a new instance.
-        self.episode: Episode | None = None
+        self.episode = None
 
     def _checked_options(self, given: Mapping[str, Any]) -> ResetOptions:
         """Check reset's options, and fill in those that the settings and the style decide."""
