@@ -1,5 +1,15 @@
 """Errors, named for whose mistake they are. An agent's mistake is never one: it is observed."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+M = TypeVar("M", bound=BaseModel)
+
+_PROBLEMS_SHOWN = 3
+_NAME_CHARS = 80
+
 
 class _InputError(ValueError):
     item: int | None = None
@@ -40,3 +50,27 @@ class RefusedError(ServerError, UsageError):
 
 class ReplayError(RuntimeError):
     """After a reconnection, the server did not reproduce the episode. Call reset."""
+
+
+def validated(model: type[M], data: object) -> M:
+    """Return the data as a model, or raise a UsageError that says in one line why it is not one."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_context=False, include_input=False)
+        message = summary(problems)
+        if any(problem["type"] == "extra_forbidden" for problem in problems):
+            message += f". Known names: {', '.join(model.model_fields)}"
+        raise UsageError(message) from None
+
+
+def summary(problems: Iterable[Mapping[str, Any]]) -> str:
+    """Put pydantic's problems in one line. The input is left out, since it may be huge."""
+    lines = []
+    for problem in list(problems)[:_PROBLEMS_SHOWN]:
+        name = ".".join(map(str, problem["loc"]))[:_NAME_CHARS]
+        name = name.encode(errors="backslashreplace").decode()
+        cause = "unknown name" if problem["type"] == "extra_forbidden" else problem["msg"]
+        cause = cause.removeprefix("Value error, ")
+        lines.append(f"{name}: {cause}" if name else cause)
+    return "; ".join(lines)

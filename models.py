@@ -18,10 +18,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from sql_env.errors import UsageError
-from sql_env.options import Name as Name
 from sql_env.options import Natural
-from sql_env.options import ResetOptions as ResetOptions
-from sql_env.options import Splits as Splits
 from sql_env.vocabulary import (
     ENGINE_NAMES,
     ActionType,

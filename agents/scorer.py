@@ -7,10 +7,9 @@ from itertools import islice
 from typing import Any
 
 from sql_env.agents.targets import RemoteTarget, target_for
-from sql_env.errors import UsageError
+from sql_env.errors import UsageError, validated
 from sql_env.options import ScoreOptions
 from sql_env.server.episode.resources import Paths
-from sql_env.server.host.failures import validated
 from sql_env.server.scoring import (
     Grade,
     Item,

@@ -6,7 +6,6 @@ A target lists its `tasks`, can `score` replies, and plays episodes through `con
 import asyncio
 import logging
 import os
-import re
 import threading
 import time
 import weakref
@@ -151,6 +150,7 @@ class _Metadata(BaseModel):
 class _Problem(BaseModel):
     detail: str
     code: str
+    item: int | None = None
 
 
 @dataclass
@@ -315,9 +315,8 @@ def _read(response: httpx.Response, model: type[Model]) -> Model:
     problem = _Problem.model_validate_json(response.content)
     if not response.is_client_error:
         raise ServerError(problem.detail, problem.code)
-    blamed = re.match(r"Item (\d+): ", problem.detail)
-    error = RefusedError(problem.detail[blamed.end() if blamed else 0 :], problem.code)
-    error.item = int(blamed[1]) if blamed else None
+    error = RefusedError(problem.detail.removeprefix(f"Item {problem.item}: "), problem.code)
+    error.item = problem.item
     raise error
 
 

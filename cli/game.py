@@ -17,7 +17,7 @@ from rich.text import Text
 
 from sql_env.agents.heuristic import heuristic_reply
 from sql_env.cli.terminal import console
-from sql_env.errors import UsageError
+from sql_env.errors import UsageError, validated
 from sql_env.models import (
     Connection,
     Progress,
@@ -30,7 +30,6 @@ from sql_env.server.actions.table import ACTIONS
 from sql_env.server.engines.render import counted, literal
 from sql_env.server.episode.checks import checks_of
 from sql_env.server.grading.compare.miss import explanation_of
-from sql_env.server.host.failures import validated
 from sql_env.vocabulary import TaskKind
 
 _BAR_CELLS = 20

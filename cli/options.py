@@ -120,8 +120,8 @@ def with_episode_flags(
 
 def episode_options(context: typer.Context) -> tuple["EpisodeOptions", list[Path] | None]:
     """Return the options that the flags give, and the file that --style names, if it names one."""
+    from sql_env.errors import validated
     from sql_env.options import EpisodeOptions
-    from sql_env.server.host.failures import validated
 
     flags, style = context.obj, context.obj.get("style", "")
     if not style.lower().endswith(".toml") and "/" not in style:

@@ -209,10 +209,10 @@ def demos(
     They are built from the gold queries, so never evaluate on a split that you demonstrate.
     """
     from sql_env.datatools.export import FORMAT_VERSION, Demonstrator
+    from sql_env.errors import validated
     from sql_env.options import ResetOptions
     from sql_env.server.engines.render import counted
     from sql_env.server.files import new_file, write_json_lines
-    from sql_env.server.host.failures import validated
 
     shared, styles = episode_options(context)
     out, sources = out.expanduser(), [path.expanduser() for path in data or ()]

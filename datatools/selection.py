@@ -10,12 +10,11 @@ from pathlib import Path
 from random import Random
 
 from sql_env.agents.evaluation.run_file import read_run
-from sql_env.errors import DataError, NotFoundError, UsageError
+from sql_env.errors import DataError, NotFoundError, UsageError, validated
 from sql_env.options import EpisodeOptions, ResetOptions
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
-from sql_env.server.host.failures import validated
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.task import Task

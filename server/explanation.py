@@ -72,7 +72,8 @@ def explain(
             where = f"on the real database and {variants}"
         return Findings(f"Correct, {where}.", correct=True, score=score, meant=meant)
 
-    said, shown = "Wrong on the real database.", []
+    said = "Wrong on the real database."
+    shown: list[tuple[str, Result]] = []
     if trial.hidden is not None:
         said = "Right on the real database, but not on this one."
         counterexample = _Counterexample(prepared, against, sql, grading, trial)

@@ -19,8 +19,7 @@ from pydantic import (
 
 from sql_env.errors import DataError, NotFoundError, UsageError
 from sql_env.models import RewardBreakdown, StepError
-from sql_env.options import Name, Natural, ResetOptions, Time
-from sql_env.options import ScoreOptions as ScoreOptions
+from sql_env.options import Name, Natural, ResetOptions, ScoreOptions, Time
 from sql_env.server import blocking
 from sql_env.server.actions.reading import final_query, typed_command
 from sql_env.server.engines.registry import ENGINES

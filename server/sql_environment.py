@@ -10,15 +10,9 @@ from typing import Any, Self
 from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.types import EnvironmentMetadata
 
-from sql_env.errors import UsageError
-from sql_env.models import (
-    ResetOptions,
-    ReturnTensors,
-    SQLAction,
-    SQLObservation,
-    SQLState,
-    converter,
-)
+from sql_env.errors import UsageError, validated
+from sql_env.models import ReturnTensors, SQLAction, SQLObservation, SQLState, converter
+from sql_env.options import ResetOptions
 from sql_env.server import blocking
 from sql_env.server.actions.messages import ChatMessage
 from sql_env.server.engines.registry import installed_versions
@@ -31,7 +25,6 @@ from sql_env.server.episode.state import Episode, SeenData
 from sql_env.server.episode.steps import observation_of, record, state_of
 from sql_env.server.episode.task_api import MOST_LISTED_BY_A_SERVER, TaskApi
 from sql_env.server.files import without_surrogates
-from sql_env.server.host.failures import validated
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import Task
 

@@ -9,7 +9,7 @@ from typer.main import get_command
 
 from sql_env import SQLObservation
 from sql_env.cli.main import app
-from sql_env.models import ResetOptions
+from sql_env.options import ResetOptions
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.settings import Settings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typer.main import get_command
 
 from sql_env.cli.main import app
-from sql_env.models import ResetOptions
+from sql_env.options import ResetOptions
 from sql_env.server.app import _parser as server_parser
 
 ROOT = Path(__file__).resolve().parent.parent

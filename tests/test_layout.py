@@ -2,6 +2,8 @@
 
 import ast
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -10,6 +12,9 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("agents", "cli", "data", "datatools", "integrations", "server")
 SOURCES = [*ROOT.glob("*.py"), *(path for name in PACKAGES for path in (ROOT / name).rglob("*.py"))]
+NAMES = [path.relative_to(ROOT).as_posix() for path in SOURCES]
+# This file lists the engines, which are built on its neighbours.
+COMPOSERS = {"server/engines/registry.py"}
 
 # A part may import from its own layer and from those below it.
 LAYERS = [
@@ -17,19 +22,20 @@ LAYERS = [
     "agents datatools",
     "client server.__init__",
     "server.routes",
-    "server.sql_environment server.scorer server.scoring",
+    "server.sql_environment server.scoring",
     "server.episode server.settings",
     "server.host",
     "server.explanation",
     "server.kinds",
-    "server.verifier server.write_verifier",
+    "server.verifier",
     "server.grading",
     "server.tasks server.chat",
     "server.actions",
     "data",
     "server.engines",
     "server.files server.processes server.blocking",
-    "models options startup",
+    "models startup",
+    "options",
     "errors vocabulary",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
@@ -39,6 +45,7 @@ OF_SQL = ("episode", "actions", "settings", "sql_environment", "verifier", "grad
 FORBIDDEN = {
     "": ("envs", "sql_env.envs", "cache_env", "long_context_retrieval", "tests", "benchmarks"),
     "integrations/": ("sql_env.cli",),
+    "options.py": WEB,
     "client.py": ("sql_env.server", "sql_env.data"),
     "server/": ("sql_env.client", "torch"),
     "server/host/": (
@@ -117,6 +124,34 @@ def assert_only(found, exceptions):
 def test_imports_run_one_way(imports):
     own = [(file, module) for file, module in imports if within(module, "sql_env")]
     assert [(f, m) for f, m in own if depth_of(m) < depth_of(module_of(f))] == []
+
+
+@pytest.fixture(scope="module")
+def graph(imports):
+    """For each source file, the source files that it imports anywhere, even only for types."""
+    files = {module_of(file).removesuffix(".__init__"): file for file in NAMES}
+    found = {file: set() for file in NAMES}
+    for file, module in imports:
+        if target := files.get(module) or files.get(module.rpartition(".")[0]):
+            found[file].add(target)
+    return found
+
+
+def test_no_module_imports_itself_through_others(graph):
+    assert len(list(TopologicalSorter(graph).static_order())) == len(NAMES)
+
+
+def test_no_two_folders_import_each_other(graph):
+    """A file directly in the root or in `server/` has a layer of its own, as a folder has."""
+
+    def part(file):
+        folder = file.rpartition("/")[0]
+        return file if folder in ("", "server") or file in COMPOSERS else folder
+
+    folders = defaultdict(set)
+    for file, targets in graph.items():
+        folders[part(file)] |= {part(target) for target in targets} - {part(file)}
+    assert "server/grading/hidden" in TopologicalSorter(folders).static_order()
 
 
 @pytest.mark.parametrize("place", FORBIDDEN)

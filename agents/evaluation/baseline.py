@@ -21,12 +21,11 @@ from sql_env.agents.log_lines import end_line, start_line, step_line
 from sql_env.agents.policies import EndpointPolicy, HeuristicPolicy, Policy
 from sql_env.agents.targets import target_for
 from sql_env.data import BUILT_IN
-from sql_env.errors import DataError, ServerError, UsageError
+from sql_env.errors import DataError, ServerError, UsageError, validated
+from sql_env.errors import summary as problem_of
 from sql_env.models import SQLObservation
 from sql_env.options import EpisodeOptions
 from sql_env.server.chat.endpoint import Endpoint
-from sql_env.server.host.failures import summary as problem_of
-from sql_env.server.host.failures import validated
 from sql_env.server.tasks.catalogue import load_catalogue
 
 RESULTS = Path("results.json")

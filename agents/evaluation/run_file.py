@@ -19,9 +19,8 @@ from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig, with_ans
 from sql_env.agents.evaluation.summary import Summary, summarize
 from sql_env.agents.targets import ListedTask
 from sql_env.data import BUILT_IN, KIND_SPLITS
-from sql_env.errors import DataError, UsageError
+from sql_env.errors import DataError, UsageError, summary
 from sql_env.server.files import atomic_write
-from sql_env.server.host.failures import summary
 from sql_env.vocabulary import Rule
 
 logger = logging.getLogger(__name__)

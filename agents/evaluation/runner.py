@@ -19,13 +19,12 @@ from sql_env.agents.evaluation.records import (
 )
 from sql_env.agents.policies import Policy, Reply
 from sql_env.agents.targets import Target
-from sql_env.errors import DataError, NotFoundError, ReplayError, ServerError, UsageError
+from sql_env.errors import DataError, NotFoundError, ReplayError, ServerError, UsageError, validated
 from sql_env.models import Connection, Message, Progress, SQLObservation
 from sql_env.options import EpisodeOptions, ScoreOptions
 from sql_env.server.actions.replies import END_OF_REASONING
 from sql_env.server.chat.endpoint import CutShort, EndpointError, ModelReply, Usage
 from sql_env.server.engines.registry import ENGINES
-from sql_env.server.host.failures import validated
 from sql_env.server.scoring import Item, renumbering
 from sql_env.vocabulary import BUILT_IN_STYLES, RULES, Rule
 

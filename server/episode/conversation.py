@@ -5,7 +5,8 @@ from functools import cache
 from typing import Self
 
 from sql_env.errors import UsageError
-from sql_env.models import ResetOptions, SQLAction
+from sql_env.models import SQLAction
+from sql_env.options import ResetOptions
 from sql_env.server.actions.messages import ChatMessage
 from sql_env.server.actions.reading import (
     as_call,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
 from sql_env.errors import NotFoundError, UsageError
-from sql_env.models import ResetOptions, Splits
+from sql_env.options import ResetOptions, Splits
 from sql_env.server.blocking import random_seed
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared.played import can_move, on_engine

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from sql_env.models import ResetOptions, StepError
+from sql_env.models import StepError
+from sql_env.options import ResetOptions
 from sql_env.server.actions.names import asks_for_all, find_columns, find_table, nearest_table
 from sql_env.server.actions.table import Command
 from sql_env.server.blocking import may_block

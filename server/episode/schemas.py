@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
-from sql_env.models import ResetOptions
+from sql_env.options import ResetOptions
 from sql_env.server.actions.names import name_words
 from sql_env.server.blocking import may_block
 from sql_env.server.engines.quoting import quote

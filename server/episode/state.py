@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from sql_env.errors import DataError
-from sql_env.models import Message, ResetOptions
+from sql_env.models import Message
+from sql_env.options import ResetOptions
 from sql_env.server.chat.transcript import Segment
 from sql_env.server.engines.contract import Version
 from sql_env.server.episode.resources import Resources

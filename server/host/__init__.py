@@ -7,9 +7,10 @@ program can read its settings before it imports OpenEnv.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sql_env.errors import validated
+
 if TYPE_CHECKING:
     from sql_env.server.host.base import base_app
-    from sql_env.server.host.failures import validated
     from sql_env.server.host.launch import serve
     from sql_env.server.host.service import Service
     from sql_env.server.host.settings import ServerSettings
@@ -21,7 +22,6 @@ _HOMES = {
     "Service": "service",
     "base_app": "base",
     "serve": "launch",
-    "validated": "failures",
 }
 
 

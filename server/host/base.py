@@ -15,9 +15,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.routing import WebSocketRoute
 
-from sql_env.errors import DataError, UsageError
+from sql_env.errors import DataError, UsageError, summary
 from sql_env.server.host.episodes import episode_routes
-from sql_env.server.host.failures import summary
 from sql_env.server.host.gate import Gate, KeylessPages, response_for
 from sql_env.server.host.service import Service
 from sql_env.server.host.sessions import Sessions

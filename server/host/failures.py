@@ -1,18 +1,10 @@
 """Checks of what a client sends, the errors that a server adds, and how each is reported."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from sql_env.errors import DataError, NotFoundError, UsageError
-
-M = TypeVar("M", bound=BaseModel)
-
-_PROBLEMS_SHOWN = 3
-_NAME_CHARS = 80
 
 
 class CapacityError(UsageError):
@@ -68,13 +60,15 @@ class Failure:
     status: int
     code: str
     message: str
+    item: int | None = None
+    """The position of the item at fault, if the request was a batch."""
 
 
 def failure_of(error: Exception) -> Failure:
     """Decide what a client is told of an error."""
     for kind, status, code in _CALLERS_ERRORS:
         if isinstance(error, kind):
-            return Failure(status, code, str(error))
+            return Failure(status, code, str(error), error.item)
     # The message of an unexpected error might quote a gold query or a path.
     cause = str(error) if isinstance(error, DataError) else type(error).__name__
     return Failure(500, "EXECUTION_ERROR", f"The server failed: {cause}. Its log has more")
@@ -92,27 +86,3 @@ def parse_json(raw: bytes | bytearray, what: str = "message") -> object:
         return from_json(raw, allow_inf_nan=False)
     except ValueError as error:
         raise MalformedError(f"The {what} is not valid JSON: {error}") from None
-
-
-def validated(model: type[M], data: object) -> M:
-    """Return the data as a model, or raise a UsageError that says in one line why it is not one."""
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        problems = error.errors(include_url=False, include_context=False, include_input=False)
-        message = summary(problems)
-        if any(problem["type"] == "extra_forbidden" for problem in problems):
-            message += f". Known names: {', '.join(model.model_fields)}"
-        raise UsageError(message) from None
-
-
-def summary(problems: Iterable[Mapping[str, Any]]) -> str:
-    """Put pydantic's problems in one line. The input is left out, since it may be huge."""
-    lines = []
-    for problem in list(problems)[:_PROBLEMS_SHOWN]:
-        name = ".".join(map(str, problem["loc"]))[:_NAME_CHARS]
-        name = name.encode(errors="backslashreplace").decode()
-        cause = "unknown name" if problem["type"] == "extra_forbidden" else problem["msg"]
-        cause = cause.removeprefix("Value error, ")
-        lines.append(f"{name}: {cause}" if name else cause)
-    return "; ".join(lines)

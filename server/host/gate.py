@@ -40,7 +40,9 @@ class KeylessPages:
 def response_for(failure: Failure) -> JSONResponse:
     """Write a failure as an HTTP response."""
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(failure.status)
-    return JSONResponse({"detail": failure.message, "code": failure.code}, failure.status, headers)
+    problem = {"detail": failure.message, "code": failure.code}
+    item = {} if failure.item is None else {"item": failure.item}
+    return JSONResponse(problem | item, failure.status, headers)
 
 
 class Gate:

@@ -15,10 +15,10 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from sql_env.errors import UsageError
+from sql_env.errors import UsageError, validated
 from sql_env.server import blocking
 from sql_env.server.blocking import Departure
-from sql_env.server.host.failures import Failure, failure_of, validated
+from sql_env.server.host.failures import Failure, failure_of
 from sql_env.server.host.settings import SHARED_FOLDER, ServerSettings
 from sql_env.server.host.store import EpisodeStore
 

@@ -9,18 +9,18 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, SkipValidation
 
-from sql_env.errors import DataError, NotFoundError
-from sql_env.models import ResetOptions, SQLAction, SQLObservation, SQLState
+from sql_env.errors import DataError, NotFoundError, validated
+from sql_env.models import SQLAction, SQLObservation, SQLState
+from sql_env.options import ResetOptions, ScoreOptions
 from sql_env.server import blocking
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.task_api import TaskInfo, task_info
 from sql_env.server.host.base import HostHealth, find_shortages
 from sql_env.server.host.episodes import departure_of
-from sql_env.server.host.failures import validated
 from sql_env.server.host.gate import ADMITTED
 from sql_env.server.host.service import Service
-from sql_env.server.scoring import MAX_REQUEST_ITEMS, Grades, Item, ScoreOptions, blaming, grade_all
+from sql_env.server.scoring import MAX_REQUEST_ITEMS, Grades, Item, blaming, grade_all
 from sql_env.server.sql_environment import SQLEnvironment
 from sql_env.server.tasks.task import DatabaseRef
 from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, EngineName

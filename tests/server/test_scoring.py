@@ -156,6 +156,7 @@ def test_a_client_names_no_file(server, http, make_database, small):
     for name, status in ("db", 422), ("db_id", 404):
         response = http.post("/score", json={"items": [item | {name: path}]})
         assert (response.status_code, response.json()["detail"][:7]) == (status, "Item 0:")
+        assert response.json()["item"] == 0
 
 
 def test_a_clients_gold_gets_an_agents_budget(strict_server, monkeypatch):

@@ -198,4 +198,5 @@ def gain_over(score: Score, start: float) -> Score:
     if score.total <= start:
         return NO_MARKS
     scale = (score.total - start) / (1 - start) / score.total
-    return Score(*(round(scale * part, 6) for part in (score.column, score.row, score.value)))
+    column, row, value = (round(scale * part, 6) for part in (score.column, score.row, score.value))
+    return Score(column, row, value)

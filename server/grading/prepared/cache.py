@@ -50,7 +50,7 @@ _FRESH_SECONDS = 600
 _CLAIM_SECONDS = 60
 _POLL_SECONDS = 0.01
 _OUR_FILE = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32}\.draft)?")
-_RECORDS = {
+_RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         Table,

@@ -17,11 +17,11 @@ from openenv.core.env_server.types import Action
 from pydantic import BaseModel, ConfigDict, StrictInt, StrictStr
 from pydantic_core import to_json
 
-from sql_env.errors import UsageError
-from sql_env.models import Name, ResetOptions
+from sql_env.errors import UsageError, validated
+from sql_env.options import Name, ResetOptions
 from sql_env.server.blocking import Departure
 from sql_env.server.host.episodes import StoredEpisode
-from sql_env.server.host.failures import CapacityError, MalformedError, TooLargeError, validated
+from sql_env.server.host.failures import CapacityError, MalformedError, TooLargeError
 from sql_env.server.host.service import Service
 from sql_env.server.routes.api import SQLService
 from sql_env.server.routes.mcp.tools import SERVER, Asked, EpisodeTools

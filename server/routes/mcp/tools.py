@@ -11,13 +11,12 @@ from typing import Any, Protocol, Self
 from mcp.types import CallToolResult, Implementation, TextContent, Tool, ToolAnnotations
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from sql_env.errors import NotFoundError, UsageError
+from sql_env.errors import NotFoundError, UsageError, validated
 from sql_env.models import SQLAction, SQLObservation
 from sql_env.server.actions.table import BASIC_ACTIONS, Action, ToolText
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode
-from sql_env.server.host.failures import validated
 from sql_env.vocabulary import Difficulty, EngineName, StopReason, TaskKind
 
 SERVER = Implementation(name="sql_env", version=version("openenv-sql-env"))

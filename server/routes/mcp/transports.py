@@ -13,8 +13,8 @@ from starlette.datastructures import QueryParams
 from starlette.routing import WebSocketRoute
 from starlette.types import Scope
 
-from sql_env.errors import NotFoundError, UsageError
-from sql_env.server.host.failures import ExpiredError, parse_json, validated
+from sql_env.errors import NotFoundError, UsageError, validated
+from sql_env.server.host.failures import ExpiredError, parse_json
 from sql_env.server.host.sessions import Session, Sessions, observation_message
 from sql_env.server.routes.api import SQLService
 from sql_env.server.routes.mcp.rpc import (

@@ -8,7 +8,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from sql_env import SQLAction, SQLEnvironment, SQLObservation, SQLState
-from sql_env.models import ResetOptions
+from sql_env.options import ResetOptions
 from sql_env.server.app import create_app
 from sql_env.server.host import ServerSettings, Service, base_app
 from sql_env.server.host.settings import SHARED_FOLDER
