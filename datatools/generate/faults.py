@@ -1,6 +1,6 @@
 """The mistakes that people make in SQL. Each fault yields a gold with one such mistake in it.
 
-They only guess from the text. Whether a guess runs, and is wrong, is for the verifier to say.
+A fault only guesses from the text. Whether a guess runs, and is wrong, is for the verifier to say.
 """
 
 import re
@@ -25,6 +25,18 @@ _NEXT_CLAUSE = re.compile(
 _CONNECTIVE = re.compile(
     r"\bBETWEEN\b.*?\bAND\b|\bCASE\b.*?\bEND\b|\s+(AND|OR)\s+", re.IGNORECASE | re.DOTALL
 )
+_COLUMN = r"\b(?:(?P<qualifier>\w+)\.)?(?P<column>\w+)\b(?![.(])"
+_TYPOS = {"FROM": "FORM", "WHERE": "WERE", "DISTINCT": "DISTICT", "VALUES": "VALUE"}
+_OTHER_AGGREGATES = {
+    "SUM": ("COUNT", "AVG"),
+    "AVG": ("SUM",),
+    "MIN": ("MAX",),
+    "MAX": ("MIN",),
+    "RANK": ("ROW_NUMBER", "DENSE_RANK"),
+    "DENSE_RANK": ("RANK",),
+    "LAG": ("LEAD",),
+    "LEAD": ("LAG",),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +49,7 @@ class Clause:
 
 
 class Spelling:
-    """Some SQL less its comments. Patterns see a quoted name or string as one word of `x`s."""
+    """SQL without its comments. Patterns see a quoted name or string as one word of `x`s."""
 
     def __init__(self, sql: str, tables: Mapping[str, Table]) -> None:
         self.text = _without_comments(sql)
@@ -78,7 +90,7 @@ class Spelling:
         return "".join(seen)
 
     def inside(self, start: int) -> Span:
-        """From here to the closing parenthesis."""
+        """Give the span from here to the closing parenthesis."""
         return start, start + len(self.level(start))
 
     def clauses(self, keyword: str) -> Iterator[Clause]:
@@ -115,7 +127,7 @@ class Spelling:
                 yield self[found.span(2 if is_alias else 1)], table
 
     def owner(self, column: re.Match[str]) -> Table | None:
-        """The table of a match of COLUMN, unless it is no table's."""
+        """The table of a match of _COLUMN, unless it is no table's."""
         qualifier = column["qualifier"] and self[column.span("qualifier")].lower()
         name = self.name(column.span("column"))
         owners = (
@@ -127,38 +139,7 @@ class Spelling:
         return next(owners, None)
 
 
-COLUMN = r"\b(?:(?P<qualifier>\w+)\.)?(?P<column>\w+)\b(?![.(])"
-
-
-def _without_comments(sql: str) -> str:
-    """A gold's comment could tell what it is that the faulty query lacks."""
-
-    def plain(gap: re.Match[str]) -> str:
-        text = sql[gap.start() : gap.end()]
-        if text.isspace():
-            return text
-        indent = re.search(r"\n[ \t]*\Z", text)
-        return indent[0] if indent else " "
-
-    mask = masked(sql)
-    return re.sub(
-        r"(\s+)|\S+", lambda m: plain(m) if m[1] else sql[m.start() : m.end()], mask
-    ).strip()
-
-
 Fault = Callable[[Spelling], Iterator[str]]
-
-_TYPOS = {"FROM": "FORM", "WHERE": "WERE", "DISTINCT": "DISTICT", "VALUES": "VALUE"}
-_OTHER_AGGREGATES = {
-    "SUM": ("COUNT", "AVG"),
-    "AVG": ("SUM",),
-    "MIN": ("MAX",),
-    "MAX": ("MIN",),
-    "RANK": ("ROW_NUMBER", "DENSE_RANK"),
-    "DENSE_RANK": ("RANK",),
-    "LAG": ("LEAD",),
-    "LEAD": ("LAG",),
-}
 
 
 def join_key(sql: Spelling) -> Iterator[str]:
@@ -166,7 +147,7 @@ def join_key(sql: Spelling) -> Iterator[str]:
     equalities = sql.find(r"\b\w+\.\w+\s*=\s*\w+\.\w+")
     subqueries = sql.find(r"[\w.]+\s+(?:NOT\s+)?IN\s*\(\s*SELECT\s+[\w.]+")
     for found in (*equalities, *subqueries):
-        for column in sql.find(COLUMN, found.span()):
+        for column in sql.find(_COLUMN, found.span()):
             if table := sql.owner(column):
                 yield from _other_columns(sql, column, _ids(table))
 
@@ -219,7 +200,7 @@ def grouping(sql: Spelling) -> Iterator[str]:
         for _, text in _omissions(sql, clause, sql.commas):
             yield re.sub(r"(?i)(\bOVER\s*\() ", r"\1", text)
         keys = sql.names((clause.body, clause.end))
-        for column in sql.find(COLUMN, (clause.body, clause.end)):
+        for column in sql.find(_COLUMN, (clause.body, clause.end)):
             if table := sql.owner(column):
                 shown = [each.name for each in table.columns if each.name.lower() in sql.names()]
                 others = [name for name in (*shown, *table.primary_key) if name.lower() not in keys]
@@ -262,7 +243,7 @@ def wrong_name(sql: Spelling) -> Iterator[str]:
         if (name := sql[found.span(1)]).isidentifier():
             for other in (inflection.singularize(name), inflection.pluralize(name)):
                 yield sql.put(found.span(1), other.upper() if name.isupper() else other)
-    for column in filter(sql.owner, sql.find(COLUMN)):
+    for column in filter(sql.owner, sql.find(_COLUMN)):
         name = sql[column.span("column")]
         if "_" in name and name.isidentifier():
             yield sql.put(column.span("column"), name.replace("_", ""))
@@ -376,9 +357,9 @@ FAULTS: tuple[Fault, ...] = (
     missing_statement,
     statement_order,
 )
-"""Their order decides which tasks a seed gives."""
+"""The order of the faults decides which tasks a seed gives."""
 ERRORS = (syntax, wrong_name, statement_order)
-"""These must give an error. The others must run."""
+"""These faults must give an error. The others must run."""
 
 
 def _omissions(
@@ -394,7 +375,7 @@ def _omissions(
 
 
 def _strings(sql: Spelling) -> Iterator[Span]:
-    """Those that a column is compared with."""
+    """Find the strings that a column is compared with."""
     for found in sql.find(r"(?:=|<>|\bLIKE|\bIN\s*\()\s*(x{3,})\b(?!\.)"):
         if sql.text[found.start(1)] in "'\"":
             yield found.span(1)
@@ -411,3 +392,19 @@ def _other_columns(sql: Spelling, column: re.Match[str], names: list[str]) -> It
         if name.lower() != sql.name(span):
             spelt = identifier(name)
             yield sql.put(span, spelt.lower() if sql[span].islower() else spelt)
+
+
+def _without_comments(sql: str) -> str:
+    """A gold's comment could tell what it is that the faulty query lacks."""
+
+    def plain(gap: re.Match[str]) -> str:
+        text = sql[gap.start() : gap.end()]
+        if text.isspace():
+            return text
+        indent = re.search(r"\n[ \t]*\Z", text)
+        return indent[0] if indent else " "
+
+    mask = masked(sql)
+    return re.sub(
+        r"(\s+)|\S+", lambda m: plain(m) if m[1] else sql[m.start() : m.end()], mask
+    ).strip()

@@ -1,4 +1,4 @@
-"""Filling templates in turn, and keeping the drafts that make good tasks."""
+"""Fill templates in turn, and keep the drafts that make good tasks. Make repairs likewise."""
 
 import re
 from abc import ABC, abstractmethod
@@ -32,20 +32,24 @@ D = TypeVar("D", bound=TaskDraft)
 R = TypeVar("R", Result, Changes)
 
 _MODULES = dict(zip(DIFFICULTIES, (easy, medium, hard, expert), strict=True))
-"""Each public function of these is a template. Their order decides which tasks a seed gives."""
+"""These modules' public functions are templates, whose order decides which tasks a seed gives."""
 
 # A template is used up after this many draws in a row without a task. A draw that gets as far as
 # running a query counts for more, and for more again in a large database.
 _PATIENCE = 400
 _ROWS_PER_EXTRA_MISS = 20_000
 _STEPS_PER_ROW = 200
-# In a large database, a template or a difficulty sits out a turn for each so many steps that its
-# queries took. Steps, unlike seconds, give a seed the same tasks on every machine.
+# In a large database, slow templates and difficulties are tried less often: each skips a turn for
+# this many steps. Steps, unlike seconds, give a seed the same tasks on every machine.
 _TEMPLATE_TURN_STEPS = 4_000_000
 _DIFFICULTY_TURN_STEPS = 8_000_000
 _FREE_STEPS = 1_000_000
 _CACHE_BYTES = 16_000_000  # Each gold is audited once, so there is little to gain by keeping it.
 _MAX_CHANGES = 1000
+# A fault is used up after this many tasks in a row that it does not fit.
+_REPAIR_PATIENCE = 2000
+_TRIES_PER_TASK = 8
+_REPAIR_CACHE_BYTES = 64_000_000
 _LITERAL = re.compile(r"'(?:[^']|'')*'|(?<![\w\"])-?\d+(?:\.\d+)?|[<>]=?")
 
 
@@ -67,7 +71,7 @@ class _Trial(NamedTuple):
 
 
 Turns = Iterator[GeneratedTask | None]
-"""What is written on each turn. None is a turn that is sat out."""
+"""What is written on each turn. None is a skipped turn."""
 
 
 def generate_tasks(database: DatabaseRef, seed: int) -> Iterator[GeneratedTask]:
@@ -76,7 +80,7 @@ def generate_tasks(database: DatabaseRef, seed: int) -> Iterator[GeneratedTask]:
 
 
 def generate_writes(database: DatabaseRef, seed: int) -> Iterator[GeneratedTask]:
-    """As `generate_tasks`, of requests to change the data."""
+    """Yield requests to change the data, until no template finds another."""
     return _RequestWriter(database, seed).tasks()
 
 
@@ -122,7 +126,7 @@ class _TaskWriter(ABC, Generic[D]):
 
     @abstractmethod
     def _trial(self, draft: D) -> _Trial | None:
-        """None unless it is new and clear, and each of its parts matters. Raises QueryError."""
+        """Run a draft. None unless it is new, clear and has no idle part. Raises QueryError."""
 
     def tasks(self) -> Iterator[GeneratedTask]:
         turns = starmap(self._difficulty_turns, self._bound_templates().items())
@@ -194,7 +198,7 @@ class _TaskWriter(ABC, Generic[D]):
         return result
 
     def _spend(self, steps: int) -> None:
-        """A small query's steps are counted or not, as the machine's load has it, so none are."""
+        """Count a large query's steps. Those of a small one vary with the machine's load."""
         self._steps += steps if steps > _FREE_STEPS else 0
 
 
@@ -243,7 +247,7 @@ class _RequestWriter(_TaskWriter[WriteDraft]):
         return trial if all(starmap(self._is_modest, changes.tables.items())) else None
 
     def _is_modest(self, name: str, changes: list[Change]) -> bool:
-        """Whether it leaves half of a table alone, and gives each new row a key."""
+        """Whether a write leaves half of a table alone, and gives each new row a key."""
         table = self._tables.get(name)
         if table is None:  # A trigger may write to one that no query can read.
             return False
@@ -263,12 +267,6 @@ def _is_clear(draft: TaskDraft, rows: Counter[Row]) -> bool:
     """With a repeated row, the answer would hang on whether the reader thinks of DISTINCT."""
     has_blank_column = any(set(column) <= {None, ""} for column in zip(*rows, strict=True))
     return draft.min_rows <= len(rows) == rows.total() <= draft.max_rows and not has_blank_column
-
-
-# A fault is used up after this many tasks in a row that it does not fit.
-_REPAIR_PATIENCE = 2000
-_TRIES_PER_TASK = 8
-_REPAIR_CACHE_BYTES = 64_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,7 +291,7 @@ class RepairWriter:
         """For each dialogue that was looked at, the turns that cannot be asked by themselves."""
 
     def repairs(self) -> Iterator[GeneratedRepair]:
-        """Yield them until no fault fits another task. The faults take turns while they last."""
+        """Yield repairs until no fault fits another task. The faults take turns while they last."""
         order = self._dice.shuffled(range(len(self._sources)))
         # Each fault starts at a place of its own, so none is left with what the others refused.
         starts = [len(order) * number // len(FAULTS) for number in range(len(FAULTS))]
@@ -348,7 +346,7 @@ class RepairWriter:
 
 
 def _is_wrong(repair: Question, sql: str, *, must_fail: bool) -> bool:
-    """Whether it is wrong on the real database under every rule, in the way that was meant."""
+    """Whether the SQL is wrong on the real database under every rule, in the intended way."""
     answer = repair.run(sql)
     if isinstance(answer, QueryError):
         if not must_fail or answer.kind != "sql":

@@ -27,22 +27,24 @@ from sql_env.datatools.generate.entities import (
     Role,
     literal,
 )
-from sql_env.datatools.generate.survey import is_unique
+from sql_env.datatools.generate.survey import identifies_rows
 from sql_env.server.engines.contract import Database
 from sql_env.server.engines.result import Value
 from sql_env.server.engines.schema import Table
 
 _MAX_DECIMAL_CHARS = 9
 _ROW_FIELDS = 6
+# In a longer table, few conditions but one on an id pick few enough rows.
+_LONG_TABLE_ROWS = 10_000
 _LAST_NUMBER = re.compile(r"\d{1,9}(?=\D*$)")
 
 
 @dataclass(frozen=True, slots=True)
 class WriteDraft(TaskDraft):
-    """Its `foils` are `picks` with a condition left out."""
+    """A filled template for a write. Its `foils` are `picks` with a condition left out."""
 
     picks: str = ""
-    """A query with a row for each that the write acts on. It is far cheaper to try."""
+    """A query for the rows that the write acts on, which is far cheaper to try than the write."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +64,7 @@ def cell(field: Field, value: Value) -> Cell:
 
 
 class WriteDraw(Draw):
-    """Its links carry no aliases, since a write names its table in full."""
+    """Seeded choices for a write. Links carry no aliases, since a write names its table in full."""
 
     def __init__(
         self, model: EntityModel, seed: int, database: Database, tables: Iterable[Table]
@@ -70,7 +72,7 @@ class WriteDraw(Draw):
         super().__init__(replace(model, links=tuple(map(_unaliased, model.links))), seed)
         self._tables = {table.name: table for table in tables}
         self._run = cache(database.run_trusted)
-        self.is_unique = cache(partial(is_unique, database))
+        self.is_unique = cache(partial(identifies_rows, database))
 
     def referrers(self, entity: Entity) -> list[Relationship]:
         return [link for link in self.model.links if link.parent == entity]
@@ -122,7 +124,7 @@ class WriteDraw(Draw):
         return field
 
     def value(self, field: Field) -> Cell:
-        """One that the column already holds, and so one of the right form."""
+        """Pick a value that the column already holds, and so one of the right form."""
         decimals = [
             value
             for value in dict.fromkeys(field.values)
@@ -189,10 +191,6 @@ def _unaliased(link: Relationship) -> Relationship:
         parent=link.parent.aliased(""),
         key=replace(link.key, alias=""),
     )
-
-
-# In a longer table, few conditions but one on an id pick few enough rows.
-_LONG_TABLE_ROWS = 10_000
 
 
 @dataclass(frozen=True, slots=True)

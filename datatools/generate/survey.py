@@ -1,4 +1,4 @@
-"""Looking over a database's tables. The engine does the scanning; only a sample reaches Python."""
+"""Describe a database for the templates. The engine scans it, and only a sample reaches Python."""
 
 import re
 from collections import Counter
@@ -24,7 +24,16 @@ from sql_env.datatools.generate.entities import (
 )
 from sql_env.datatools.importing.secrets import is_secret
 from sql_env.server.engines.contract import Database
-from sql_env.server.engines.profile import ColumnProfile, guess_foreign_keys, profile_table
+from sql_env.server.engines.profile import (
+    ColumnProfile,
+    Link,
+    ReadRows,
+    count_matches,
+    guess_foreign_keys,
+    is_unique,
+    link_of,
+    profile_table,
+)
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Value
 from sql_env.server.engines.schema import ForeignKey, Table
@@ -50,47 +59,7 @@ _LABELS = frozenset({
 _PROSE = frozenset({"comment", "comments", "description", "details", "note", "notes", "text"})
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:[\d.]+)?(Z|\+00:00)?)?")
 _MAX_CATEGORIES = 100
-
-
-def role_of(name: str, values: Sequence[Value], *, is_key: bool, is_numeric: bool) -> Role:
-    words = words_of(name)
-    lowered = {word.lower() for word in words}
-    if all(map(_is_date, values)):
-        return Role.DATE
-    if is_numeric and "year" in lowered and all(1000 <= float(str(v)) <= 2200 for v in values):
-        return Role.YEAR
-    variety = len(set(values))
-    repeats = 1 < variety <= min(_MAX_CATEGORIES, 0.8 * len(values))
-    if words[-1:] in (["ID"], ["UUID"]):
-        return Role.ID
-    if is_key:  # A textual key, such as `state` or `breed_code`, can still be grouped by.
-        return Role.CATEGORY if repeats and not is_numeric else Role.ID
-    if lowered & (_LABELS | _PROSE):
-        return Role.OTHER
-    if is_numeric and not is_id(words) and len(set(values)) > 1:
-        # A whole number whose name says nothing may well be a code, and codes have no average.
-        if lowered & _MEASURES:
-            return Role.MEASURE
-        if lowered & _AMOUNTS or words[:1] == ["number"]:
-            return Role.AMOUNT
-        if any(isinstance(value, float) for value in values):
-            return Role.MEASURE
-    if not is_numeric and words[-1:] in (["name"], ["title"]):
-        return Role.NAME
-    return Role.CATEGORY if repeats else Role.OTHER
-
-
-def _is_date(value: Value) -> bool:
-    if not (isinstance(value, str) and _ISO_DATE.fullmatch(value)):
-        return False
-    try:
-        date.fromisoformat(value[:10])
-    except ValueError:
-        return False
-    return True
-
-
-MAX_VALUE_CHARS = 200
+_MAX_VALUE_CHARS = 200
 
 
 def survey(database: Database, tables: Sequence[Table]) -> tuple[Entity, ...]:
@@ -105,16 +74,43 @@ def survey(database: Database, tables: Sequence[Table]) -> tuple[Entity, ...]:
     return tuple(entity for entity in entities if entity.fields)
 
 
-def is_unique(database: Database, entity: Entity, field: Field) -> bool:
+def find_links(
+    database: Database, tables: Sequence[Table], entities: Sequence[Entity]
+) -> tuple[Relationship, ...]:
+    """Find the one-column keys that really join. A database that declares none has them guessed."""
+    named = {entity.name.lower(): entity for entity in entities}
+    keyed = {
+        name: replace(table, primary_key=named[name].key)
+        for table in tables
+        if (name := table.name.lower()) in named
+    }
+    keys = [(table, key) for table in tables for key in table.foreign_keys]
+    resolved = (link_of(table, key, keyed) for table, key in keys or _guessed(database, keyed))
+    candidates = [found for link in resolved if link and (found := _relationship(named, link))]
+    between = Counter(map(_tables_joined, candidates))
+    links = []
+    for link in candidates:
+        is_only = link.child != link.parent and between[_tables_joined(link)] == 1
+        role = _role(link, is_only=is_only)
+        is_usable = role and identifies_rows(database, link.parent, link.key)
+        if is_usable and (matched := _matched(database, link)):
+            complete = matched == link.child.row_count
+            links.append(replace(_aliased(link), role=role, complete=complete))
+    return tuple(links)
+
+
+def identifies_rows(database: Database, entity: Entity, field: Field) -> bool:
+    """Whether every row of the whole table has a value of its own here."""
     if not field.complete or field.variety < len(field.values):
         return False
-    if entity.key == (field.name,):
-        return True
-    sql = f"SELECT count(DISTINCT {field.sql}) FROM {entity.sql}"
     try:
-        return database.run_trusted(sql).rows == [(entity.row_count,)]
+        return entity.key == (field.name,) or is_unique(_reader(database), entity.name, field.name)
     except QueryError:
         return False
+
+
+def _reader(database: Database) -> ReadRows:
+    return lambda sql: database.run_trusted(sql).rows
 
 
 def _row_noun(table: Table) -> Noun:
@@ -142,7 +138,7 @@ def _entity(database: Database, table: Table, noun: Noun) -> Entity:
     if entity.key or not fields or fields[0].role is not Role.ID:
         return entity
     # A table that declares no key often starts with one.
-    is_key = is_unique(database, entity, fields[0])
+    is_key = identifies_rows(database, entity, fields[0])
     return replace(entity, key=(fields[0].name,)) if is_key else entity
 
 
@@ -185,10 +181,10 @@ def _field(
         f" sum({column} = CAST({column} AS NUMERIC)), sum(typeof({column}) = 'blob')"
         f" FROM {quote(table.name)}"
     ).rows
-    values = tuple(value for value in profile.values if 0 < len(str(value)) <= MAX_VALUE_CHARS)
+    values = tuple(value for value in profile.values if 0 < len(str(value)) <= _MAX_VALUE_CHARS)
     if unreadable or not values:
         return None
-    role = role_of(name, values, is_key=is_key, is_numeric=numbers == present)
+    role = _role_of(name, values, is_key=is_key, is_numeric=numbers == present)
     if role is Role.DATE and (blank or not _all_dates(database, table, column)):
         role = Role.OTHER
     noun = _column_noun(table, name, owner)
@@ -209,59 +205,74 @@ def _field(
     )
 
 
+def _role_of(name: str, values: Sequence[Value], *, is_key: bool, is_numeric: bool) -> Role:
+    """Judge what a column is, from its name and a sample of its values."""
+    words = words_of(name)
+    lowered = {word.lower() for word in words}
+    if all(map(_is_date, values)):
+        return Role.DATE
+    if is_numeric and "year" in lowered and all(1000 <= float(str(v)) <= 2200 for v in values):
+        return Role.YEAR
+    variety = len(set(values))
+    repeats = 1 < variety <= min(_MAX_CATEGORIES, 0.8 * len(values))
+    if words[-1:] in (["ID"], ["UUID"]):
+        return Role.ID
+    if is_key:  # A textual key, such as `state` or `breed_code`, can still be grouped by.
+        return Role.CATEGORY if repeats and not is_numeric else Role.ID
+    if lowered & (_LABELS | _PROSE):
+        return Role.OTHER
+    if is_numeric and not is_id(words) and len(set(values)) > 1:
+        # A whole number whose name says nothing may well be a code, and codes have no average.
+        if lowered & _MEASURES:
+            return Role.MEASURE
+        if lowered & _AMOUNTS or words[:1] == ["number"]:
+            return Role.AMOUNT
+        if any(isinstance(value, float) for value in values):
+            return Role.MEASURE
+    if not is_numeric and words[-1:] in (["name"], ["title"]):
+        return Role.NAME
+    return Role.CATEGORY if repeats else Role.OTHER
+
+
+def _is_date(value: Value) -> bool:
+    if not (isinstance(value, str) and _ISO_DATE.fullmatch(value)):
+        return False
+    try:
+        date.fromisoformat(value[:10])
+    except ValueError:
+        return False
+    return True
+
+
 def _all_dates(database: Database, table: Table, column: str) -> bool:
     sql = f"SELECT count({column}) = sum(date({column}) = substr({column}, 1, 10))"
     return database.run_trusted(f"{sql} FROM {quote(table.name)}").rows == [(1,)]
-
-
-def find_links(
-    database: Database, tables: Sequence[Table], entities: Sequence[Entity]
-) -> tuple[Relationship, ...]:
-    """The one-column keys that really join. A database that declares none has them guessed."""
-    named = {entity.name.lower(): entity for entity in entities}
-    keys = [(table, key) for table in tables for key in table.foreign_keys]
-    candidates = [
-        link
-        for table, key in keys or _guessed(database, tables, named)
-        if (link := _relation(named, table, key))
-    ]
-    between = Counter(map(_tables_joined, candidates))
-    links = []
-    for link in candidates:
-        is_only = link.child != link.parent and between[_tables_joined(link)] == 1
-        role = _role(link, is_only=is_only)
-        is_usable = role and is_unique(database, link.parent, link.key)
-        if is_usable and (matched := _matched(database, link)):
-            complete = matched == link.child.row_count
-            links.append(replace(_aliased(link), role=role, complete=complete))
-    return tuple(links)
 
 
 def _tables_joined(link: Relationship) -> frozenset[str]:
     return frozenset((link.child.name, link.parent.name))
 
 
-def _guessed(
-    database: Database, tables: Sequence[Table], named: dict[str, Entity]
-) -> Iterator[tuple[Table, ForeignKey]]:
-    keyed = [replace(t, primary_key=e.key) for t in tables if (e := named.get(t.name.lower()))]
-    guesses = guess_foreign_keys(keyed, lambda sql: database.run_trusted(sql).rows, least_share=0.5)
+def _guessed(database: Database, tables: dict[str, Table]) -> Iterator[tuple[Table, ForeignKey]]:
     with suppress(QueryError):
-        yield from ((t, key) for t, key in guesses if key.referred == named[key.table.lower()].key)
+        for table, key in guess_foreign_keys(
+            [*tables.values()], _reader(database), least_share=0.5
+        ):
+            if key.referred == tables[key.table.lower()].primary_key:
+                yield table, key
 
 
-def _relation(named: dict[str, Entity], table: Table, key: ForeignKey) -> Relationship | None:
-    child, parent = named.get(table.name.lower()), named.get(key.table.lower())
-    referred = key.referred or (parent.key if parent else ())
-    if child and parent and len(key.columns) == len(referred) == 1:
-        column, target = child.field(key.columns[0]), parent.field(referred[0])
+def _relationship(named: dict[str, Entity], link: Link) -> Relationship | None:
+    child, parent = named.get(link.child), named[link.parent]
+    if child and len(link.columns) == 1:
+        column, target = child.field(link.columns[0]), parent.field(link.referred[0])
         if column and target:
             return Relationship(child, column, parent, target)
     return None
 
 
 def _role(link: Relationship, *, is_only: bool) -> str:
-    """What the child calls its parent. It is empty if there is no clear way to say it."""
+    """What the child calls its parent. The name is empty if there is no clear way to say it."""
     words = words_of(link.reference.name)
     words = words[:-1] if is_id(words) else words
     role, parent = " ".join(words), link.parent.noun.one
@@ -272,14 +283,11 @@ def _role(link: Relationship, *, is_only: bool) -> str:
 
 
 def _matched(database: Database, link: Relationship) -> int:
+    child, parent = (link.child.name, link.reference.name), (link.parent.name, link.key.name)
     try:
-        [(count,)] = database.run_trusted(
-            f"SELECT count(*) FROM {link.child.sql}"
-            f" WHERE {link.reference.sql} IN (SELECT {link.key.sql} FROM {link.parent.sql})"
-        ).rows
+        return count_matches(_reader(database), child, parent)[1]
     except QueryError:
         return 0
-    return int(str(count))
 
 
 def _aliased(link: Relationship) -> Relationship:

@@ -33,7 +33,7 @@ def _set(pick: Pick, cells: Sequence[Cell], hint: str = "") -> WriteDraft:
 
 
 def _number(draw: WriteDraw, entity: Entity, besides: Sequence[Field] = ()) -> Field:
-    """One to do arithmetic on: nobody agrees what that does to a NULL, or to text."""
+    """Pick a field to do arithmetic on. Nobody agrees what that does to a NULL, or to text."""
     field = draw.attribute(entity, *NUMBERS, besides=besides)
     draw.require(field.complete and not field.number_as_text)
     return field
@@ -299,4 +299,4 @@ TEMPLATES: dict[Difficulty, list[Template]] = {
         fill_from_group,
     ],
 }
-"""Their order decides which tasks a seed gives."""
+"""The order of the templates decides which tasks a seed gives."""

@@ -1,7 +1,15 @@
-"""Small hidden databases on which a lucky query and the gold part ways.
+"""Hidden variants: small databases on which a lucky query and the gold give different results.
 
-What must stay true comes from the real data (`facts`, `mining`, `keys`) and from the task's words
-(`wording`). What must be tested comes from the gold (`clues`, `mutants`). A `plan` weighs the two.
-Random `rows` make drafts, `edits` aim them at mutants, and `mending` keeps them to the plan.
-`choose` runs the search on a `bench`, and keeps the best few.
+They are made by mutation testing. A mutant is the gold with one change, a draft is a candidate
+variant, and a draft exposes a mutant if the mutant gives another result on it than the gold.
+
+1. Constraints say what must stay true. `facts` measures the real data, `relations` learns rules
+   between its columns, and `constraints` adds keys and links, and picks those that a task keeps.
+2. Goals say what must be tested. In `goals`, each SQL construct yields its mutants and the rows
+   that it `needs`. `names` resolves its columns, and `boundaries` finds values around a constant.
+3. Rows are drawn at random in `rows`, aimed at a mutant in `edits`, and repaired in `draft`.
+4. `ambiguity` rejects a draft on which another right query could differ from the gold.
+5. `search` tries a list of strategies, and keeps the few drafts that expose the most mutants.
+
+`writes` turns a write into queries for the same stages. `cells` does arithmetic on single values.
 """

@@ -1,209 +1,169 @@
-"""Running the gold, its mutants and other right queries on a draft, to see if the draft is fair.
+"""Whether the gold's result on some rows is definite, or another right query could differ.
 
-A variant is used only if they all agree with the gold on it, so none of them is marked wrong.
+A draft is fair if the result is definite. Only fair drafts become variants.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
+from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database, ScratchDatabase
-from sql_env.server.engines.result import QueryError, Result, Row
-from sql_env.server.grading.compare.expected import Expected, is_blank
+from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.grading.compare.changes import ExpectedChanges
+from sql_env.server.grading.compare.expected import Expected
 from sql_env.server.grading.compare.gold import Gold
-from sql_env.server.grading.hidden.draft import Draft, drop_orphans
-from sql_env.server.grading.hidden.goals import Mutant
 from sql_env.server.grading.hidden.names import Names, Wording
-
-_YES_OR_NO = (exp.Predicate, exp.Connector, exp.Not, exp.Case, exp.If)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class FairDraft:
-    """A draft on which the gold's result is firm, and the mutants that give another."""
-
-    draft: Draft
-    expected: Expected
-    exposed: frozenset[Mutant]
-    is_blank: bool
-
-
-class Bench:
-    """It counts the drafts that it loads, which is how a search is kept within a budget."""
-
-    def __init__(
-        self,
-        scratch: ScratchDatabase,
-        gold: Gold,
-        rewrites: Sequence[str],
-        mutants: Sequence[Mutant],
-    ) -> None:
-        """`rewrites` are other right queries. A draft is unfair if one differs from the gold."""
-        self.scratch = scratch
-        self.mutants = mutants
-        self.fewest_rows = 0
-        """A draft is unfair, too, if the gold gives fewer rows than this."""
-        self.allows_choices = False
-        """For a gold that is never firm: keep the draft, and check only what its readings share."""
-        self.admits: Callable[[ScratchDatabase], bool] | None = None
-        """A draft is unfair, too, if this says so of the rows that are held."""
-        self.must_run: str | None = None
-        """A draft is unfair, too, if this query fails on it."""
-        self.loads = 0
-        self.broken: set[Mutant] = set()
-        """Mutants that are not valid SQL, or that run away."""
-        self._gold = gold
-        self._rewrites = (*gold.readings, *rewrites)
-
-    @contextmanager
-    def holding(self, draft: Draft) -> Iterator[None]:
-        """Hold its rows. Those that break a constraint, or then refer to nothing, leave it."""
-        self.loads += 1
-        while True:
-            with self.scratch.holding(draft.rows()) as has_all:
-                if has_all:
-                    yield
-                    return
-                tables = draft.plan.facts.tables
-                held = {
-                    name: self.scratch.run(tables[name].all_rows_sql)
-                    for name, rows in draft.tables.items()
-                    if rows
-                }
-            fewer = [name for name in held if len(held[name].rows) < len(draft.tables[name])]
-            if not fewer:
-                raise QueryError("sql", "The rows cannot be held.")
-            for name in fewer:
-                columns = tables[name].columns
-                draft.tables[name] = [
-                    dict(zip(columns, row, strict=True)) for row in held[name].rows
-                ]
-            drop_orphans(draft, fewer)
-
-    def finds_nothing(self, expected: Expected) -> bool:
-        """To a yes/no question, 0 is an answer like any other."""
-        tree, result = self._gold.tree, expected.gold
-        outputs = [output.unalias().unnest() for output in tree.selects] if tree else []
-        is_yes_or_no = len(outputs) == 1 and isinstance(outputs[0], _YES_OR_NO)
-        return is_blank(result) and not (is_yes_or_no and result.rows == [(0,)])
-
-    def judged(self, draft: Draft, *, even_blank: bool = False) -> FairDraft | None:
-        """None if the draft is unfair. Mutants are not usually run where the gold finds nothing."""
-        with suppress(QueryError), self.holding(draft):
-            if (expected := self.firm_result()) is not None:
-                blank = self.finds_nothing(expected)
-                exposed = self.exposed(expected, self.mutants if even_blank or not blank else ())
-                return FairDraft(draft, expected, frozenset(exposed), blank)
-        return None
-
-    def exposes_any(self, draft: Draft, mutants: Iterable[Mutant]) -> bool:
-        """A quick look, before the dearer question of whether the draft is fair."""
-        with suppress(QueryError), self.holding(draft):
-            return any(self.exposed(self.result(), mutants))
-        return False
-
-    def rows(self, draft: Draft, sql: str) -> list[Row]:
-        """A query's rows on a draft, or none if it fails."""
-        try:
-            with self.holding(draft):
-                return self.scratch.run(sql).rows
-        except QueryError:
-            return []
-
-    def result(self) -> Expected:
-        """The gold's result on the rows held, without a thought for ties."""
-        return Expected(self.scratch.run(self._gold.sql), self._gold.ordered, any_blank=True)
-
-    def firm_result(self) -> Expected | None:
-        """The gold's result, unless another right query could fairly give a different one."""
-        gold, scratch = self._gold, self.scratch
-        expected = replace(gold.expect(scratch.run), any_blank=True)
-        ties = expected.ties
-        if len(expected.gold.rows) < self.fewest_rows:
-            return None
-        if self.admits and not self.admits(scratch):
-            return None
-        if ties is None:
-            if gold.has_probe and len(expected.gold.rows) > 1:
-                return None
-        elif (expected.cuts_tie and ties.all_allowed) or ties.picks_null:
-            return None
-        others = [scratch.run_reversed(gold.sql)]
-        others += [scratch.run(self.must_run)] if self.must_run else []
-        for sql in self._rewrites:
-            with suppress(QueryError):  # A rewrite that does not run shows nothing.
-                others.append(scratch.run(sql))
-        readings = tuple(other for other in others if not expected.accepts(other))
-        if readings and self.allows_choices:
-            return replace(expected, readings=readings, any_choice=True)
-        return None if readings else expected
-
-    def exposed(self, expected: Expected, mutants: Iterable[Mutant]) -> Iterator[Mutant]:
-        """Those that give another result than the gold on the rows held."""
-        for mutant in mutants:
-            if mutant not in self.broken:
-                try:
-                    if _differs(expected, self.scratch.run(mutant.sql)):
-                        yield mutant
-                except QueryError:
-                    self.broken.add(mutant)
-
-
-def _differs(expected: Expected, result: Result) -> bool:
-    """As `not accepts`, but quicker, since a mutant keeps the order of the gold's columns."""
-    gold = expected.gold
-    if result.rows == gold.rows or (is_blank(gold) and is_blank(result)):
-        return False
-    is_open = expected.cuts_tie or expected.lists or expected.readings
-    if is_open or Counter(result.rows) == Counter(gold.rows):
-        return not expected.accepts(result)
-    return True
-
 
 _SHORT_LIST = 10
 
 
-def fair_rewrites(gold: Gold, names: Names, wording: Wording, real: Result) -> list[str]:
+@dataclass(frozen=True, slots=True)
+class Standard:
+    """What a task's variants must meet, beyond what makes any result definite."""
+
+    rewrites: Sequence[str] = ()
+    """Other right queries, which must agree with the gold."""
+    fewest_rows: int = 0
+    must_run: str | None = None
+    """A right query that must not fail."""
+    admits: Callable[[ScratchDatabase], bool] | None = None
+    """A further check of the rows, where the gold only stands for a write."""
+    allows_choices: bool = False
+    """For a gold that is never definite: accept the rows, and check what its readings share."""
+
+
+def definite_result(
+    gold: Gold, scratch: ScratchDatabase, standard: Standard | None = None
+) -> Expected | None:
+    """Run the gold on the rows that are held. None if another right query could fairly differ.
+
+    With a `standard`, the result is for grading: any blank result matches a blank one, and a LIMIT
+    with no ORDER BY may cut the rows. Without one, it is to be shown, and no cut is allowed.
+    Raises QueryError.
+    """
+    is_for_grading, standard = standard is not None, standard or Standard()
+    expected = replace(gold.expect(scratch.run), any_blank=is_for_grading)
+    ties, count = expected.ties, len(expected.gold.rows)
+    if count < standard.fewest_rows or (standard.admits and not standard.admits(scratch)):
+        return None
+    if ties is None:
+        if is_for_grading and gold.has_probe and count > 1:
+            return None
+    elif ties.picks_null or (expected.cuts_tie and (ties.all_allowed or not is_for_grading)):
+        return None
+    results = [scratch.run_reversed(gold.sql)]
+    results += [scratch.run(standard.must_run)] if standard.must_run else []
+    others = [result for result in results if not expected.accepts(result)]
+    others += _other_results(expected, scratch, [*gold.readings, *standard.rewrites])
+    if others and standard.allows_choices:
+        return replace(expected, readings=tuple(others), any_choice=True)
+    return None if others else expected
+
+
+def _other_results(
+    expected: Expected, scratch: ScratchDatabase, queries: Iterable[str]
+) -> list[Result]:
+    """Run right queries, and list the results that are not the gold's."""
+    results = []
+    for sql in queries:
+        with suppress(QueryError):  # A rewrite that does not run shows nothing.
+            results.append(scratch.run(sql))
+    return [result for result in results if not expected.accepts(result)]
+
+
+class Fairness:
+    """Checks that every right answer would change a draft's rows as a gold write does."""
+
+    def __init__(self, sql: str, real: ExpectedChanges, probes: list[Gold]) -> None:
+        self._sql, self._real = sql, real
+        self._nulls = _new_nulls(real.gold)
+        self._open = [probe for probe in probes if probe.readings]
+
+    def admits(self, scratch: ScratchDatabase) -> bool:
+        try:
+            changes = scratch.write(self._sql)
+            # Where a lookup finds nothing, one right answer writes NULL and another no row.
+            if self._real.gold.tables and not (
+                changes.tables and _new_nulls(changes) <= self._nulls
+            ):
+                return False
+            expected = ExpectedChanges(changes, self._real.numbered)
+            return expected.accepts(scratch.write(self._sql, reverse=True)) and not any(
+                _other_results(probe.expect(scratch.run), scratch, probe.readings)
+                for probe in self._open
+            )
+        except QueryError:
+            return False
+
+
+def _new_nulls(changes: Changes) -> set[tuple[str, int]]:
+    return {
+        (table, position)
+        for table, own in changes.tables.items()
+        for before, after in own
+        for position, value in enumerate(after or ())
+        if value is None and (before is None or before[position] is not None)
+    }
+
+
+def standard_for(
+    gold: Gold, names: Names, wording: Wording, database: Database, real: Result
+) -> Standard:
+    """Work out what a right answer may assume, given the gold's result on the real database."""
     if gold.tree is None:
-        return []
-    trees = [*_rounded_either_way(gold.tree), *_without_zero_defaults(gold.tree)]
+        return Standard()
+    return Standard(
+        [
+            syntax.text(tree, gold.engine)
+            for tree in _fair_rewrites(gold.tree, names, wording, real)
+        ],
+        _rows_taken_for_granted(gold.tree, real),
+        _without_needless_guards(gold.tree, database),
+    )
+
+
+def _fair_rewrites(
+    gold: exp.Query, names: Names, wording: Wording, real: Result
+) -> list[exp.Query]:
+    trees = [*_rounded_either_way(gold), *_without_zero_defaults(gold)]
     count = wording.row_count
     if not wording.asks_for_ties:
-        trees += _one_of_each_tie(gold.tree)
-        count = 1 if _picks_best_group(gold.tree, names) else count
+        trees += _one_of_each_tie(gold)
+        count = 1 if _picks_best_group(gold, names) else count
     # "The best" with one best in the data, or "list five" with no more, may be given a LIMIT.
-    if count and len(real.rows) <= count and not gold.tree.args.get("limit"):
-        trees.append(gold.tree.limit(count))
-    return [syntax.text(tree, gold.engine) for tree in trees]
+    if count and len(real.rows) <= count and not gold.args.get("limit"):
+        trees.append(gold.limit(count))
+    return trees
 
 
-def without_needless_guards(gold: Gold, real: Database) -> str | None:
-    """The gold without its `/ NULLIF(x, 0)`, if the real rows let an answer leave that out.
+def _without_needless_guards(gold: exp.Query, real: Database) -> str | None:
+    """Remove the gold's `/ NULLIF(x, 0)`, if the real rows let an answer leave that out.
 
     Where dividing by zero is an error, such an answer must not meet a zero in a variant.
     """
-    if gold.tree is None or not gold.engine.dividing_by_zero_fails:
+    if not real.engine.dividing_by_zero_fails:
         return None
-    tree = gold.tree.copy()
+    tree = gold.copy()
     guards = [each for each in tree.find_all(exp.Nullif) if each.find_ancestor(exp.Div, exp.Mod)]
     for guard in guards:
         if syntax.integer(guard.expression) == 0:
             guard.replace(exp.paren(guard.this, copy=False))
     with suppress(QueryError):
-        if guards and real.run(sql := syntax.text(tree, gold.engine)):
+        if guards and real.run(sql := syntax.text(tree, real.engine)):
             return sql
     return None
 
 
-def rows_taken_for_granted(gold: Gold, real: Result) -> int:
+def _rows_taken_for_granted(gold: exp.Query, real: Result) -> int:
     """A top three assumes that there are three. Where there are not, right answers differ."""
-    if gold.tree is None or not gold.tree.find(exp.Limit, exp.Min, exp.Max, exp.Window):
+    if not gold.find(exp.Limit, exp.Min, exp.Max, exp.Window):
         return 0
-    limit = gold.tree.args.get("limit")
+    limit = gold.args.get("limit")
     count = syntax.integer(limit.expression) if limit else None
     return count if count and count == len(real.rows) <= _SHORT_LIST else min(len(real.rows), 1)
 
@@ -213,12 +173,8 @@ def _rounded_either_way(gold: exp.Query) -> Iterator[exp.Query]:
     for factor in ("1.0000000001", "0.9999999999") if gold.find(exp.Round) else ():
         tree = gold.copy()
         for call in list(tree.find_all(exp.Round)):
-            call.set(
-                "this",
-                exp.Mul(
-                    this=exp.paren(call.this, copy=False), expression=exp.Literal.number(factor)
-                ),
-            )
+            number = exp.paren(call.this, copy=False)
+            call.set("this", exp.Mul(this=number, expression=exp.Literal.number(factor)))
         yield tree
 
 
@@ -257,14 +213,11 @@ def _one_of_each_tie(gold: exp.Query) -> Iterator[exp.Query]:
 
 
 def _picks_best_group(gold: exp.Query, names: Names) -> bool:
-    """Whether it keeps the groups whose total or count equals a subquery's value."""
+    """Whether the gold keeps the groups whose total or count equals a subquery's value."""
     return any(
         isinstance(other, exp.Subquery)
         and (meant := names.meaning(side))
         and syntax.is_aggregate(meant)
         for equality in gold.find_all(exp.EQ)
-        for side, other in (
-            (equality.this, equality.expression),
-            (equality.expression, equality.this),
-        )
+        for side, other in permutations((equality.this, equality.expression))
     )

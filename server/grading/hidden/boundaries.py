@@ -25,10 +25,14 @@ from sql_env.server.grading.hidden.cells import (
     position,
     years_later,
 )
-from sql_env.server.grading.hidden.facts import ColumnFacts, has_usual_sign, some
+from sql_env.server.grading.hidden.facts import ColumnFacts
 
 _FLAGS = (-1, 0, 1, 2)
 _PERIOD = re.compile(r"\d{4}(-\d\d){0,2}")
+_ITEM = re.compile(r'"(?:[^"\\]|\\.)*"|[^,{}]+')
+_EXTRACTS = (exp.JSONExtract, exp.JSONExtractScalar)
+
+Document = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +44,10 @@ class BoundaryValues:
     literal: Value = None
     """The one value that passes, if the filter is an equality."""
     once: bool = False
-    """That value names one row of the real data, and an answer may count on that."""
+    """The literal names one row of the real data, and an answer may count on that."""
 
     def in_the_past(self, now: datetime) -> "BoundaryValues":
-        """Without dates after the clock, unless only those pass."""
+        """Leave out dates after the clock, unless only those pass."""
         passing, missing = (
             tuple(value for value in side if not is_after(value, now))
             for side in (self.passing, self.missing)
@@ -52,10 +56,10 @@ class BoundaryValues:
 
 
 def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValues:
-    """For `column <operator> literal`."""
+    """Find values for `column <operator> literal`."""
     below, at, above = _neighbours(column, literal)
     if operator == "=":
-        others = tuple(value for value in some(column) if value not in at)
+        others = tuple(value for value in column.examples if value not in at)
         # `flag != 0` is as right as `flag = 1`, so a closed set of values gains no new member.
         is_flag = len(column.values) in (1, 2) and all(number(v) in _FLAGS for v in column.values)
         is_closed = is_flag or (number(literal) is None and not day_of(literal))
@@ -70,14 +74,14 @@ def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValu
     near, far = (above, below) if is_upward else (below, above)
     if is_inclusive and number(literal) == column.scale[is_upward]:
         near = ()  # `rating >= 5` is `rating = 5`, on a scale that ends at 5.
-    beyond = tuple(value for value in some(column) if _beyond(value, operator, literal))
+    beyond = tuple(value for value in column.examples if _beyond(value, operator, literal))
     if beyond:  # The furthest comes first, as it tells an open range from a closed one.
         furthest = (max if is_upward else min)(beyond, key=lambda value: position(value) or 0)
         beyond = furthest, beyond[0]
     if near and not beyond and isinstance(literal, (int, float)) and column.values:
         further = moved(near[0], (2 + abs(literal) / 10) * (1 if is_upward else -1), column.places)
         beyond = (
-            (further,) if has_usual_sign(column, further) and _is_in_range(column, further) else ()
+            (further,) if column.has_usual_sign(further) and _is_in_range(column, further) else ()
         )
     near, far = (
         _with_other_times(column, side, way if is_upward else -way)
@@ -89,7 +93,7 @@ def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValu
 
 
 def _is_in_range(column: ColumnFacts, value: Value) -> bool:
-    """Position 0 is no near miss of position 1."""
+    """Whether a number is on the column's scale. Position 0 is no near miss of position 1."""
     if not isinstance(value, (int, float)) or column.least is None:
         return True
     ceiling = column.scale[1]
@@ -98,11 +102,11 @@ def _is_in_range(column: ColumnFacts, value: Value) -> bool:
 
 def _cuts_a_day(column: ColumnFacts, literal: Value) -> bool:
     is_day = day_of(literal) is not None and len(str(literal)) == 10
-    return is_day and len(str(some(column)[0])) > 10
+    return is_day and len(str(column.examples[0])) > 10
 
 
 def _with_other_times(column: ColumnFacts, side: tuple[Value, ...], way: int) -> tuple[Value, ...]:
-    """After a date, one in another year. An answer that ignores the year takes it for the same."""
+    """Add the same date in another year, which exposes an answer that ignores the year."""
     day = day_of(side[0]) if side else None
     if day is None:
         return side
@@ -124,7 +128,7 @@ def _beyond(value: Value, operator: str, literal: Value) -> bool:
 
 def _neighbours(column: ColumnFacts, literal: Value) -> tuple[tuple[Value, ...], ...]:
     """The column's nearest possible values below, at and above a literal. Any may be absent."""
-    own = some(column)
+    own = column.examples
     holds_text, holds_dates = isinstance(own[0], str), bool(column.values and day_of(own[0]))
     pivot = number(literal)
     if pivot is not None and not holds_dates:
@@ -147,7 +151,7 @@ def _neighbours(column: ColumnFacts, literal: Value) -> tuple[tuple[Value, ...],
 
 
 def _numbers_around(column: ColumnFacts, pivot: float) -> tuple[tuple[Value, ...], ...]:
-    numbers = [n for n in map(number, some(column)) if n is not None]
+    numbers = [n for n in map(number, column.examples) if n is not None]
     whole = all(n == int(n) for n in numbers) and (bool(column.values) or pivot == int(pivot))
     if whole and abs(pivot) < 2**52:
         at = int(pivot) if pivot == int(pivot) else None
@@ -160,7 +164,7 @@ def _numbers_around(column: ColumnFacts, pivot: float) -> tuple[tuple[Value, ...
 
 
 def containing(column: ColumnFacts, literal: Value) -> BoundaryValues:
-    """For a comparison whose literal may be a part of the column's text."""
+    """Find values for a comparison whose literal may be a part of the column's text."""
     part = literal.lower() if isinstance(literal, str) else None
     return BoundaryValues(
         tuple(v for v in column.values if part and isinstance(v, str) and part in v.lower())[:3]
@@ -168,8 +172,8 @@ def containing(column: ColumnFacts, literal: Value) -> BoundaryValues:
 
 
 def transformed(column: ColumnFacts, operator: str, literal: Value, start: int) -> BoundaryValues:
-    """For a comparison on a function of the column, such as its year or its first letter."""
-    own, text = some(column), str(literal)
+    """Find values for a comparison on a function of the column, such as its year or initial."""
+    own, text = column.examples, str(literal)
     samples = [str(value) for value in own[:3]]
     if day_of(samples[0]):
         if period := _period(samples[0], operator, text[:10], column.now):
@@ -188,8 +192,8 @@ def transformed(column: ColumnFacts, operator: str, literal: Value, start: int) 
 
 
 def _overlays(column: ColumnFacts, operator: str, digits: str, start: int) -> BoundaryValues:
-    """For digits at a place in a text, such as a month: those, and the numbers on either side."""
-    samples = [str(value) for value in some(column)[:3]]
+    """Write these digits, and the numbers on either side, into real texts, as for a month."""
+    samples = [str(value) for value in column.examples[:3]]
     below, at, above = (
         _fitting(column, _overlaid(samples, str(int(digits) + step).zfill(len(digits)), start))
         for step in (-1, 0, 1)
@@ -198,7 +202,7 @@ def _overlays(column: ColumnFacts, operator: str, digits: str, start: int) -> Bo
 
 
 def around(operator: str, *sides: tuple[Value, ...]) -> BoundaryValues:
-    """From the values just below a boundary, at it and just above it."""
+    """Sort the values just below, at and just above a boundary into passing and missing."""
     below, at, above = sides
     passing, missing = {
         "=": (at, below[:1] + above[:1]),
@@ -211,7 +215,7 @@ def around(operator: str, *sides: tuple[Value, ...]) -> BoundaryValues:
 
 
 def _period(sample: str, operator: str, text: str, now: datetime) -> BoundaryValues | None:
-    """The first and last day of a year, month or day, the days beside it, and it a year before."""
+    """Find a period's first and last day, the days beside them, and its middle a year earlier."""
     first = (text + "-01-01")[:10] + sample[10:]
     if not _PERIOD.fullmatch(text) or not day_of(first):
         return None
@@ -240,8 +244,8 @@ def _overlaid(samples: Iterable[str], text: str, start: int) -> list[str]:
 
 
 def like(column: ColumnFacts, pattern: str) -> BoundaryValues:
-    """For `column LIKE pattern`: its text at the start, in the middle, at the end and alone."""
-    own = some(column)
+    """Put a LIKE pattern's text at the start of a value, in the middle, at the end and alone."""
+    own = column.examples
     first, core = str(own[0]), pattern.strip("%").replace("%", " ").replace("_", "x")
     is_prefix = pattern.endswith("%")
     is_of_dates = is_prefix and day_of(first)
@@ -275,14 +279,8 @@ def like(column: ColumnFacts, pattern: str) -> BoundaryValues:
     )
 
 
-Document = dict[str, Any]
-
-_ITEM = re.compile(r'"(?:[^"\\]|\\.)*"|[^,{}]+')
-_EXTRACTS = (exp.JSONExtract, exp.JSONExtractScalar)
-
-
 def path_of(subject: exp.Expr) -> list[str]:
-    """The keys, if this is only a column's member, as `(doc -> 'a' ->> 'b')::int` is."""
+    """List the JSON keys of a plain member of a column, such as `(doc -> 'a' ->> 'b')::int`."""
     keys: list[str] = []
     while isinstance(subject, (exp.Cast, exp.Paren, *_EXTRACTS)):
         if isinstance(subject, _EXTRACTS):
@@ -297,7 +295,7 @@ def path_of(subject: exp.Expr) -> list[str]:
 def member(
     column: ColumnFacts, path: Sequence[str], operator: str, literal: Value
 ) -> BoundaryValues:
-    """For `<member> <operator> literal`: real documents, with that member changed."""
+    """Change one member of real documents, for `<member> <operator> literal`."""
     documents = _documents(column)
     own = [v for d in documents if isinstance(v := _read(d, path), (int, float, str))]
     if own and isinstance(own[0], bool):
@@ -317,13 +315,13 @@ def member(
 
 
 def with_members(column: ColumnFacts, wanted: str) -> BoundaryValues:
-    """For `column @> '{"key": value}'`."""
+    """Add members to real documents, for `column @> '{"key": value}'`."""
     documents, members = _documents(column)[:2], _documents(replace(column, values=(wanted,)))
     return BoundaryValues(_texts(document | each for document in documents for each in members))
 
 
 def with_items(column: ColumnFacts, wanted: str, *, needs_all: bool) -> BoundaryValues:
-    """For an array that must hold all, or any, of another's items. They come last, and alone."""
+    """Make arrays that hold all, or any, of the wanted items: after another item, and alone."""
     items = _ITEM.findall(wanted)
     plain = {item.strip('"') for item in items}
     known = (item for value in column.values for item in _ITEM.findall(str(value)))

@@ -1,20 +1,30 @@
-"""Cells as points on a line and as formats, so that a value can be changed and keep its form."""
+"""Arithmetic and formats of single values, so that a value can be changed and keep its form."""
 
 import json
 import math
 import re
 import string
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
+from itertools import count
 
 from sql_env.server.engines.result import Value
 
-DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _NUMERAL = re.compile(r"-?\d{1,18}(\.\d+)?", re.ASCII)
+_LAST_DIGITS = re.compile(r"[0-9]{1,18}(?=[^0-9]*$)")
+_CLASSES = str.maketrans(
+    string.digits + string.ascii_uppercase + string.ascii_lowercase, "9" * 10 + "A" * 26 + "a" * 26
+)
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?")
+_ENOUGH_WORDS = 8
+
+_Trait = Callable[[str], Hashable]
 
 
 def number(value: Value) -> int | float | None:
+    """Read a finite number, or text that spells one."""
     if isinstance(value, str):
         numeral = _NUMERAL.fullmatch(value)
         return None if numeral is None else float(value) if numeral[1] else int(value)
@@ -23,7 +33,7 @@ def number(value: Value) -> int | float | None:
 
 def day_of(value: Value) -> date | None:
     """The day of an ISO date or timestamp."""
-    if isinstance(value, str) and DATE.match(value):
+    if isinstance(value, str) and _DATE.match(value):
         try:
             return date.fromisoformat(value[:10])
         except ValueError:
@@ -52,6 +62,7 @@ def moved(value: Value, distance: float, places: int = 0) -> Value:
 
 
 def years_later(value: Value, years: int) -> str | None:
+    """Move a date by whole years. None if it is no date, or that year lacks the day."""
     day = day_of(value)
     text = day and f"{day.year + years:04}{str(value)[4:]}"
     return text if text and day_of(text) else None
@@ -62,13 +73,33 @@ def is_after(value: Value, now: datetime) -> bool:
     return day_of(value) is not None and str(value)[:19].replace("T", " ") > now.isoformat(" ")
 
 
-_Trait = Callable[[str], Hashable]
+def successors(value: Value) -> Iterator[Value]:
+    """Make up values like this one, all different, without end."""
+    for step in count(1):
+        if isinstance(value, bytes):
+            yield value + str(step).encode()
+        elif isinstance(value, (int, float)):
+            yield value + step if abs(value) < 2**52 else type(value)(step)
+        elif day_of(value) and (earlier := moved(value, -11 * step)):
+            yield earlier
+        elif str(value).endswith(("}", "]")):
+            yield f"{value}{' ' * step}"  # still JSON
+        elif digits := _LAST_DIGITS.search(text := str(value)):
+            counted = str(int(digits[0]) + step).zfill(len(digits[0]))
+            yield text[: digits.start()] + counted + text[digits.end() :]
+        else:
+            yield _respelt(text, step)
 
-_CLASSES = str.maketrans(
-    string.digits + string.ascii_uppercase + string.ascii_lowercase, "9" * 10 + "A" * 26 + "a" * 26
-)
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?")
-_ENOUGH_WORDS = 8
+
+def _respelt(text: str, step: int) -> str:
+    """A short code with other last letters, or a word with letters added."""
+    letters = ""
+    while step:
+        step, letter = divmod(step, 26)
+        letters += string.ascii_lowercase[letter]
+    if text.isupper():
+        return text[: -len(letters)] + letters.upper()
+    return text + letters
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,5 +158,5 @@ def _counter(mark: str) -> _Trait:
 
 
 def _shape(text: str) -> str:
-    """Such as 99/99/9999. Numerals have none, as 9 and 10 are of a kind."""
+    """Give a pattern such as 99/99/9999. Short numerals have none, since 9 and 10 are alike."""
     return "" if _is_numeral(text) and len(text) < 4 else text.translate(_CLASSES)

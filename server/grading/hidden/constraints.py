@@ -1,49 +1,256 @@
-"""The rules that a task's variants obey: which tables matter, how they link, what is unique."""
+"""Keys, links and anchors, and the plan of which constraints one task's variants keep.
 
+What is unique is decided here alone: by `looks_unique` for a column, and by `Unique` for a task.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import combinations, islice, product
+from functools import cached_property
+from itertools import combinations, filterfalse, islice, product
+from math import prod
+from typing import Self
 
-from sql_env.server.engines.profile import sounds_like_key
+from sql_env.server.engines.profile import Link, plain_name, sounds_like_key
 from sql_env.server.engines.quoting import quote, quote_all, sql_literal
-from sql_env.server.engines.result import QueryError, Value
+from sql_env.server.engines.result import QueryError, Row, Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.boundaries import BoundaryValues
-from sql_env.server.grading.hidden.clues import Clues
-from sql_env.server.grading.hidden.facts import Facts, Link, TableFacts
+from sql_env.server.grading.hidden.cells import position
+from sql_env.server.grading.hidden.draft import Constraint, Draft, Key, Plan, Record, cells_of
+from sql_env.server.grading.hidden.facts import ColumnFacts, Facts, TableFacts
 from sql_env.server.grading.hidden.names import Wording
-from sql_env.server.grading.hidden.relations import Order, RowRule, Same, TableRules
-
-Key = tuple[str, ...]
+from sql_env.server.grading.hidden.needs import AbsentNull, ColumnUse, Filter, Match, Needs, Use
+from sql_env.server.grading.hidden.relations import (
+    Dependency,
+    Mirror,
+    Order,
+    RowRule,
+    RowRules,
+    Same,
+    StoredTotal,
+    TableRules,
+)
 
 _STRAY_SHARE = 0.03
 """Real data has its errors, so columns that repeat in no more of the rows count as a key."""
 _REPEATS_BY_CHANCE = 4
 _MAX_PARTNERS = 40
 _MAX_ANCHORS = 12
+_MAX_ROW_RULES = 60
+_MANY_ROWS = 30
+_KIND = re.compile(
+    "type|kind|status|state|categor|genre|class|gender|sex|colou?r|city|country|region|nationality",
+    re.IGNORECASE,
+)
 
 
-def evident_keys(
-    table: TableFacts,
-    used: Sequence[str],
-    together: Sequence[Sequence[str]],
-    may_repeat: Collection[str],
-) -> list[Key]:
-    """The declared keys, and those that the data shows.
+@dataclass(frozen=True)
+class TaskEvidence:
+    """What a task's constraints are learnt from: the real data, the gold and the wording."""
 
-    In a short table nearly any two columns are unique together. So a set counts if the gold treats
-    it as one (`together`), or if it has a `used` column and would repeat were it left to chance.
+    facts: Facts
+    rules: Mapping[str, TableRules]
+    needs: Needs
+    wording: Wording
+    tables: Sequence[str]
+    """The tables that the gold reads."""
+    reads: Sequence[ColumnRef]
+    loosened: Collection[ColumnRef] = ()
+    """These columns may do what the real ones never do: repeat, be NULL or break a rule."""
+
+    def loosening(self, places: Collection[ColumnRef]) -> Self:
+        """Loosen these columns, which turns the gold's tests for NULL in them into filters."""
+        absent = (need.filter for need in self.needs.of(AbsentNull))
+        filters = [found for found in absent if found.mention.place in places]
+        return replace(self, needs=Needs([*self.needs.all, *filters]), loosened=places)
+
+    @cached_property
+    def references(self) -> list["Reference"]:
+        return list(Reference.learn(self))
+
+    @cached_property
+    def links(self) -> tuple[Link, ...]:
+        return tuple(reference.link for reference in self.references)
+
+    @cached_property
+    def referred_to(self) -> frozenset[ColumnRef]:
+        return frozenset((link.parent, column) for link in self.links for column in link.referred)
+
+    @cached_property
+    def keys(self) -> dict[str, list["Unique"]]:
+        keys: dict[str, list[Unique]] = {name: [] for name in self.facts.tables}
+        for key in Unique.learn(self):
+            keys[key.table].append(key)
+        return keys
+
+    @cached_property
+    def sides(self) -> dict[ColumnRef, list[BoundaryValues]]:
+        sides: dict[ColumnRef, dict[BoundaryValues, None]] = defaultdict(dict)
+        for found in self.needs.of(Filter):
+            sides[found.mention.place][found.sides] = None
+        for link in reversed(self.links):
+            for column, referred in zip(link.columns, link.referred, strict=True):
+                for own in list(sides.get((link.child, column), ())):
+                    if None not in own.passing:
+                        sides[link.parent, referred][own] = None
+        return {place: list(found) for place, found in sides.items()}
+
+    @cached_property
+    def literals(self) -> dict[ColumnRef, list[Value]]:
+        """The values that the gold asks each column to equal."""
+        return {
+            place: values
+            for place, found in self.sides.items()
+            if (values := [sides.literal for sides in found if sides.literal is not None])
+        }
+
+
+def make_plan(task: TaskEvidence) -> Plan:
+    """Weigh the constraints of the real data against what the gold needs."""
+    anchors = {found.table: found for found in Anchors.learn(task)}
+    relations, bound_to, final_checks, totals = {}, {}, {}, {}
+    for name in task.facts.tables:
+        kept = list(_kept_relations(task, name))
+        totals[name] = [relation for relation in kept if isinstance(relation, StoredTotal)]
+        relations[name] = [relation for relation in kept if not isinstance(relation, StoredTotal)]
+        bound_to[name] = {name}.union(*(relation.tables for relation in relations[name]))
+        anchored = [anchors[name]] if name in anchors else []
+        mirrors = [relation for relation in kept if isinstance(relation, Mirror)]
+        final_checks[name] = [*anchored, *task.keys[name], *mirrors]
+
+    needed = list(task.tables)
+    for name in needed:  # The list grows as it is read.
+        others = [link.parent for link in task.links if link.child == name]
+        others += [t.link.child for t in totals[name] if (name, t.column) in task.reads]
+        needed += [other for other in dict.fromkeys(others) if other not in needed]
+    return Plan(
+        task.facts,
+        task.needs,
+        reads=frozenset(task.reads),
+        gold_tables=tuple(task.tables),
+        tables_needed=tuple(needed),
+        links=task.links,
+        referred_to=task.referred_to,
+        parents_first=_parents_first(task.facts.tables, task.links),
+        sides=task.sides,
+        unique={name: [key.columns for key in keys] for name, keys in task.keys.items()},
+        anchors={name: anchors[name].rows if name in anchors else [] for name in task.keys},
+        relations=relations,
+        bound_to=bound_to,
+        references=task.references,
+        final_checks=final_checks,
+        totals=totals,
+    )
+
+
+def _kept_relations(task: TaskEvidence, name: str) -> Iterator[Constraint]:
+    """Leave out relations that would fix the gold's answer, as `start < end` if it asks that."""
+    loosened = task.loosened
+    compared = [{match.left.place, match.right.place} for match in task.needs.of(Match)]
+
+    def is_asked(rule: RowRule) -> bool:
+        places = {(link.parent if link else name, column) for link, column in rule.fields}
+        is_comparison = isinstance(rule, (Order, Same))
+        return (is_comparison and places in compared) or not places.isdisjoint(loosened)
+
+    def is_unread(rule: RowRule) -> bool:
+        return not any((name, column) in task.reads for _, column in rule.fields)
+
+    def partners(column: str) -> set[ColumnRef]:
+        return {other for pair in compared if (name, column) in pair for other in pair}
+
+    for relation in task.rules[name]:
+        match relation:
+            case RowRules(rules=rules):
+                # A wide table may have thousands. Rows start as real ones, so unread rules can go.
+                if kept := sorted(filterfalse(is_asked, rules), key=is_unread):
+                    yield RowRules(name, tuple(kept[:_MAX_ROW_RULES]))
+            case Dependency(dependent=column) if (name, column) in loosened:
+                pass
+            case StoredTotal(column=column) if (name, column) in task.sides:
+                pass
+            case Mirror(columns=(first, second)) if partners(first) & partners(second):
+                pass  # A gold that looks in both columns does not rely on mirrored pairs.
+            case _:
+                yield relation
+
+
+def _parents_first(tables: Collection[str], links: Sequence[Link]) -> tuple[str, ...]:
+    parents = {name: {k.parent for k in links if k.child == name} - {name} for name in tables}
+    ordered: dict[str, None] = {}
+    while waiting := [name for name in tables if name not in ordered]:
+        ready = [name for name in waiting if parents[name] <= ordered.keys()]
+        ordered |= dict.fromkeys(ready or waiting[:1])  # A circle may be entered anywhere.
+    return tuple(ordered)
+
+
+@dataclass(frozen=True)
+class Unique(Constraint[TaskEvidence]):
+    """No two rows agree in all these columns, unless one is NULL."""
+
+    columns: Key
+    only_avoids_ties: bool = False
+    """The real rows may repeat here, but the gold picks one extreme row and expects no tie."""
+
+    @classmethod
+    def learn(cls, task: TaskEvidence) -> Iterator[Self]:
+        extremes = set(task.needs.columns(Use.EXTREME)) - set(task.needs.columns(Use.GROUPED))
+        for name in task.facts.tables:
+            keys = _evident_keys(task, name)
+            keys += [(column,) for column in _naming_columns(task, name) if (column,) not in keys]
+            yield from (cls(name, key) for key in keys)
+            for column in () if task.wording.asks_for_ties else sorted(_of(name, extremes)):
+                if (column,) not in keys:
+                    yield cls(name, (column,), only_avoids_ties=True)
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        seen = set()
+        for row in draft.tables[self.table]:
+            values = cells_of(row, self.columns)
+            yield values not in seen or None in values
+            seen.add(values)
+
+
+def looks_unique(table: TableFacts, column: ColumnFacts) -> bool:
+    """Whether no value repeats, among enough rows to show a rule.
+
+    Three different names suggest a rule. Ten different prices, dates or cities are chance.
     """
-    keys = [*table.keys]
-    keys += [(c,) for c, column in table.columns.items() if column.unique and c not in may_repeat]
+    if column.has_repeats or not column.values:
+        return False
+    name, count, schema = column.name, len(column.counts), table.schema
+    is_part_of_key = len(schema.primary_key) > 1 and name in schema.primary_key
+    if sounds_like_key(f"_{name}"):
+        return count >= (_MANY_ROWS if is_part_of_key else 3)
+    is_measure = position(column.values[0]) is not None
+    # A table of cities lists each once, whatever the column is called.
+    is_subject = plain_name(name)[:4] in plain_name(table.name) or len(schema.columns) < 3
+    is_kind = _KIND.search(name) and not is_subject
+    return count >= (_MANY_ROWS if is_measure or is_kind else 6 if is_part_of_key else 2)
+
+
+def _evident_keys(task: TaskEvidence, name: str) -> list[Key]:
+    """List the declared keys, and those that the data shows.
+
+    In a short table nearly any two columns are unique together. So a set counts only if the gold
+    treats it as one, or if it has a column that the gold uses and would repeat were it random.
+    """
+    table = task.facts.tables[name]
+    freed = {*task.needs.columns(Use.REPEATING), *task.loosened} - task.referred_to
+    may_repeat = {*_of(name, freed), *_unique_by_chance(task.facts, name)}
+    unique = [c for c, column in table.columns.items() if looks_unique(table, column)]
+    keys = [*table.keys, *((c,) for c in unique if c not in may_repeat)]
 
     def is_new(columns: Key) -> bool:
         return not any(set(key) <= set(columns) for key in keys)
 
-    repeating = [name for name, column in table.columns.items() if not column.unique]
-    used = [name for name in used if name in repeating]
+    foreign = [column for link in task.links if link.child == name for column in link.columns]
+    repeating = [c for c in table.columns if c not in unique]
+    used = [*_of(name, task.reads), *foreign] if name in task.tables else []
+    used = [c for c in used if c in repeating and (name, c) not in task.loosened]
     sets = {tuple(sorted((a, b))) for a in used for b in repeating[:_MAX_PARTNERS] if a != b}
     triples = combinations(sorted(used), 3) if len(used) <= 6 else ()
     for columns in (*sorted(sets), *triples):
@@ -52,8 +259,8 @@ def evident_keys(
             is_rare = found.seen <= min(_STRAY_SHARE * found.rows, found.by_chance / 4)
             if is_rare and found.by_chance >= _REPEATS_BY_CHANCE:
                 keys.append(columns)
-    for columns in (tuple(sorted(set(columns))) for columns in together):
-        if len(columns) > 1 and is_new(columns) and not any(c in may_repeat for c in columns):
+    for columns in (tuple(sorted(set(each))) for each in _used_together(task, name, foreign)):
+        if len(columns) > 1 and is_new(columns) and may_repeat.isdisjoint(columns):
             found = table.repeats(columns)
             if found.rows > 1 and found.seen <= _STRAY_SHARE * found.rows:
                 keys.append(columns)
@@ -61,29 +268,79 @@ def evident_keys(
 
 
 def _could_be_key(table: TableFacts, columns: Key) -> bool:
-    """A quick test: there must be about as many combinations as rows."""
-    combinations = 1
-    for name in columns:
-        combinations *= len(table.columns[name].counts)
-    return combinations >= 0.9 * min(sum(table.columns[name].counts) for name in columns) > 0
+    """Whether there are about as many combinations as rows, which is quick to test."""
+    counts = [table.columns[name].counts for name in columns]
+    return prod(map(len, counts)) >= 0.9 * min(map(sum, counts)) > 0
 
 
-def anchors(
-    facts: Facts,
-    name: str,
-    keys: Sequence[Key],
-    literals: Mapping[ColumnRef, Sequence[Value]],
-    clues: Clues,
-    wording: Wording,
-) -> Iterator[dict[str, Value]]:
-    """Cells of a real row that stay together, since the task ties an id to a name.
+def _used_together(task: TaskEvidence, name: str, foreign: list[str]) -> Iterator[list[str]]:
+    """Yield the sets of a table's columns that may name a row between them."""
+    table = task.facts.tables[name]
+    yield from (_of(name, n.places) for n in task.needs.of(ColumnUse) if n.use is Use.TOGETHER)
+    # The columns that the gold picks a row by may be the parts of a name.
+    picked = _of(name, task.literals)
+    if any(2 * len(c.counts) > len(c.codes) >= 8 for c in map(table.columns.__getitem__, picked)):
+        yield picked
+    has_own_id = any(len(key) == 1 for key in table.keys)
+    if not has_own_id or len(table.columns) <= len(foreign) + 1:  # The table only pairs other rows.
+        yield foreign
 
-    It does so if the gold picks the row by its name and the prompt states its id, or if the gold
-    picks it by its id. A code in capitals, as FRA is for France, says what it stands for, and is
-    tied too. A column that the gold shows is never tied, or the result would be fixed.
+
+def _naming_columns(task: TaskEvidence, name: str) -> Iterator[str]:
+    """Yield the columns that the gold takes to name a row, by joining on them or listing them."""
+    listed = task.needs.columns(Use.LISTED)
+    for c, column in task.facts.tables[name].columns.items():
+        is_joined = (name, c) in task.referred_to and 2 < len(column.counts) == sum(column.counts)
+        is_listed = (name, c) in listed and len(column.counts) >= 0.9 * len(column.codes) >= 9
+        if (is_joined or is_listed) and (name, c) not in task.loosened:
+            yield c
+
+
+def _unique_by_chance(facts: Facts, name: str) -> list[str]:
+    """List foreign keys with so few rows that none need repeat, though a parent may have many."""
+    rows = len(facts.tables[name].rows)
+    return [
+        link.columns[0]
+        for link in facts.links
+        if link.child == name
+        and rows * (rows - 1) < 3 * min(len(facts.tables[link.parent].rows), 10)
+    ]
+
+
+def _of(name: str, places: Collection[ColumnRef]) -> list[str]:
+    return [column for table, column in places if table == name]
+
+
+@dataclass(frozen=True)
+class Anchors(Constraint[TaskEvidence]):
+    """Cells of real rows that stay together, since the task ties an id to a name.
+
+    A task does so if the gold picks the row by its name and the prompt states its id, or if the
+    gold picks it by its id. A code in capitals, as FRA is for France, says what it stands for, and
+    is tied too. A column that the gold shows is never tied, or the result would be fixed.
     """
-    table = facts.tables[name]
-    free = [key[0] for key in keys if len(key) == 1 and (name, key[0]) not in clues.shown]
+
+    rows: list[Record]
+
+    @classmethod
+    def learn(cls, task: TaskEvidence) -> Iterator[Self]:
+        for name in task.facts.tables:
+            if found := list(_tied_cells(task, name)):
+                yield cls(
+                    name, [row for n, row in enumerate(found) if not _overlaps(row, found[:n])]
+                )
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        """No other row may take an anchor's id or name."""
+        rows = draft.tables[self.table]
+        return (draft.plan.anchor_of(self.table, row).items() <= row.items() for row in rows)
+
+
+def _tied_cells(task: TaskEvidence, name: str) -> Iterator[Record]:
+    table, literals, stated = task.facts.tables[name], task.literals, task.wording.stated
+    keys = [key.columns for key in task.keys[name] if not key.only_avoids_ties]
+    shown = task.needs.columns(Use.SHOWN)
+    free = [key[0] for key in keys if len(key) == 1 and (name, key[0]) not in shown]
     ids = [c for c in free if (c,) in table.keys or sounds_like_key(f"_{c}")]
     labels = [c for c in free if all(isinstance(v, str) for v in table.columns[c].values[:1])]
     labels = [c for c in labels if (name, c) not in literals]
@@ -91,14 +348,14 @@ def anchors(
         is_id = len(key) == 1 and (key in table.keys or sounds_like_key(f"_{key[0]}"))
         others = [c for c in dict.fromkeys(ids + labels if is_id else ids) if c not in key]
         has_codes = any(str(table.columns[c].values[:1]).isupper() for c in others)
-        if not others or not (is_id or has_codes or wording.stated):
+        if not others or not (is_id or has_codes or stated):
             continue
         for values in islice(product(*(literals.get((name, c), ()) for c in key)), _MAX_ANCHORS):
             picked = dict(zip(key, values, strict=True))
             tied = {
                 column: value
-                for column, value in _real_row(facts, table, picked, others).items()
-                if str(value) in wording.stated
+                for column, value in _real_row(task.facts, table, picked, others).items()
+                if str(value) in stated
                 or (is_id and column in labels and value)
                 or (
                     column in ids and isinstance(value, str) and value.isalpha() and value.isupper()
@@ -111,7 +368,7 @@ def anchors(
 def _real_row(
     facts: Facts, table: TableFacts, picked: Mapping[str, Value], columns: Sequence[str]
 ) -> dict[str, Value]:
-    """These columns of the one real row that has the picked values, if there is exactly one."""
+    """Read these columns of the real row that has the picked values, if there is exactly one."""
 
     def real(name: str) -> str:
         return table.columns[name].name
@@ -125,216 +382,60 @@ def _real_row(
     return {}
 
 
-_MAX_RELATIONS = 60
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """The facts of the database and the clues of the gold, weighed against each other."""
-
-    facts: Facts
-    clues: Clues
-    reads: frozenset[ColumnRef]
-    gold_tables: tuple[str, ...]
-    needed: tuple[str, ...]
-    """The gold's tables and those that they refer to. Only these affect the choice of variants."""
-    links: tuple[Link, ...]
-    """A link comes after any that fills the columns it refers to."""
-    referred_to: frozenset[ColumnRef]
-    parents_first: tuple[str, ...]
-    """Every table, after those that it refers to."""
-    sides: dict[ColumnRef, list[BoundaryValues]]
-    """A filter on a foreign key is also one on its parent, where the values must first exist."""
-    unique: dict[str, list[Key]]
-    rules: dict[str, TableRules]
-    bound_to: dict[str, set[str]]
-    """For each table, itself and the parents whose cells its rules involve."""
-    anchors: dict[str, list[dict[str, Value]]]
-    """Cells of real rows that every variant has, in rows that no edit may change."""
-
-    def weight(self, place: ColumnRef) -> tuple[bool, ...]:
-        """How much a column matters. Of two cells that disagree, the lighter is changed."""
-        return place in self.referred_to, place in self.sides, place in self.reads
-
-    def is_a_name(self, place: ColumnRef, value: Value) -> bool:
-        """Whether the gold uses this value to pick out one row, so that no second may have it."""
-        return any(sides.once and sides.literal == value for sides in self.sides.get(place, ()))
-
-    def anchor_of(self, table: str, cells: Mapping[str, Value]) -> Mapping[str, Value]:
-        """The anchor whose id or name is among these cells. It is empty if there is none."""
-        for anchor in self.anchors[table]:
-            if any(cells.get(c) == v and (c,) in self.unique[table] for c, v in anchor.items()):
-                return anchor
-        return {}
-
-    def may_be_null(self, place: ColumnRef) -> bool:
-        """A gold that shows no thought for a column's NULLs is not trusted to be right on them."""
-        if any(None in sides.passing for sides in self.sides.get(place, ())):
-            return True
-        is_safe = place not in self.reads or place in self.clues.null_aware
-        return is_safe and self.facts.column(place).has_nulls
-
-
-def make_plan(
-    facts: Facts,
-    rules: Mapping[str, TableRules],
-    clues: Clues,
-    wording: Wording,
-    tables: Sequence[str],
-    reads: Sequence[ColumnRef],
-    loosened: Collection[ColumnRef],
-) -> Plan:
-    """`loosened` columns may do what the real ones never do: repeat, be NULL or break a rule."""
-    if nulls := [found for found in clues.absent_nulls if found.mention.place in loosened]:
-        clues = replace(clues, filters=clues.filters + nulls)
-    links = _in_filling_order([*facts.links, *_joined_links(facts, clues)])
-    sides = _sides_by_column(clues, links)
-    kept = {
-        name: _kept_rules(name, rules[name], clues, reads, sides, loosened) for name in facts.tables
-    }
-
-    needed = list(tables)
-    for name in needed:  # grows as it goes
-        others = [link.parent for link in links if link.child == name]
-        others += [t.link.child for t in kept[name].tallies if (name, t.column) in reads]
-        needed += [other for other in dict.fromkeys(others) if other not in needed]
-
-    literals = {
-        place: values
-        for place, found in sides.items()
-        if (values := [s.literal for s in found if s.literal is not None])
-    }
-    referred_to = {(link.parent, column) for link in links for column in link.referred}
-    may_repeat = {*clues.repeating, *loosened} - referred_to
-    extremes = set() if wording.asks_for_ties else clues.extremes - set(clues.grouped)
-    unique, anchored = {}, {}
-    for name, table in facts.tables.items():
-        foreign = [column for link in links if link.child == name for column in link.columns]
-        together = [_of(name, places) for places in clues.together]
-        together.append(_full_name(table, _of(name, literals)))
-        has_own_id = any(len(key) == 1 for key in table.keys)
-        if not has_own_id or len(table.columns) <= len(foreign) + 1:  # It only pairs other rows.
-            together.append(foreign)
-        used = [c for c in (*_of(name, reads), *foreign) if (name, c) not in loosened]
-        repeating = [*_of(name, may_repeat), *_unique_by_chance(facts, name)]
-        unique[name] = evident_keys(table, used if name in tables else (), together, repeating)
-        # The gold treats these as naming a row: it joins on them, or lists them without repeats.
-        unique[name] += [
-            (c,)
-            for c, column in table.columns.items()
-            if (c,) not in unique[name] and (name, c) not in loosened
-            if ((name, c) in referred_to and 2 < len(column.counts) == sum(column.counts))
-            or ((name, c) in clues.listed and len(column.counts) >= 0.9 * len(column.codes) >= 9)
-        ]
-        found = list(anchors(facts, name, unique[name], literals, clues, wording))
-        anchored[name] = [row for n, row in enumerate(found) if not _overlaps(row, found[:n])]
-        unique[name] += [(c,) for c in sorted(_of(name, extremes)) if (c,) not in unique[name]]
-    return Plan(
-        facts,
-        clues,
-        frozenset(reads),
-        tuple(tables),
-        tuple(needed),
-        tuple(links),
-        frozenset(referred_to),
-        _parents_first(facts.tables, links),
-        sides,
-        unique,
-        kept,
-        {name: {name, *_parents_in(found)} for name, found in kept.items()},
-        anchored,
-    )
-
-
-def _parents_first(tables: Collection[str], links: Sequence[Link]) -> tuple[str, ...]:
-    parents = {name: {k.parent for k in links if k.child == name} - {name} for name in tables}
-    ordered: dict[str, None] = {}
-    while waiting := [name for name in tables if name not in ordered]:
-        ready = [name for name in waiting if parents[name] <= ordered.keys()]
-        ordered |= dict.fromkeys(ready or waiting[:1])  # A circle may be entered anywhere.
-    return tuple(ordered)
-
-
-def _parents_in(rules: TableRules) -> list[str]:
-    return [link.parent for relation in rules.relations for link, _ in relation.fields if link]
-
-
-def _of(name: str, places: Collection[ColumnRef]) -> list[str]:
-    return [column for table, column in places if table == name]
-
-
-def _full_name(table: TableFacts, picked: list[str]) -> list[str]:
-    """Columns that the gold picks a row by, if they may be the parts of a name."""
-    columns = [table.columns[name] for name in picked]
-    is_varied = any(2 * len(column.counts) > len(column.codes) >= 8 for column in columns)
-    return picked if is_varied else []
-
-
-def _unique_by_chance(facts: Facts, name: str) -> list[str]:
-    """Foreign keys with so few rows that none need repeat, though a parent may have many."""
-    rows = len(facts.tables[name].rows)
-    return [
-        link.columns[0]
-        for link in facts.links
-        if link.child == name
-        and rows * (rows - 1) < 3 * min(len(facts.tables[link.parent].rows), 10)
-    ]
-
-
 def _overlaps(row: Mapping[str, Value], others: Sequence[Mapping[str, Value]]) -> bool:
     return any(row.items() <= other.items() or other.items() <= row.items() for other in others)
 
 
-def _sides_by_column(clues: Clues, links: Sequence[Link]) -> dict[ColumnRef, list[BoundaryValues]]:
-    sides: dict[ColumnRef, dict[BoundaryValues, None]] = defaultdict(dict)
-    for found in clues.filters:
-        sides[found.mention.place][found.sides] = None
-    for link in reversed(links):
-        for column, referred in zip(link.columns, link.referred, strict=True):
-            for own in list(sides.get((link.child, column), ())):
-                if None not in own.passing:
-                    sides[link.parent, referred][own] = None
-    return {place: list(found) for place, found in sides.items()}
+@dataclass(frozen=True)
+class Reference(Constraint[TaskEvidence]):
+    """Each row has the parent that it refers to through a link, or refers to none."""
+
+    link: Link
+
+    @classmethod
+    def learn(cls, task: TaskEvidence) -> Iterator[Self]:
+        links = [*task.facts.links, *_joined_links(task.facts, task.needs)]
+        return (cls(link.child, link) for link in _in_filling_order(links))
+
+    @property
+    def tables(self) -> set[str]:
+        return {self.table, self.link.parent}
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        known = self._parent_keys(draft)
+        keys = (cells_of(row, self.link.columns) for row in draft.tables[self.table])
+        return (key in known or None in key for key in keys)
+
+    def repair(self, draft: Draft) -> None:
+        """Add the parents that are missing."""
+        link = self.link
+        parents = list(draft.tables[link.parent])
+        keys = dict.fromkeys(cells_of(row, link.columns) for row in draft.tables[link.child])
+        known = {cells_of(row, link.referred) for row in parents}
+        missing = [key for key in keys if key not in known and None not in key] if parents else []
+        for key in missing:
+            changes = dict(zip(link.referred, key, strict=True))
+            draft.add(link.parent, draft.random.choice(parents), changes)
+        if missing:
+            draft.repair_relations(link.parent)
+            draft.repair_relations(link.child)
+
+    def _parent_keys(self, draft: Draft) -> set[Row]:
+        """In a hierarchy, only rows that lead up to a root count, so that recursion ends."""
+        link = self.link
+        rows = draft.tables[link.parent]
+        if link.parent != link.child:
+            return {cells_of(row, link.referred) for row in rows}
+        above = {cells_of(row, link.referred): cells_of(row, link.columns) for row in rows}
+        has_nulls = all(draft.plan.facts.column((link.child, c)).has_nulls for c in link.columns)
+        rooted = {key for key, up in above.items() if None in up or (up == key and not has_nulls)}
+        while below := {key for key, up in above.items() if up in rooted} - rooted:
+            rooted |= below
+        return rooted
 
 
-def _kept_rules(
-    name: str,
-    rules: TableRules,
-    clues: Clues,
-    reads: Collection[ColumnRef],
-    filtered: Collection[ColumnRef],
-    loosened: Collection[ColumnRef],
-) -> TableRules:
-    """A rule gives way where the gold asks about just what it would settle."""
-    compared = [{m.left.place, m.right.place} for m in clues.matches]
-
-    def is_asked(relation: RowRule) -> bool:
-        places = {(link.parent if link else name, column) for link, column in relation.fields}
-        is_comparison = isinstance(relation, (Order, Same))
-        return (is_comparison and places in compared) or not places.isdisjoint(loosened)
-
-    # A gold that looks in both columns of a pair does not count on its being there both ways.
-    partners = [
-        {other for pair in compared if (name, column) in pair for other in pair}
-        for column in rules.mirrored or ()
-    ]
-    looks_both_ways = bool(partners and partners[0] & partners[1])
-    # A wide table may have thousands. Rows start as real ones, so those on unread columns can go.
-    relations = sorted(
-        (relation for relation in rules.relations if not is_asked(relation)),
-        key=lambda relation: not any((name, column) in reads for _, column in relation.fields),
-    )
-    return replace(
-        rules,
-        mirrored=None if looks_both_ways else rules.mirrored,
-        relations=tuple(relations[:_MAX_RELATIONS]),
-        dependencies=tuple(d for d in rules.dependencies if (name, d.dependent) not in loosened),
-        tallies=tuple(t for t in rules.tallies if (name, t.column) not in filtered),
-    )
-
-
-def _joined_links(facts: Facts, clues: Clues) -> list[Link]:
-    """Links that only the gold knows of."""
+def _joined_links(facts: Facts, needs: Needs) -> list[Link]:
+    """Find the links that only the gold's joins show."""
     parent_of: dict[ColumnRef, ColumnRef] = {
         (link.child, column): (link.parent, referred)
         for link in facts.links
@@ -349,10 +450,11 @@ def _joined_links(facts: Facts, clues: Clues) -> list[Link]:
         return min(seen) if place in seen else place
 
     def standing(place: ColumnRef) -> tuple[bool, bool, bool, ColumnRef]:
-        return place in parent_of, facts.is_key(place), facts.column(place).unique, place
+        is_unique = looks_unique(facts.tables[place[0]], facts.column(place))
+        return place in parent_of, facts.is_key(place), is_unique, place
 
     links = []
-    for pair in ((m.left.place, m.right.place) for m in clues.matches if m.operator == "="):
+    for pair in ((m.left.place, m.right.place) for m in needs.of(Match) if m.operator == "="):
         if origin(pair[0]) != origin(pair[1]):
             child, parent = sorted(pair, key=standing)
             child = origin(child)
@@ -371,7 +473,7 @@ def _in_filling_order(links: list[Link]) -> list[Link]:
             link
             for link in waiting
             if not any((link.parent, column) in unfilled for column in link.referred)
-        ] or waiting[:1]  # a circle, which may be entered anywhere
+        ] or waiting[:1]  # A circle may be entered anywhere.
         ordered += ready
         waiting = [link for link in waiting if link not in ready]
     return ordered

@@ -1,43 +1,120 @@
-"""A variant's rows while they are being made, and mending them after an edit."""
+"""A variant's rows while they are being made, the plan that they obey, and the repair loop."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
 from random import Random
+from typing import Generic, Self, TypeVar
 
+from sql_env.server.engines.profile import Link
 from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading.hidden.constraints import Key, Plan
-from sql_env.server.grading.hidden.facts import Link, distinct
-from sql_env.server.grading.hidden.relations import Dependency, Order, RowRule, StoredTotal
+from sql_env.server.grading.hidden.boundaries import BoundaryValues
+from sql_env.server.grading.hidden.facts import Facts
+from sql_env.server.grading.hidden.needs import Needs, Use
 
+_PASSES = 3
+
+Evidence = TypeVar("Evidence")
+Key = tuple[str, ...]
 Record = dict[str, Value]
 """A row by column name. It is replaced and never changed, so drafts can share it."""
 
 
-def cells_of(record: Mapping[str, Value], columns: Sequence[str]) -> Row:
-    if len(columns) == 1:  # Most keys have one column, and this is the generator's inner loop.
-        return (record[columns[0]],)
-    return tuple([record[column] for column in columns])
+@dataclass(frozen=True)
+class Constraint(ABC, Generic[Evidence]):
+    """Something true of one table of the real data, which its variants keep."""
+
+    table: str
+
+    @classmethod
+    @abstractmethod
+    def learn(cls, evidence: Evidence) -> Iterator[Self]:
+        """Yield the constraints of this kind that the evidence shows."""
+
+    @abstractmethod
+    def holds(self, draft: "Draft") -> Iterator[bool]:
+        """Say of each of the table's rows, in order, whether it obeys."""
+
+    def repair(self, draft: "Draft") -> None:
+        """Make the rows obey. Unless a kind knows how to change them, the others are dropped."""
+        draft.drop_violations(self)
+
+    @property
+    def tables(self) -> set[str]:
+        """The tables in which an edit may break the constraint."""
+        return {self.table}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The constraints that one task's variants keep, and the rows that its gold needs."""
+
+    facts: Facts
+    needs: Needs
+    reads: frozenset[ColumnRef]
+    gold_tables: tuple[str, ...]
+    tables_needed: tuple[str, ...]
+    """The gold's tables and those that they refer to. Only these affect the choice of variants."""
+    links: tuple[Link, ...]
+    """A link comes after any that fills the columns it refers to."""
+    referred_to: frozenset[ColumnRef]
+    parents_first: tuple[str, ...]
+    """Every table, after those that it refers to."""
+    sides: dict[ColumnRef, list[BoundaryValues]]
+    """A filter on a foreign key is also one on its parent, where the values must first exist."""
+    unique: dict[str, list[Key]]
+    anchors: dict[str, list[dict[str, Value]]]
+    """Cells of real rows that every variant has, in rows that no edit may change."""
+    relations: Mapping[str, Sequence[Constraint]]
+    bound_to: dict[str, set[str]]
+    """For each table, itself and the parents whose cells its relations involve."""
+    references: Sequence[Constraint]
+    """One for each of `links`."""
+    final_checks: Mapping[str, Sequence[Constraint]]
+    """A row that breaks one of these, once the others are repaired, is dropped."""
+    totals: Mapping[str, Sequence[Constraint]]
+
+    def weight(self, place: ColumnRef) -> tuple[bool, ...]:
+        """How much a column matters. Of two cells that disagree, the lighter is changed."""
+        return place in self.referred_to, place in self.sides, place in self.reads
+
+    def is_a_name(self, place: ColumnRef, value: Value) -> bool:
+        """Whether the gold uses this value to pick out one row, so that no second may have it."""
+        return any(sides.once and sides.literal == value for sides in self.sides.get(place, ()))
+
+    def anchor_of(self, table: str, cells: Mapping[str, Value]) -> Mapping[str, Value]:
+        """Find the anchor whose id or name is among these cells, or else give an empty one."""
+        for anchor in self.anchors[table]:
+            if any(cells.get(c) == v and (c,) in self.unique[table] for c, v in anchor.items()):
+                return anchor
+        return {}
+
+    def may_be_null(self, place: ColumnRef) -> bool:
+        """Allow NULLs in a column that the gold reads only if it shows that it expects them."""
+        if any(None in sides.passing for sides in self.sides.get(place, ())):
+            return True
+        is_safe = place not in self.reads or place in self.needs.columns(Use.NULL_AWARE)
+        return is_safe and self.facts.column(place).has_nulls
 
 
 class Draft:
-    """Edits may break the plan's rules. `mending.settle` then mends the rows, or drops them."""
+    """A candidate variant. Edits may break its constraints, until `repair` is called."""
 
     def __init__(self, plan: Plan, random: Random, tables: dict[str, list[Record]]) -> None:
         self.plan = plan
         self.random = random
         self.tables = tables
         self.edited: set[str] = set()
+        self.has_moved_parent = False
+        """A row was repaired by changing its parent, which must then be checked again."""
+        self._keep: ColumnRef | None = None
 
     def copy(self) -> "Draft":
         copy = Draft(self.plan, self.random, {t: list(rows) for t, rows in self.tables.items()})
         copy.edited = set(self.edited)
         return copy
-
-    @property
-    def links(self) -> list[Link]:
-        """The plan's links between the tables that are made so far."""
-        return [k for k in self.plan.links if k.child in self.tables and k.parent in self.tables]
 
     def rows(self) -> dict[str, list[Row]]:
         return {t: [tuple(row.values()) for row in rows] for t, rows in self.tables.items()}
@@ -94,7 +171,7 @@ class Draft:
             for row in self.tables[link.parent]
         ]
         asked = {sides.literal for sides in plan.sides.get(place, ())}
-        own = distinct(plan.facts.column(place), len(taken) + len(asked) + 1)
+        own = plan.facts.column(place).distinct(len(taken) + len(asked) + 1)
         start = self.random.randrange(len(own))
         options = (*parents, *own[start:], *own[:start])
         return next(
@@ -108,215 +185,61 @@ class Draft:
         taken = {(row[place[1]],) for row in self.tables[place[0]]} | {(v,) for v in avoid}
         return self._unused(place, {}, place[1:], taken)
 
+    def weight(self, place: ColumnRef) -> tuple[bool, ...]:
+        """Give the plan's weight of a column, except that the one being kept outweighs all."""
+        return place == self._keep, *self.plan.weight(place)
 
-_PASSES = 3
+    def repair(self, tables: Collection[str] = (), keep: ColumnRef | None = None) -> Self:
+        """Restore the constraints of these tables and of any that were edited, in place.
 
-
-def settle(draft: Draft, names: Collection[str] = (), keep: ColumnRef | None = None) -> Draft:
-    """Mend these tables and any that were edited, in place.
-
-    Where two cells disagree, the one that matters less to the gold gives way, and never `keep`.
-    """
-    plan, mender = draft.plan, _Mender(draft, keep)
-    draft.edited.update(names)
-    for _ in range(_PASSES):  # Mending a row may move a cell of its parent.
-        mender.moved_parent = False
-        for name in plan.parents_first:
-            if name in draft.tables and not draft.edited.isdisjoint(plan.bound_to[name]):
-                mender.mend(name)
-        if not mender.moved_parent:
-            break
-    for link in reversed(draft.links):
-        if link.child in draft.edited:
-            mender.add_parents(link)
-    for name in plan.parents_first:
-        if name in draft.edited:
-            _drop_repeats(draft, name)
-    drop_orphans(draft, draft.edited)
-    for name in draft.tables:
-        for tally in plan.rules[name].tallies:
-            if tally.link.child in draft.tables:
-                _count(draft, tally)
-    draft.edited.clear()
-    return draft
-
-
-class _Mender:
-    def __init__(self, draft: Draft, keep: ColumnRef | None) -> None:
-        self._draft = draft
-        self._plan = draft.plan
-        self._keep = keep
-        self._parent_rows: dict[Link, dict[Row, int]] = {}
-        self.moved_parent = False
-
-    def _weight(self, place: ColumnRef) -> tuple[bool, ...]:
-        return place == self._keep, *self._plan.weight(place)
-
-    def mend(self, name: str) -> None:
-        draft, rules = self._draft, self._plan.rules[name]
-        draft.edited.add(name)
-        for dependency in rules.dependencies:
-            self._follow(name, dependency)
-        if rules.relations:
-            self._parent_rows = {
-                link: {
-                    cells_of(r, link.referred): n for n, r in enumerate(draft.tables[link.parent])
-                }
-                for link in {link for rule in rules.relations for link, _ in rule.fields if link}
-            }
-            mended = [self._mended(name, row) for row in draft.tables[name]]
-            draft.tables[name] = [row for row in mended if row is not None]
-        if rules.mirrored:
-            first, second = rules.mirrored
-            pairs = {(row[first], row[second]): row for row in draft.tables[name]}
-            for (a, b), row in pairs.items():
-                if (b, a) not in pairs:
-                    draft.add(name, row, {first: b, second: a})
-
-    def _follow(self, name: str, dependency: Dependency) -> None:
-        """Make one column follow another. If it is the one that matters, the other follows it."""
-        draft, source, dependent = self._draft, dependency.source, dependency.dependent
-        if (name, dependent) in self._plan.referred_to:
-            return
-        source_yields = self._weight((name, source)) < self._weight((name, dependent))
-        known, rows = dict(dependency.pairs), draft.tables[name]
-        for n, row in enumerate(rows):
-            own = row[dependent]
-            if row[source] is None or known.setdefault(row[source], own) == own:
-                continue
-            if source_yields:
-                options = [key for key, value in known.items() if value == own]
-                value = (
-                    draft.random.choice(options)
-                    if options
-                    else draft.new_value((name, source), known)
-                )
-                if known.setdefault(value, own) == own:
-                    rows[n] = row | {source: value}
-                    continue
-            rows[n] = row | {dependent: known[row[source]]}
-
-    def _mended(self, name: str, record: Record) -> Record | None:
-        """The row, changed as little as it takes to obey every relation. None if it cannot."""
-        for _ in range(_PASSES):
-            before = record
-            for relation in self._plan.rules[name].relations:
-                values = [
-                    record[column] if link is None else self._parent(record, link).get(column)
-                    for link, column in relation.fields
-                ]
-                if not relation.is_kept(values):
-                    mended = self._obeying(name, record, relation, values)
-                    if mended is None:
-                        return None
-                    record = mended
-            if record is before:
-                return record
-        return None
-
-    def _parent(self, record: Record, link: Link) -> Record:
-        number = self._parent_rows[link].get(cells_of(record, link.columns))
-        return {} if number is None else self._draft.tables[link.parent][number]
-
-    def _obeying(
-        self, name: str, record: Record, relation: RowRule, values: list[Value]
-    ) -> Record | None:
-        """Change the lightest cell that can make the relation hold.
-
-        A parent's cell is changed only to restore an order, which its other children then keep.
+        Where two cells disagree, the one that matters less to the gold changes, and never `keep`.
         """
-        draft, random = self._draft, self._draft.random
-        options = [
-            (self._weight(place), link is not None, random.random(), at, place)
-            for at, (link, column) in enumerate(relation.fields)
-            if link is None or (isinstance(relation, Order) and link.parent != name)
-            if (place := (link.parent if link else name, column)) not in self._plan.referred_to
-        ]
-        for *_, at, place in sorted(options):
-            offered = relation.mends(values, at, self._plan.facts.column(place))
-            fitting = [v for v in offered if relation.is_kept([*values[:at], v, *values[at + 1 :]])]
-            if not fitting:
-                continue
-            change = {place[1]: random.choice(fitting)}
-            if (link := relation.fields[at][0]) is None:
-                return record | change
-            rows, number = (
-                draft.tables[link.parent],
-                self._parent_rows[link][cells_of(record, link.columns)],
-            )
-            rows[number] = rows[number] | change
-            draft.edited.add(link.parent)
-            self.moved_parent = True
-            return record
-        return None
+        plan, self._keep = self.plan, keep
+        self.edited.update(tables)
+        for _ in range(_PASSES):
+            self.has_moved_parent = False
+            for name in plan.parents_first:
+                if name in self.tables and not self.edited.isdisjoint(plan.bound_to[name]):
+                    self.repair_relations(name)
+            if not self.has_moved_parent:
+                break
+        for reference in reversed(plan.references):
+            if reference.table in self.edited:
+                self._enforce(reference)
+        for name in self.edited:
+            for constraint in plan.final_checks[name]:
+                self.drop_violations(constraint)
+        self.drop_orphans(self.edited)
+        for name in self.tables:
+            for total in plan.totals[name]:
+                self._enforce(total)
+        self.edited.clear()
+        return self
 
-    def add_parents(self, link: Link) -> None:
-        """Give a parent to each row that refers to one that is not there."""
-        draft = self._draft
-        parents = list(draft.tables[link.parent])
-        keys = dict.fromkeys(cells_of(row, link.columns) for row in draft.tables[link.child])
-        known = {cells_of(row, link.referred) for row in parents}
-        missing = [key for key in keys if key not in known and None not in key] if parents else []
-        for key in missing:
-            changes = dict(zip(link.referred, key, strict=True))
-            draft.add(link.parent, draft.random.choice(parents), changes)
-        if missing:
-            self.mend(link.parent)
-            self.mend(link.child)
+    def repair_relations(self, table: str) -> None:
+        self.edited.add(table)
+        for relation in self.plan.relations[table]:
+            self._enforce(relation)
 
+    def _enforce(self, constraint: Constraint) -> None:
+        if constraint.tables <= self.tables.keys() and not all(constraint.holds(self)):
+            constraint.repair(self)
 
-def _drop_repeats(draft: Draft, name: str) -> None:
-    rows = draft.tables[name]
-    if draft.plan.anchors[name]:  # No other row may take an anchor's id or name.
-        rows = [row for row in rows if draft.plan.anchor_of(name, row).items() <= row.items()]
-    for key in draft.plan.unique[name]:
-        first: dict[Row | int, Record] = {}
-        for number, row in enumerate(rows):
-            values = cells_of(row, key)
-            first.setdefault(number if None in values else values, row)  # NULLs may repeat.
-        rows = list(first.values())
-    if mirrored := draft.plan.rules[name].mirrored:
-        pairs = {cells_of(row, mirrored) for row in rows}
-        rows = [row for row in rows if cells_of(row, mirrored[::-1]) in pairs]
-    draft.tables[name] = rows
+    def drop_violations(self, constraint: Constraint) -> bool:
+        """Drop the rows that break a constraint, and say whether there were any."""
+        rows = self.tables[constraint.table]
+        self.tables[constraint.table] = kept = list(compress(rows, constraint.holds(self)))
+        return len(kept) < len(rows)
+
+    def drop_orphans(self, changed: Collection[str]) -> None:
+        """Drop rows that refer to nothing, now that these tables have changed."""
+        references = [each for each in self.plan.references if each.tables <= self.tables.keys()]
+        while changed:
+            affected = [each for each in references if not each.tables.isdisjoint(changed)]
+            changed = {each.table for each in affected if self.drop_violations(each)}
 
 
-def drop_orphans(draft: Draft, changed: Collection[str]) -> None:
-    """Drop rows that refer to nothing, now that these tables have changed."""
-    links = draft.links
-    while changed:
-        affected = [link for link in links if link.child in changed or link.parent in changed]
-        shrunk = set()
-        for link in affected:
-            rows = draft.tables[link.child]
-            known = _keys_of_parents(draft, link)
-            kept = [r for r in rows if (key := cells_of(r, link.columns)) in known or None in key]
-            if len(kept) < len(rows):
-                draft.tables[link.child] = kept
-                shrunk.add(link.child)
-        changed = shrunk
-
-
-def _keys_of_parents(draft: Draft, link: Link) -> set[Row]:
-    """In a hierarchy, only rows that lead up to a root count, so that a recursive query ends."""
-    rows = draft.tables[link.parent]
-    if link.parent != link.child:
-        return {cells_of(row, link.referred) for row in rows}
-    above = {cells_of(row, link.referred): cells_of(row, link.columns) for row in rows}
-    has_nulls = all(draft.plan.facts.column((link.child, c)).has_nulls for c in link.columns)
-    rooted = {key for key, up in above.items() if None in up or (up == key and not has_nulls)}
-    while below := {key for key, up in above.items() if up in rooted} - rooted:
-        rooted |= below
-    return rooted
-
-
-def _count(draft: Draft, tally: StoredTotal) -> None:
-    link = tally.link
-    totals: dict[Row, float] = defaultdict(int)
-    for row in draft.tables[link.child]:
-        amount = 1 if tally.summed is None else row[tally.summed]
-        totals[cells_of(row, link.columns)] += amount if isinstance(amount, (int, float)) else 0
-    draft.tables[link.parent] = [
-        row | {tally.column: round(totals[cells_of(row, link.referred)], 8)}
-        for row in draft.tables[link.parent]
-    ]
+def cells_of(record: Mapping[str, Value], columns: Sequence[str]) -> Row:
+    if len(columns) == 1:  # Most keys have one column, and this is the generator's inner loop.
+        return (record[columns[0]],)
+    return tuple([record[column] for column in columns])

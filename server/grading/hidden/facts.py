@@ -7,68 +7,39 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import chain, islice
 from math import prod
-from string import ascii_lowercase
 
 from sql_env.server.engines.contract import Database
 from sql_env.server.engines.profile import (
     SAMPLE_ROWS,
     VALUE_CHARS,
     ColumnProfile,
+    Link,
     TableProfile,
     guess_foreign_keys,
-    plain_name,
+    link_of,
     profile_table,
-    sounds_like_key,
 )
 from sql_env.server.engines.quoting import quote, quote_all
 from sql_env.server.engines.result import Row, Value
-from sql_env.server.engines.schema import ColumnRef, ForeignKey, Table
+from sql_env.server.engines.schema import ColumnRef, Table
 from sql_env.server.grading.compare.values import places_of
-from sql_env.server.grading.hidden.cells import Format, day_of, format_of, is_after, moved, position
-
-_FEWEST_VALUES = 4
-
-
-def included_columns(
-    samples: Mapping[str, TableProfile], linked: Collection[ColumnRef]
-) -> Iterator[tuple[ColumnRef, ColumnRef]]:
-    """Each column that repeats values, all of which are in one unique column of another table.
-
-    Numbers and dates are in each other's range by chance, so for those the names must match too.
-    """
-    owners: dict[Value, list[tuple[ColumnRef, set[Value]]]] = defaultdict(list)
-    for table, sample in samples.items():
-        for name, column in sample.columns.items():
-            if sample.is_whole and not column.repeats and (table, name) not in linked:
-                values = set(column.distinct)
-                for value in values:
-                    owners[value].append(((table, name), values))
-
-    for table, sample in samples.items():
-        for name, column in sample.columns.items():
-            own = column.distinct
-            if column.repeats and len(own) >= _FEWEST_VALUES and (table, name) not in linked:
-                is_word = position(own[0]) is None
-                for parent, values in owners.get(own[0], ()):
-                    is_key = [parent[1]] == [
-                        c.lower() for c in samples[parent[0]].table.primary_key
-                    ]
-                    is_likely = is_word or (parent[1] == name and (is_key or len(values) > 20))
-                    if parent[0] != table and is_likely and values.issuperset(own):
-                        yield (table, name), parent
-                        break
-
+from sql_env.server.grading.hidden.cells import (
+    Format,
+    day_of,
+    format_of,
+    is_after,
+    position,
+    successors,
+)
 
 _ROWS_KEPT = 48
 _VALUES_KEPT = 24
 _DOCUMENT_CHARS = 100_000
-_MANY_ROWS = 30
-_KIND = re.compile(
-    "type|kind|status|state|categor|genre|class|gender|sex|colou?r|city|country|region|nationality",
-    re.IGNORECASE,
-)
+_FEWEST_INCLUDED = 4
+_MADE_UP_EXAMPLES = 12
+_NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB|NUM|DEC|BOOL")
 _NATURAL_FLOORS = (0, 1)
 _NATURAL_CEILINGS = (1, 5, 10, 100)
 
@@ -84,19 +55,34 @@ class ColumnFacts:
     codes: Sequence[int]
     """The whole sample in little space: equal cells have equal codes, and NULL has 0."""
     has_nulls: bool
-    unique: bool
-    """No value repeats, in a table with rows enough to show it."""
+    has_repeats: bool
     repeated: frozenset[str] | None
-    """In a column of text that seldom repeats, such as names: those that do, as `folded`."""
+    """The `folded` values that repeat, if the column holds text that seldom does, such as names."""
     least: float | None
     greatest: float | None
-    """Like `least`, it is None unless the column holds numbers."""
+    """`least` and `greatest` are None unless the column holds numbers."""
     now: datetime
     """The database's clock."""
     is_past: bool
-    """It holds dates, and none is after the clock."""
+    """The column holds dates, and none is after the clock."""
     made_up: dict[int, list[Value]] = field(default_factory=dict, compare=False)
     """Lists of more values like its own, by length, kept as they are made."""
+
+    @cached_property
+    def examples(self) -> tuple[Value, ...]:
+        """The column's own values, or values of its type if it has none."""
+        if self.values:
+            return self.values
+        if "BOOL" in self.type:
+            return 0, 1
+        first: Value = f"{self.name} a"
+        if "DATE" in self.type or "TIME" in self.type:
+            first = "2020-01-01"
+        elif _NUMERIC_TYPE.search(self.type):
+            first = 1
+        elif "BLOB" in self.type:
+            first = b"a"
+        return first, *islice(successors(first), _MADE_UP_EXAMPLES)
 
     @cached_property
     def format(self) -> Format:
@@ -120,16 +106,35 @@ class ColumnFacts:
         floor = self.least if is_filled and self.least in _NATURAL_FLOORS else None
         return floor, self.greatest if is_filled and self.greatest in _NATURAL_CEILINGS else None
 
+    def distinct(self, wanted: int) -> list[Value]:
+        """List at least this many different values: the column's own, then more like them."""
+        own = self.examples
+        if len(own) >= wanted:
+            return list(own)
+        length = 2 ** wanted.bit_length()
+        if length not in self.made_up:
+            fitting = filter(self.format.fits, islice(successors(own[-1]), 3 * length))
+            values = dict.fromkeys(own)
+            for value in chain(fitting, successors(own[-1])):
+                values[value] = None
+                if len(values) == length:
+                    break
+            self.made_up[length] = list(values)
+        return self.made_up[length][:wanted]
+
+    def has_usual_sign(self, value: Value) -> bool:
+        """False for NULL, and for zero or less in a column that has no such number."""
+        if not isinstance(value, (int, float)) or self.least is None:
+            return value is not None
+        return value > 0 or self.least < 0 or value == self.least
+
     def is_too_late(self, value: Value) -> bool:
         """Whether this is a date after the clock, in a column that has none."""
         return self.is_past and is_after(value, self.now)
 
     def names_one_row(self, value: Value) -> bool:
+        """Whether this text, like most in its column, is in one real row at most."""
         return self.repeated is not None and folded(value) not in self.repeated
-
-
-def folded(value: Value) -> str:
-    return str(value).strip().lower()
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,21 +183,6 @@ class TableFacts:
         return self._repeats[names]
 
 
-def _chance_of_a_match(counts: Sequence[int]) -> float:
-    total = sum(counts)
-    return sum([count * (count - 1) for count in counts]) / max(total * (total - 1), 1)
-
-
-@dataclass(frozen=True, slots=True)
-class Link:
-    """The child's columns take their values from the parent's."""
-
-    child: str
-    columns: tuple[str, ...]
-    parent: str
-    referred: tuple[str, ...]
-
-
 @dataclass(frozen=True, slots=True)
 class Facts:
     """What is known of a whole database."""
@@ -214,24 +204,27 @@ class Facts:
 
 
 def sample_tables(database: Database, schema: Sequence[Table]) -> dict[str, TableProfile]:
+    """Sample each stored table, under its lower-cased name."""
     return {t.name.lower(): profile_table(database, t) for t in schema if not t.is_view}
 
 
 def gather_facts(
     database: Database, schema: Sequence[Table], samples: dict[str, TableProfile]
 ) -> Facts:
-    stored = [sample.table for sample in samples.values()]
+    """Measure each sampled table, and find the links between them."""
     tables = {name: _table_facts(database, sample) for name, sample in samples.items()}
-    keys = [(table, key) for table in stored for key in table.foreign_keys]
-    keys += guess_foreign_keys(stored, lambda sql: database.run_trusted(sql).rows, SAMPLE_ROWS)
+    links = list(_key_links(database, samples))
+    linked = {(link.child, column) for link in links for column in link.columns}
+    links += _inclusion_links(samples, linked)
     views = {table.name.lower(): table.view_sql for table in schema if table.view_sql}
     cells = (cell for table in tables.values() for row in table.rows for cell in row)
     longest = max((len(cell) for cell in cells if isinstance(cell, str)), default=0)
-    links = list(_links(keys, tables))
-    linked = {(link.child, column) for link in links for column in link.columns}
-    for (child, column), (parent, referred) in included_columns(samples, linked):
-        links.append(Link(child, (column,), parent, (referred,)))
     return Facts(database, tables, tuple(links), views, longest)
+
+
+def folded(value: Value) -> str:
+    """Write a value as text, in lower case and without surrounding spaces."""
+    return str(value).strip().lower()
 
 
 def _table_facts(database: Database, profile: TableProfile) -> TableFacts:
@@ -242,7 +235,7 @@ def _table_facts(database: Database, profile: TableProfile) -> TableFacts:
         edges, rows = [], _with_whole_documents(database, profile, documents)
     columns = {
         name: _column_facts(
-            table, column, [row[at] for row in rows] if name in documents else None, database.now
+            column, [row[at] for row in rows] if name in documents else None, database.now
         )
         for at, (name, column) in enumerate(profile.columns.items())
     }
@@ -280,7 +273,7 @@ def _holds_cut_json(column: ColumnProfile) -> bool:
 def _with_whole_documents(
     database: Database, profile: TableProfile, documents: set[str]
 ) -> tuple[Row, ...]:
-    """JSON that is cut short is no longer JSON, so a few rows are read again with it whole."""
+    """Read a few rows again with their JSON whole, since JSON that is cut short does not parse."""
     return tuple(
         tuple(
             cell[:VALUE_CHARS] if name not in documents and isinstance(cell, (str, bytes)) else cell
@@ -291,7 +284,7 @@ def _with_whole_documents(
 
 
 def _column_facts(
-    table: Table, profile: ColumnProfile, whole: Sequence[Value] | None, now: datetime
+    profile: ColumnProfile, whole: Sequence[Value] | None, now: datetime
 ) -> ColumnFacts:
     name, distinct = profile.column.name, profile.distinct
     codes = {value: code for code, value in enumerate((None, *distinct))}
@@ -304,28 +297,13 @@ def _column_facts(
         values=tuple(dict.fromkeys([*_spread(kept, _VALUES_KEPT), *_ends(kept)])),
         codes=array("H", map(codes.__getitem__, profile.cells)),
         has_nulls=profile.has_nulls,
-        unique=_is_evidently_unique(table, profile),
+        has_repeats=profile.repeats,
         repeated=_seldom_repeated(profile.values, distinct),
         least=min(numbers, default=None),
         greatest=max(numbers, default=None),
         now=now,
         is_past=bool(dates) and not is_after(max(dates), now),
     )
-
-
-def _is_evidently_unique(table: Table, profile: ColumnProfile) -> bool:
-    """Three different names suggest a rule. Ten different prices, dates or cities are chance."""
-    name, values = profile.column.name, profile.distinct
-    if profile.repeats or not values:
-        return False
-    is_part_of_key = len(table.primary_key) > 1 and name in table.primary_key
-    if sounds_like_key(f"_{name}"):
-        return len(values) >= (_MANY_ROWS if is_part_of_key else 3)
-    is_measure = position(values[0]) is not None
-    # A table of cities lists each once, whatever the column is called.
-    is_subject = plain_name(name)[:4] in plain_name(table.name) or len(table.columns) < 3
-    is_kind = _KIND.search(name) and not is_subject
-    return len(values) >= (_MANY_ROWS if is_measure or is_kind else 6 if is_part_of_key else 2)
 
 
 def _seldom_repeated(present: Sequence[Value], distinct: Sequence[Value]) -> frozenset[str] | None:
@@ -341,92 +319,46 @@ def _spread(items: Sequence, count: int) -> tuple:
     return (*items[:head], *rest[:: max(1, len(rest) // head)][:head])
 
 
-def _links(
-    keys: Sequence[tuple[Table, ForeignKey]], tables: dict[str, TableFacts]
+def _chance_of_a_match(counts: Sequence[int]) -> float:
+    total = sum(counts)
+    return sum([count * (count - 1) for count in counts]) / max(total * (total - 1), 1)
+
+
+def _key_links(database: Database, samples: Mapping[str, TableProfile]) -> Iterator[Link]:
+    """Find declared and guessed foreign keys. Variants keep even those that real rows break."""
+    tables = {name: sample.table for name, sample in samples.items()}
+    stored = list(tables.values())
+    keys = [(table, key) for table in stored for key in table.foreign_keys]
+    keys += guess_foreign_keys(stored, lambda sql: database.run_trusted(sql).rows, SAMPLE_ROWS)
+    for link in filter(None, (link_of(table, key, tables) for table, key in keys)):
+        ends = (link.child, link.columns), (link.parent, link.referred)
+        if ends[0] != ends[1] and all(set(own) <= set(samples[t].columns) for t, own in ends):
+            yield link
+
+
+def _inclusion_links(
+    samples: Mapping[str, TableProfile], linked: Collection[ColumnRef]
 ) -> Iterator[Link]:
-    """Foreign keys whose target exists. Variants honour them even where the real rows do not."""
-    for table, key in keys:
-        child, parent = table.name.lower(), key.table.lower()
-        if parent in tables:
-            columns = tuple(map(str.lower, key.columns))
-            referred = tuple(map(str.lower, key.referred or tables[parent].schema.primary_key))
-            if (
-                len(columns) == len(referred)
-                and set(columns) <= set(tables[child].columns)
-                and set(referred) <= set(tables[parent].columns)
-                and (child, columns) != (parent, referred)
-            ):
-                yield Link(child, columns, parent, referred)
+    """Link each column that repeats values to another table's unique column that has them all.
 
+    Numbers and dates are in each other's range by chance, so for those the names must match too.
+    """
+    owners: dict[Value, list[tuple[ColumnRef, set[Value]]]] = defaultdict(list)
+    for table, sample in samples.items():
+        for name, column in sample.columns.items():
+            if sample.is_whole and not column.repeats and (table, name) not in linked:
+                values = set(column.distinct)
+                for value in values:
+                    owners[value].append(((table, name), values))
 
-_NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB|NUM|DEC|BOOL")
-_LAST_DIGITS = re.compile(r"[0-9]{1,18}(?=[^0-9]*$)")
-_FEW = 12
-
-
-def some(column: ColumnFacts) -> tuple[Value, ...]:
-    """The column's own values, or ones of its type if it has none."""
-    if column.values:
-        return column.values
-    if "BOOL" in column.type:
-        return 0, 1
-    first: Value = f"{column.name} a"
-    if "DATE" in column.type or "TIME" in column.type:
-        first = "2020-01-01"
-    elif _NUMERIC_TYPE.search(column.type):
-        first = 1
-    elif "BLOB" in column.type:
-        first = b"a"
-    return first, *islice(_successors(first), _FEW)
-
-
-def distinct(column: ColumnFacts, wanted: int) -> list[Value]:
-    """At least this many different values: its own, then more like them."""
-    own = some(column)
-    if len(own) >= wanted:
-        return list(own)
-    length = 2 ** wanted.bit_length()
-    if length not in column.made_up:
-        fitting = filter(column.format.fits, islice(_successors(own[-1]), 3 * length))
-        values = dict.fromkeys(own)
-        for value in chain(fitting, _successors(own[-1])):
-            values[value] = None
-            if len(values) == length:
-                break
-        column.made_up[length] = list(values)
-    return column.made_up[length][:wanted]
-
-
-def has_usual_sign(column: ColumnFacts, value: Value) -> bool:
-    """False for NULL, and for zero or less in a column that has no such number."""
-    if not isinstance(value, (int, float)) or column.least is None:
-        return value is not None
-    return value > 0 or column.least < 0 or value == column.least
-
-
-def _successors(value: Value) -> Iterator[Value]:
-    for step in count(1):
-        if isinstance(value, bytes):
-            yield value + str(step).encode()
-        elif isinstance(value, (int, float)):
-            yield value + step if abs(value) < 2**52 else type(value)(step)
-        elif day_of(value) and (earlier := moved(value, -11 * step)):
-            yield earlier
-        elif str(value).endswith(("}", "]")):
-            yield f"{value}{' ' * step}"  # still JSON
-        elif digits := _LAST_DIGITS.search(text := str(value)):
-            counted = str(int(digits[0]) + step).zfill(len(digits[0]))
-            yield text[: digits.start()] + counted + text[digits.end() :]
-        else:
-            yield _respelt(text, step)
-
-
-def _respelt(text: str, step: int) -> str:
-    """A short code with other last letters, or a word with letters added."""
-    letters = ""
-    while step:
-        step, letter = divmod(step, 26)
-        letters += ascii_lowercase[letter]
-    if text.isupper():
-        return text[: -len(letters)] + letters.upper()
-    return text + letters
+    for table, sample in samples.items():
+        for name, column in sample.columns.items():
+            own = column.distinct
+            if column.repeats and len(own) >= _FEWEST_INCLUDED and (table, name) not in linked:
+                is_word = position(own[0]) is None
+                for (parent, referred), values in owners.get(own[0], ()):
+                    is_key = [referred] == [c.lower() for c in samples[parent].table.primary_key]
+                    is_likely = is_word or (referred == name and (is_key or len(values) > 20))
+                    if parent != table and is_likely and values.issuperset(own):
+                        yield Link(table, (name,), parent, (referred,))
+                        break

@@ -1,18 +1,30 @@
-"""Near misses of a gold query. Good variants tell them all from the gold."""
+"""What must be tested in a query: each SQL construct yields mutants, and the rows that it needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.quoting import sql_literal
 from sql_env.server.engines.result import Value
-from sql_env.server.grading.hidden.cells import number
-from sql_env.server.grading.hidden.clues import Clues, Filter, Threshold
-from sql_env.server.grading.hidden.facts import Facts, some
+from sql_env.server.grading.hidden.cells import day_of, number
+from sql_env.server.grading.hidden.constraints import looks_unique
+from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.names import Names
+from sql_env.server.grading.hidden.needs import (
+    ColumnUse,
+    ConditionReader,
+    DeepHierarchy,
+    Filter,
+    MoreRows,
+    Need,
+    Needs,
+    Threshold,
+    Use,
+)
 
 _MAX_REWRITES = 40
 _OTHER_COLUMNS = 4
@@ -31,7 +43,7 @@ _RANKINGS = (exp.Rank, exp.DenseRank, exp.RowNumber)
 
 @dataclass(frozen=True, slots=True)
 class AtValue:
-    """Wanted: a row that has this value, and that only this filter keeps in or out."""
+    """A row that has this value, and that only this filter keeps in or out."""
 
     filter: Filter
     value: Value
@@ -41,7 +53,7 @@ class AtValue:
 
 @dataclass(frozen=True, slots=True)
 class AtThreshold:
-    """Wanted: a row or a group that is on a threshold, or so many steps above or below it."""
+    """A row or a group that is on a threshold, or so many steps above or below it."""
 
     threshold: Threshold
     side: int
@@ -49,17 +61,11 @@ class AtThreshold:
 
 @dataclass(frozen=True, slots=True)
 class Twins:
-    """Wanted: two rows or groups that are alike, and so tie or repeat."""
-
-
-@dataclass(frozen=True, slots=True)
-class MoreRows:
-    """Wanted: more rows than a LIMIT keeps."""
-
-    count: int
+    """Two rows or groups that are alike, and so tie or repeat."""
 
 
 Aim = AtValue | AtThreshold | Twins | MoreRows
+"""The rows that would expose one mutant."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,28 +76,251 @@ class Mutant:
     aim: Aim | None = None
 
 
-class Mutator:
-    """Writes the mutants of one gold."""
+_Change = tuple[exp.Expr, Aim | None]
+"""What a mutant has in place of a node, and the mutant's aim."""
 
-    def __init__(self, gold: exp.Query, names: Names, clues: Clues, facts: Facts) -> None:
+
+class _Goal(NamedTuple):
+    """What one construct needs, and the changes to it. Those are made only if they are used."""
+
+    needs: Iterable[Need] = ()
+    changes: Iterable[_Change] = ()
+
+
+def find_goals(
+    queries: Sequence[exp.Query], names: Names, facts: Facts
+) -> tuple[Needs, list[Mutant]]:
+    """Gather the needs of all these queries, and the mutants of the first, which is the gold."""
+    if not queries:
+        return Needs(()), []
+    conditions, constructs = ConditionReader(names, facts), _Constructs(names, facts)
+    goals = [(node, constructs.goal(node)) for query in queries for node in query.walk()]
+    found = (need for node, goal in goals for need in chain(conditions.read(node), goal.needs))
+    needs = Needs(chain(found, constructs.shown(queries[0])))
+    return needs, _Mutator(queries[0], names, facts).mutants(needs, goals)
+
+
+class _Constructs:
+    """Finds the goal of each construct. A condition's boundary is left to `ConditionReader`."""
+
+    def __init__(self, names: Names, facts: Facts) -> None:
+        self._names = names
+        self._facts = facts
+
+    def goal(self, node: exp.Expr) -> _Goal:
+        match node:
+            case exp.Is() | exp.Exists():
+                return _Goal(self._use(Use.NULL_AWARE, node), self._without_condition(node))
+            case exp.Predicate():
+                return _Goal(changes=self._without_condition(node))
+            case exp.Column():
+                return _Goal(self._period(node), self._other_column(node))
+            case exp.Coalesce():
+                return _Goal(self._use(Use.NULL_AWARE, node))
+            case exp.Count(this=exp.Distinct() as distinct):
+                return _Goal(self._use(Use.REPEATING, distinct), self._other_counts(node))
+            case exp.Count():
+                return _Goal(self._use(Use.NULL_AWARE, node), self._other_counts(node))
+            case exp.Avg():
+                return _Goal(self._use(Use.NULL_AWARE, node), _other_aggregates(node))
+            case exp.Min() | exp.Max() | exp.Sum():
+                return _Goal(changes=_other_aggregates(node))
+            case exp.Rank() | exp.DenseRank() | exp.RowNumber():
+                return _Goal(changes=[(r(), Twins()) for r in _RANKINGS if not isinstance(node, r)])
+            case exp.Window():
+                parts = [*node.args.get("partition_by", []), node.args.get("order")]
+                return _Goal(self._use(Use.TOGETHER, *parts))
+            case exp.Div():
+                return _Goal(changes=_whole_division(node))
+            case exp.Join():
+                return _Goal(
+                    self._use(Use.NULL_AWARE, node) if node.side else (), _other_join(node)
+                )
+            case exp.Group():
+                return _Goal(self._grouping(node), self._finer_groups(node))
+            case exp.Ordered():
+                return _Goal(changes=_other_direction(node))
+            case exp.Limit() | exp.Fetch():
+                return _Goal(self._limiting(node), _higher_limit(node))
+            case exp.Select():
+                return _Goal(self._selecting(node), _other_selects(node))
+            case exp.Except():
+                return _Goal(self._use(Use.NULL_AWARE, node), _part_of_set(node))
+            case exp.SetOperation():
+                return _Goal(changes=_part_of_set(node))
+            case exp.With() if node.args.get("recursive"):
+                return _Goal([DeepHierarchy()])
+        return _Goal()
+
+    def shown(self, query: exp.Query) -> Iterator[Need]:
+        """Yield the columns that go into a query's result."""
+        outputs = [output for select in syntax.branches(query) for output in select.expressions]
+        yield from self._use(Use.SHOWN, *outputs)
+        if any(output.is_star for output in outputs):
+            for table in (source.name.lower() for source in self._names.sources):
+                yield ColumnUse(Use.SHOWN, [(table, c) for c in self._facts.tables[table].columns])
+
+    def _use(self, use: Use, *nodes: exp.Expr | None) -> list[Need]:
+        return [ColumnUse(use, [place for node in nodes for place in self._names.places_in(node)])]
+
+    def _without_condition(self, node: exp.Expr) -> Iterator[_Change]:
+        names, select = self._names, node.parent_select
+        is_join = names.mention(node.this) and names.mention(node.args.get("expression"))
+        is_correlation = select is not None and len(syntax.sources(select)) <= 1
+        # Without a join the product is huge, and any variant would notice.
+        if is_correlation or not (is_join and isinstance(node, exp.EQ)):
+            yield exp.false() if isinstance(node.parent, (exp.Or, exp.Not)) else exp.true(), None
+
+    def _period(self, node: exp.Column) -> Iterator[Need]:
+        if isinstance(node.parent, exp.Func) and not syntax.is_aggregate(node.parent):
+            place = self._names.place(node)
+            if place and day_of(self._facts.column(place).examples[0]):
+                yield ColumnUse(Use.PERIOD, [place])
+
+    def _other_column(self, node: exp.Column) -> Iterator[_Change]:
+        """Take the column of the same table that is most easily mistaken for this one."""
+        place = self._names.place(node)
+        if place is None or place[1] != node.name.lower():
+            return
+        column = self._facts.column(place)
+        own = set(column.examples)
+        siblings = [c for c in self._facts.tables[place[0]].columns.values() if c is not column]
+        if siblings:
+            other = max(siblings, key=lambda c: (len(own & set(c.examples)), c.type == column.type))
+            yield _changed(node, this=exp.to_identifier(other.name, quoted=True)), None
+
+    def _other_counts(self, node: exp.Count) -> Iterator[_Change]:
+        if isinstance(node.this, exp.Distinct):
+            yield exp.Count(this=node.this.expressions[0].copy()), Twins()
+        elif isinstance(node.this, exp.Column):
+            yield exp.Count(this=exp.Distinct(expressions=[node.this.copy()])), Twins()
+        select = node.parent_select
+        options = [
+            (syntax.column_of(source, column.name), column)
+            for source in (syntax.sources(select)[::-1] if select else ())
+            if (table := self._facts.tables.get(source.name.lower()))
+            for column in table.columns.values()
+            if not looks_unique(table, column)
+        ]
+        # Counting rows is easily confused with counting distinct values, or with adding amounts.
+        for name, _ in options[:_OTHER_COLUMNS]:
+            yield exp.Count(this=exp.Distinct(expressions=[name])), Twins()
+        if node.find_ancestor(exp.Ordered, exp.Having):
+            amounts = [name for name, column in options if number(column.examples[0]) is not None]
+            yield from ((exp.Sum(this=name.copy()), None) for name in amounts[-2:])
+
+    def _grouping(self, node: exp.Group) -> Iterator[Need]:
+        if isinstance(select := node.parent, exp.Select):
+            keys = [grouped_expression(key, select) for key in node.expressions]
+            yield from self._use(Use.GROUPED, *keys)
+            stored = [self._names.source_number(source) for source in syntax.sources(select)]
+            if len(stored) == 1 and None not in stored:
+                yield from self._use(Use.REPEATING, *keys)
+
+    def _finer_groups(self, node: exp.Group) -> Iterator[_Change]:
+        """Group by a table's key too, as when a city's airports are taken for the city."""
+        facts = self._facts
+        for key in node.expressions[:1]:
+            place = self._names.place(key) if isinstance(key, exp.Column) else None
+            if place and not facts.is_key(place):
+                for column, *_ in facts.tables[place[0]].keys[:1]:
+                    name = facts.column((place[0], column)).name
+                    finer = _changed(key, this=exp.to_identifier(name, quoted=True))
+                    keys = [*(each.copy() for each in node.expressions), finer]
+                    yield _changed(node, expressions=keys), Twins()
+
+    def _limiting(self, node: exp.Expr) -> Iterator[Need]:
+        if isinstance(select := node.parent, exp.Select):
+            clauses = filter(None, (node, select.args.get("offset")))
+            yield MoreRows(sum(syntax.integer(clause.expression) or 0 for clause in clauses))
+            yield from self._use(Use.SORTED, select.args.get("order"))
+
+    def _selecting(self, select: exp.Select) -> Iterator[Need]:
+        outputs = list(filter(None, map(self._names.place, select.expressions)))
+        yield ColumnUse(Use.TOGETHER, outputs)
+        if select.args.get("distinct") and len(select.selects) == 1 and select.args.get("joins"):
+            yield ColumnUse(Use.LISTED, outputs)
+        if syntax.picks_extreme_row(select) and syntax.bare_columns(select):
+            extremes = (a for a in syntax.aggregates(select) if isinstance(a, (exp.Min, exp.Max)))
+            yield from self._use(Use.EXTREME, *extremes)
+
+
+def grouped_expression(key: exp.Expr, select: exp.Select) -> exp.Expr:
+    """Give a GROUP BY key itself, or the output that it names by position."""
+    ordinal = syntax.integer(key) or 0
+    return select.selects[ordinal - 1].unalias() if 0 < ordinal <= len(select.selects) else key
+
+
+def _other_aggregates(node: exp.Expr) -> Iterator[_Change]:
+    for other in _OTHER_AGGREGATES[type(node)]:
+        yield other(this=node.this.copy()), Twins()
+    if isinstance(node, (exp.Sum, exp.Avg)) and not isinstance(node.this, exp.Distinct):
+        yield _changed(node, this=exp.Distinct(expressions=[node.this.copy()])), Twins()
+
+
+def _whole_division(node: exp.Div) -> Iterator[_Change]:
+    yield exp.cast(node.copy(), "INTEGER"), Twins()
+
+
+def _other_join(node: exp.Join) -> Iterator[_Change]:
+    if node.args.get("on") or node.args.get("using"):
+        side, aim = (None, Twins()) if node.side else ("LEFT", None)
+        yield _changed(node, side=side, kind=None), aim
+
+
+def _other_direction(node: exp.Ordered) -> Iterator[_Change]:
+    descends = node.args.get("desc")
+    yield _changed(node, desc=not descends, nulls_first=descends), Twins() if node.index else None
+
+
+def _higher_limit(node: exp.Expr) -> Iterator[_Change]:
+    if count := syntax.integer(node.expression):
+        yield _changed(node, expression=exp.Literal.number(count + 1)), MoreRows(count + 1)
+
+
+def _other_selects(node: exp.Select) -> Iterator[_Change]:
+    if node.args.get("distinct"):
+        yield _changed(node, distinct=None), Twins()
+    else:
+        yield _changed(node, distinct=exp.Distinct()), None
+    is_one_row = syntax.aggregates(node) and not node.args.get("group")
+    if node.parent is None and not node.args.get("limit") and not is_one_row:
+        yield node.limit(1), Twins()
+
+
+def _part_of_set(node: exp.SetOperation) -> Iterator[_Change]:
+    clause = node.parent.parent if isinstance(node.parent, exp.CTE) else None
+    if clause and clause.args.get("recursive"):
+        yield _changed(node, limit=exp.Limit(expression=exp.Literal.number(4))), None
+    else:
+        yield from ((side.copy(), None) for side in (node.this, node.expression))
+
+
+def _changed(node: exp.Expr, **arguments: object) -> exp.Expr:
+    copy = node.copy()
+    for name, value in arguments.items():
+        copy.set(name, value)
+    return copy
+
+
+class _Mutator:
+    """Writes the SQL of one gold's mutants."""
+
+    def __init__(self, gold: exp.Query, names: Names, facts: Facts) -> None:
         self._gold = gold
         self._names = names
-        self._clues = clues
         self._facts = facts
         # Writing SQL may alter a tree, so a copy is written, node for node like the gold.
         self._copy = gold.copy()
         self._in_copy = dict(zip(map(id, gold.walk()), self._copy.walk(), strict=True))
         self._frames: dict[int, str] = {}
 
-    def mutants(self) -> list[Mutant]:
-        """Every part of the gold gets a mutant before any gets a second."""
-        clues = self._clues
-        conditions = [
-            *map(self._of_filter, clues.filters),
-            *map(self._of_threshold, clues.thresholds),
-        ]
-        tested = {id(found.node) for found in clues.filters}
-        others = [self._of_node(node) for node in self._gold.walk() if id(node) not in tested]
+    def mutants(self, needs: Needs, goals: Sequence[tuple[exp.Expr, _Goal]]) -> list[Mutant]:
+        """Give every part of the gold a mutant before any gets a second."""
+        filters, thresholds = needs.of(Filter), needs.of(Threshold)
+        conditions = [*map(self._of_filter, filters), *map(self._of_threshold, thresholds)]
+        untested = self._in_copy.keys() - {id(found.node) for found in filters}
+        others = [self._of_goal(node, goal) for node, goal in goals if id(node) in untested]
         found = [*islice(_in_turn(conditions), _MAX_BOUNDARIES)]
         found += islice(_in_turn(others), _MAX_REWRITES)
         return list({mutant.sql: mutant for mutant in reversed(found)}.values())[::-1]
@@ -167,8 +396,8 @@ class Mutator:
             for where, steps in (*bands, (f"{gap} > {near}", 3 * side)):
                 yield Mutant(self._flipped(node, text, where), AtThreshold(threshold, steps))
 
-    def _of_node(self, node: exp.Expr) -> Iterator[Mutant]:
-        for replacement, aim in _replacements(node, self._names, self._facts):
+    def _of_goal(self, node: exp.Expr, goal: _Goal) -> Iterator[Mutant]:
+        for replacement, aim in goal.changes:
             yield Mutant(self._with(node, replacement), aim)
 
 
@@ -180,106 +409,3 @@ def _in_turn(groups: list[Iterator[Mutant]]) -> Iterator[Mutant]:
                 remaining.append(group)
                 yield mutant
         groups = remaining
-
-
-def _replacements(
-    node: exp.Expr, names: Names, facts: Facts
-) -> Iterator[tuple[exp.Expr, Aim | None]]:
-    if isinstance(node, exp.Predicate):
-        # Without a join the product is huge, and any variant would notice.
-        is_join = names.mention(node.this) and names.mention(node.args.get("expression"))
-        if not (is_join and isinstance(node, exp.EQ) and _is_outermost(node)):
-            yield exp.false() if isinstance(node.parent, (exp.Or, exp.Not)) else exp.true(), None
-    elif isinstance(node, exp.Column):
-        yield from ((other, None) for other in _other_column(node, names, facts))
-    elif isinstance(node, exp.Count):
-        yield from _other_counts(node, facts)
-    elif others := _OTHER_AGGREGATES.get(type(node)):
-        yield from ((other(this=node.this.copy()), Twins()) for other in others)
-        if isinstance(node, (exp.Sum, exp.Avg)) and not isinstance(node.this, exp.Distinct):
-            yield _changed(node, this=exp.Distinct(expressions=[node.this.copy()])), Twins()
-    elif isinstance(node, _RANKINGS):
-        yield from ((ranking(), Twins()) for ranking in _RANKINGS if not isinstance(node, ranking))
-    elif isinstance(node, exp.Div):
-        yield exp.cast(node.copy(), "INTEGER"), Twins()
-    elif isinstance(node, exp.Join) and (node.args.get("on") or node.args.get("using")):
-        yield (
-            _changed(node, side=None if node.side else "LEFT", kind=None),
-            Twins() if node.side else None,
-        )
-    elif isinstance(node, exp.Group):
-        yield from ((finer, Twins()) for finer in _finer_groups(node, names, facts))
-    elif isinstance(node, exp.Ordered):
-        flipped = _changed(node, desc=not node.args.get("desc"), nulls_first=node.args.get("desc"))
-        yield flipped, Twins() if node.index else None
-    elif isinstance(node, exp.Limit) and (count := syntax.integer(node.expression)):
-        yield _changed(node, expression=exp.Literal.number(count + 1)), MoreRows(count + 1)
-    elif isinstance(node, exp.Select):
-        is_distinct = bool(node.args.get("distinct"))
-        aim = Twins() if is_distinct else None
-        yield _changed(node, distinct=None if is_distinct else exp.Distinct()), aim
-        if not node.args.get("limit") and node.parent is None:
-            is_one_row = syntax.aggregates(node) and not node.args.get("group")
-            yield from () if is_one_row else [(node.limit(1), Twins())]
-    elif isinstance(node, exp.SetOperation):
-        if isinstance(node.parent, exp.CTE) and node.parent.parent.args.get("recursive"):  # type: ignore[union-attr]
-            yield _changed(node, limit=exp.Limit(expression=exp.Literal.number(4))), None
-        else:
-            yield from ((side.copy(), None) for side in (node.this, node.expression))
-
-
-def _is_outermost(node: exp.Expr) -> bool:
-    """Whether a condition is not one that ties a subquery to the query around it."""
-    select = node.parent_select
-    return select is None or len(syntax.sources(select)) > 1
-
-
-def _other_counts(node: exp.Count, facts: Facts) -> Iterator[tuple[exp.Expr, Aim | None]]:
-    if isinstance(node.this, exp.Distinct):
-        yield exp.Count(this=node.this.expressions[0].copy()), Twins()
-    elif isinstance(node.this, exp.Column):
-        yield exp.Count(this=exp.Distinct(expressions=[node.this.copy()])), Twins()
-    select = node.parent_select
-    options = [
-        (syntax.column_of(source, column.name), column)
-        for source in (syntax.sources(select)[::-1] if select else ())
-        if (table := facts.tables.get(source.name.lower()))
-        for column in table.columns.values()
-        if not column.unique
-    ]
-    # Rows are easily taken for the different things in them, and "most orders" for "most sold".
-    for name, _ in options[:_OTHER_COLUMNS]:
-        yield exp.Count(this=exp.Distinct(expressions=[name])), Twins()
-    if node.find_ancestor(exp.Ordered, exp.Having):
-        amounts = [name for name, column in options if number(some(column)[0]) is not None]
-        yield from ((exp.Sum(this=name.copy()), None) for name in amounts[-2:])
-
-
-def _finer_groups(node: exp.Group, names: Names, facts: Facts) -> Iterator[exp.Expr]:
-    """By a table's key too, as when a city's airports are taken for the city."""
-    for key in node.expressions[:1]:
-        if isinstance(key, exp.Column) and (place := names.place(key)) and not facts.is_key(place):
-            for column, *_ in facts.tables[place[0]].keys[:1]:
-                name = facts.column((place[0], column)).name
-                finer = _changed(key, this=exp.to_identifier(name, quoted=True))
-                yield _changed(node, expressions=[*(e.copy() for e in node.expressions), finer])
-
-
-def _other_column(node: exp.Column, names: Names, facts: Facts) -> Iterator[exp.Expr]:
-    """The column of the same table that is most easily mistaken for it."""
-    place = names.place(node)
-    if place is None or place[1] != node.name.lower():
-        return
-    column = facts.column(place)
-    own = set(some(column))
-    siblings = [c for c in facts.tables[place[0]].columns.values() if c is not column]
-    if siblings:
-        sibling = max(siblings, key=lambda c: (len(own & set(some(c))), c.type == column.type))
-        yield _changed(node, this=exp.to_identifier(sibling.name, quoted=True))
-
-
-def _changed(node: exp.Expr, **arguments: object) -> exp.Expr:
-    copy = node.copy()
-    for name, value in arguments.items():
-        copy.set(name, value)
-    return copy

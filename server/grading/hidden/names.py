@@ -14,6 +14,19 @@ from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.tasks.task import Task
 
+_CODE = re.compile(r"""\b(?:[\w-]*\d[\w-]*|[A-Z]{2,})\b|(?<=['"`])[\w-]{1,12}(?=['"`])""")
+_ABOUT_TIES = re.compile(
+    r"\b(tie[sd]?|tie?ing|tying|joint(ly)?|ex aequo|all of them|them all|if (several|multiple)"
+    r"|if (there (is|are) )?(several|multiple|more than one)|shar(e|es|ing) th(e|at))\b",
+    re.IGNORECASE,
+)
+_NUMBER_WORDS = ("two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_ROW_COUNT = re.compile(
+    r"\b(?:list|name|give|show|find|return|are)(?: (?:down|out|me|the|any|top|first|at least))*"
+    rf" ({'|'.join(_NUMBER_WORDS)}|[0-9]{{1,2}})\b",
+    re.IGNORECASE | re.ASCII,
+)
+
 
 class Mention(NamedTuple):
     """A column of one of the gold's tables. A table that is named twice is two sources."""
@@ -28,7 +41,7 @@ class Mention(NamedTuple):
 
 
 class Names:
-    """A forgiving resolver. A wrong guess only wastes a candidate, as the gold judges each one."""
+    """Resolves columns forgivingly. A wrong guess only wastes a draft, as the gold runs on each."""
 
     def __init__(
         self,
@@ -74,7 +87,7 @@ class Names:
             select = select.parent_select
         if name not in self._by_name:
             return None
-        # It comes out of a subquery, so its table is more likely to be there than beside it.
+        # The column comes out of a subquery, so its table is likelier to be there than beside it.
         table, here = self._by_name[name][0], node.parent_select
         options = [
             n
@@ -150,42 +163,28 @@ class Names:
             is_quoted = not node.table and node.this.args.get("quoted")
             is_known = self.mention(node) or node.name.lower() in self._aliases
             return bool(is_string and is_quoted and not is_known)
-        return not isinstance(node, (exp.Table, exp.Window, exp.Rand)) and not syntax.is_aggregate(
-            node
-        )
-
-
-_CODE = re.compile(r"""\b(?:[\w-]*\d[\w-]*|[A-Z]{2,})\b|(?<=['"`])[\w-]{1,12}(?=['"`])""")
-_ABOUT_TIES = re.compile(
-    r"\b(tie[sd]?|tie?ing|tying|joint(ly)?|ex aequo|all of them|them all|if (several|multiple)"
-    r"|if (there (is|are) )?(several|multiple|more than one)|shar(e|es|ing) th(e|at))\b",
-    re.IGNORECASE,
-)
-_NUMBER_WORDS = ("two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-_ROW_COUNT = re.compile(
-    r"\b(?:list|name|give|show|find|return|are)(?: (?:down|out|me|the|any|top|first|at least))*"
-    rf" ({'|'.join(_NUMBER_WORDS)}|[0-9]{{1,2}})\b",
-    re.IGNORECASE | re.ASCII,
-)
+        varies = isinstance(node, (exp.Table, exp.Window, exp.Rand)) or syntax.is_aggregate(node)
+        return not varies
 
 
 @dataclass(frozen=True, slots=True)
 class Wording:
-    """Paraphrases mostly have the same, and so share their variants."""
+    """What a task's words say about its variants. Most paraphrases agree, and so share them."""
 
     stated: frozenset[str]
-    """The numbers and codes in it, any of which may be an id."""
+    """The numbers and codes in the text, any of which may be an id."""
     row_count: int | None
     """How many rows the question asks for, as in "list five names"."""
     asks_for_ties: bool
 
 
 def wording_of(task: Task) -> Wording:
-    return read_wording(task.question, task.evidence, task.hint, *task.asked_before)
+    """Read a task's question, evidence, hint and earlier turns."""
+    return _read_wording(task.question, task.evidence, task.hint, *task.asked_before)
 
 
 @lru_cache(maxsize=20_000)
-def read_wording(question: str, *also_told: str | None) -> Wording:
+def _read_wording(question: str, *also_told: str | None) -> Wording:
     text = "\n".join(filter(None, (question, *also_told)))
     counts = (word.lower() for word in _ROW_COUNT.findall(question))
     counted = (int(word) if word.isdecimal() else _NUMBER_WORDS.index(word) + 2 for word in counts)

@@ -1,186 +1,23 @@
-"""Rules between the cells of a row: finding those that the real rows obey, and mending a row."""
+"""Constraints between columns, such as a total and its terms, learnt once for each database."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, islice, permutations
 from math import isclose
-from typing import Any
+from typing import Any, Self
 
-from sql_env.server.engines.profile import TableProfile, sounds_like_key
-from sql_env.server.engines.result import Value
+from sql_env.server.engines.profile import ColumnProfile, Link, TableProfile, sounds_like_key
+from sql_env.server.engines.result import Row, Value
 from sql_env.server.grading.hidden.cells import day_of, moved
-from sql_env.server.grading.hidden.facts import ColumnFacts, Facts, Link, has_usual_sign
-
-Field = tuple[Link | None, str]
-"""A column of the row itself, or of the row that it refers to through a link."""
-
-Cells = Sequence[Any]
-"""A row's values for a relation's fields."""
-
-
-@dataclass(frozen=True)
-class RowRule(ABC):
-    """A rule that every real row of a table obeys."""
-
-    fields: tuple[Field, ...]
-
-    @abstractmethod
-    def holds(self, values: Cells) -> bool:
-        """Raises TypeError or ValueError for a value of a kind that the rule is not about."""
-
-    @abstractmethod
-    def mends(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
-        """Values for the field at this position that may make the rule hold, the best first."""
-
-    def is_kept(self, values: Cells) -> bool:
-        try:
-            return None in values or self.holds(values)
-        except (TypeError, ValueError, OverflowError):
-            return False
-
-
-@dataclass(frozen=True)
-class Same(RowRule):
-    """Two columns hold the same value, as an order's price may be its product's."""
-
-    def holds(self, values: Cells) -> bool:
-        return values[0] == values[1] or str(values[0]) == str(values[1])
-
-    def mends(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
-        yield str(values[1 - at]) if isinstance(values[at], str) else values[1 - at]
-
-
-@dataclass(frozen=True)
-class DatePart(RowRule):
-    """The first column is a part of the second's date: its year, month or day, or its start."""
-
-    start: int
-    stop: int
-
-    def holds(self, values: Cells) -> bool:
-        part = values[1][self.start : self.stop]
-        return str(values[0]).zfill(len(part)) == part
-
-    def mends(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
-        part, whole = values[0], str(values[1])
-        if at == 0 and day_of(whole):
-            text = whole[self.start : self.stop]
-            yield text if isinstance(part, str) else int(text)
-        elif at == 1:
-            text = str(part).zfill(self.stop - self.start)
-            for template in (whole, f"{whole[:5]}01-28{whole[10:]}"):
-                if day_of(made := template[: self.start] + text + template[self.stop :]):
-                    yield made
-
-
-@dataclass(frozen=True)
-class Formula(RowRule):
-    """The first column is computed from the others, as a total is from its factors."""
-
-    compute: Callable[..., float]
-    places: int
-
-    def holds(self, values: Cells) -> bool:
-        slack = 0.51 / 10**self.places if self.places else 1e-9
-        return abs(values[0] - self.compute(*map(float, values[1:]))) <= slack
-
-    def mends(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
-        if not all(isinstance(value, (int, float)) for value in values):
-            return
-        if at == 0:
-            yield round(self.compute(*values[1:]), max(self.places, 2))
-            return
-        # Each formula is linear in each of its terms.
-        low, high = (self.compute(*values[1:at], x, *values[at + 1 :]) for x in (0, 1))
-        if low != high:
-            value = moved(values[at], (values[0] - low) / (high - low) - values[at], column.places)
-            if has_usual_sign(column, value):
-                yield value
-
-
-@dataclass(frozen=True)
-class Order(RowRule):
-    """The first column is never above the second, as a start is never after its end."""
-
-    strict: bool
-
-    def holds(self, values: Cells) -> bool:
-        return values[0] < values[1] if self.strict else values[0] <= values[1]
-
-    def mends(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
-        yield from column.values
-        for distance in (9, 1, 0):
-            value = moved(values[1 - at], distance if at else -distance, column.places)
-            if day_of(value) and column.values:
-                value = str(value)[:10] + str(column.values[0])[10:]
-            if has_usual_sign(column, value) and not column.is_too_late(value):
-                yield value
-
-
-@dataclass(frozen=True)
-class NullTogether(RowRule):
-    """Where the first column is NULL, so is the second."""
-
-    def holds(self, values: Cells) -> bool:
-        return values[0] is not None or values[1] is None
-
-    def is_kept(self, values: Cells) -> bool:
-        return self.holds(values)
-
-    def mends(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
-        yield from [None] if at else column.values
-
-
-@dataclass(frozen=True)
-class NullByKind(RowRule):
-    """The first column says whether the second is NULL, as a status does of a delivery date."""
-
-    is_null: Mapping[Value, bool]
-
-    def holds(self, values: Cells) -> bool:
-        return self.is_null.get(values[0]) in (None, values[1] is None)
-
-    def is_kept(self, values: Cells) -> bool:
-        return self.holds(values)
-
-    def mends(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
-        yield from (None, *column.values) if at else self.is_null
-
-
-@dataclass(frozen=True, slots=True)
-class Dependency:
-    """One column fixes another in its table, as a city fixes its country."""
-
-    source: str
-    dependent: str
-    pairs: Mapping[Value, Value]
-    """Some real pairs. Ids have none, since a variant gives them to other rows."""
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTotal:
-    """A parent's column counts its children, or adds up one of their columns."""
-
-    link: Link
-    column: str
-    summed: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class TableRules:
-    """All that is known to hold between one table's columns."""
-
-    relations: tuple[RowRule, ...] = ()
-    dependencies: tuple[Dependency, ...] = ()
-    tallies: tuple[StoredTotal, ...] = ()
-    mirrored: tuple[str, str] | None = None
-    """Each pair in these columns also occurs the other way round, as borders do."""
-
+from sql_env.server.grading.hidden.draft import Constraint, Draft, Record, cells_of
+from sql_env.server.grading.hidden.facts import ColumnFacts, Facts
 
 _MAX_COLUMNS = 80
 _MAX_PAIRS_KEPT = 300
+_PASSES = 3
 _FEWEST_ROWS = 4
 _FEWEST_REPEATS = 8
 _ROWS_TO_GUESS = 200
@@ -201,108 +38,193 @@ _FORMULAS: dict[int, tuple[Callable[..., float], ...]] = {
 }
 _MOST_TERMS_TO_TRY = {2: 40, 3: 10}
 
+Field = tuple[Link | None, str]
+"""A column of the row itself, or of the row that it refers to through a link."""
+
+Cells = Sequence[Any]
+"""A row's values for a rule's fields."""
+
+
+TableRules = list[Constraint]
+"""All the relations that one table's real rows obey, in the order of their repair."""
+
 
 def mine_rules(facts: Facts, samples: Mapping[str, TableProfile], name: str) -> TableRules:
-    sheet = _Sheet(facts, samples, name)
+    """Learn one table's relations."""
     if len(samples[name].rows) < _FEWEST_ROWS:
-        return TableRules()
-    candidates = [*sheet.copies(), *sheet.date_parts(), *sheet.formulas(), *sheet.null_kinds()]
-    relations = [*filter(sheet.obeys, candidates), *sheet.null_pairs()]
-    # Two columns that are already tied together need no weaker rule.
-    tied = {frozenset(r.fields) for r in relations if isinstance(r, (Same, DatePart))}
-    relations += [order for order in sheet.orders() if frozenset(order.fields) not in tied]
-    dependencies = [
-        found
-        for found in _dependencies(facts, samples[name], name)
-        if frozenset([(None, found.source), (None, found.dependent)]) not in tied
-    ]
-    return TableRules(
-        tuple(relations),
-        tuple(dependencies),
-        tuple(t for link in facts.links if link.parent == name for t in _tallies(samples, link)),
-        _mirrored(samples[name]),
-    )
+        return []
+    sample = TableSample(facts, samples, name)
+    [row_rules] = RowRules.learn(sample)
+    tied = _tied_fields(row_rules.rules)
+    dependencies = Dependency.learn(sample)
+    untied = [d for d in dependencies if {(None, d.source), (None, d.dependent)} not in tied]
+    return [*untied, row_rules, *Mirror.learn(sample), *StoredTotal.learn(sample)]
 
 
-class _Sheet:
+class TableSample:
     """A table's sample, with the cells of the rows that it refers to beside each row's own."""
 
     def __init__(self, facts: Facts, samples: Mapping[str, TableProfile], name: str) -> None:
+        self.facts, self.profiles, self.name = facts, samples, name
         sample, table = samples[name], facts.tables[name]
-        self._cells: dict[Field, Sequence[Value]] = {}
+        self.cells: dict[Field, Sequence[Value]] = {}
         self._few: dict[Field, Sequence[Value]] = {}
-        self._facts: dict[Field, ColumnFacts] = {}
+        self.columns: dict[Field, ColumnFacts] = {}
         for column in islice(table.columns, _MAX_COLUMNS):
             self._add((None, column), table.columns[column], sample.columns[column].cells)
-        self._own = list(self._cells)
+        self.own = list(self.cells)
         links = [link for link in facts.links if link.child == name]
         for link in links:
-            self._add_parent(link, facts, sample, samples[link.parent])
+            self._add_parent(link, sample, samples[link.parent])
 
-        self._keys = {(None, column) for link in links for column in link.columns}
-        self._keys |= {(None, key[0]) for key in table.keys if len(key) == 1}
-        self._dates = [f for f, column in self._facts.items() if all(map(day_of, column.values))]
-        self._measures = [
+        self.keys = {(None, column) for link in links for column in link.columns}
+        self.keys |= {(None, key[0]) for key in table.keys if len(key) == 1}
+        self.dates = [f for f, column in self.columns.items() if all(map(day_of, column.values))]
+        self.measures = [
             f
-            for f, column in self._facts.items()
-            if f not in self._keys and _is_measure(column) and len(column.values) > 1
+            for f, column in self.columns.items()
+            if f not in self.keys and _is_measure(column) and len(column.values) > 1
         ]
 
     def _add(self, field: Field, column: ColumnFacts, cells: Sequence[Value]) -> None:
-        if column.values and len(self._cells) < _MAX_COLUMNS:
-            self._cells[field], self._facts[field] = cells, column
+        if column.values and len(self.cells) < _MAX_COLUMNS:
+            self.cells[field], self.columns[field] = cells, column
             self._few[field] = cells[:: 1 + len(cells) // _ROWS_TO_GUESS]
 
-    def _add_parent(
-        self, link: Link, facts: Facts, sample: TableProfile, parent: TableProfile
-    ) -> None:
+    def _add_parent(self, link: Link, sample: TableProfile, parent: TableProfile) -> None:
         position = {key: at for at, key in enumerate(_cells_of(parent, link.referred))}
         found = [position.get(key, -1) for key in _cells_of(sample, link.columns)]
-        for name, column in islice(facts.tables[link.parent].columns.items(), _MAX_COLUMNS // 4):
+        columns = self.facts.tables[link.parent].columns
+        for name, column in islice(columns.items(), _MAX_COLUMNS // 4):
             if name not in link.referred:
                 cells = (*parent.columns[name].cells, None)
                 self._add((link, name), column, [cells[at] for at in found])
 
-    def _rows(self, fields: Sequence[Field]) -> Iterator[tuple]:
-        return zip(*(self._cells[field] for field in fields), strict=True)
-
-    def _few_rows(self, fields: Sequence[Field]) -> Iterator[tuple]:
+    def few_rows(self, fields: Sequence[Field]) -> Iterator[tuple]:
         return zip(*(self._few[field] for field in fields), strict=True)
 
-    def _complete(self, fields: Sequence[Field]) -> list[tuple]:
-        return [row for row in self._few_rows(fields) if None not in row]
+    def complete(self, fields: Sequence[Field]) -> list[tuple]:
+        return [row for row in self.few_rows(fields) if None not in row]
 
-    def obeys(self, relation: RowRule) -> bool:
-        return all(map(relation.is_kept, self._rows(relation.fields)))
+    def obeys(self, rule: "RowRule") -> bool:
+        rows = zip(*(self.cells[field] for field in rule.fields), strict=True)
+        return all(map(rule.holds, rows))
 
-    def _seems_to_hold(self, relation: RowRule) -> bool:
-        fields = relation.fields
-        is_kept = all(map(relation.is_kept, self._few_rows(fields)))
-        return is_kept and len(set(self._complete(fields))) >= _FEWEST_ROWS
+    def seems_to_obey(self, rule: "RowRule") -> bool:
+        """Test a rule on a few rows, of which enough must be complete and different."""
+        fields = rule.fields
+        is_kept = all(map(rule.holds, self.few_rows(fields)))
+        return is_kept and len(set(self.complete(fields))) >= _FEWEST_ROWS
 
-    def copies(self) -> Iterator[RowRule]:
-        for fields in combinations(self._cells, 2):
+    def fullest_row(self, fields: Sequence[Field]) -> tuple:
+        rows = [*islice(self.few_rows(fields), 50)] or [()]
+        best = max(rows, key=lambda row: sum(cell not in (None, 0, 1) for cell in row))
+        return tuple(c if isinstance(c, (int, float)) and abs(c) < 1e15 else None for c in best)
+
+    def null_rows(self) -> dict[Field, set[int]]:
+        nullable = (field for field in self.own if self.columns[field].has_nulls)
+        return {f: {n for n, cell in enumerate(self.cells[f]) if cell is None} for f in nullable}
+
+
+@dataclass(frozen=True)
+class RowRule(ABC):
+    """A rule between a row's cells. It has a constraint's three methods, but for a single row."""
+
+    fields: tuple[Field, ...]
+
+    @classmethod
+    @abstractmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        """Yield the rules of this kind that every row obeys, and not by chance."""
+
+    @abstractmethod
+    def holds(self, values: Cells) -> bool: ...
+
+    @abstractmethod
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        """Offer values for the field at this position that may make the rule hold."""
+
+
+class _ValueRule(RowRule):
+    """A rule that any NULL obeys, and that a value of the wrong type breaks."""
+
+    def holds(self, values: Cells) -> bool:
+        try:
+            return None in values or self._test(values)
+        except (TypeError, ValueError, OverflowError):
+            return False
+
+    @abstractmethod
+    def _test(self, values: Cells) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Same(_ValueRule):
+    """Two columns hold the same value, as an order's price may be its product's."""
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        for fields in combinations(sample.cells, 2):
             # Two ids that both count from 1 are equal by accident.
-            is_id = any(f in self._keys or sounds_like_key(f"_{f[1]}") for f in fields)
-            if fields[0][0] is None and not is_id and self._seems_to_hold(Same(fields)):
-                yield Same(fields)
+            is_id = any(f in sample.keys or sounds_like_key(f"_{f[1]}") for f in fields)
+            if fields[0][0] is None and not is_id and sample.seems_to_obey(cls(fields)):
+                yield from filter(sample.obeys, [cls(fields)])
 
-    def date_parts(self) -> Iterator[RowRule]:
-        for date in self._dates:
-            for part in self._own:
-                width = len(str(self._facts[part].values[0]))
+    def _test(self, values: Cells) -> bool:
+        return values[0] == values[1] or str(values[0]) == str(values[1])
+
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        yield str(values[1 - at]) if isinstance(values[at], str) else values[1 - at]
+
+
+@dataclass(frozen=True)
+class DatePart(_ValueRule):
+    """The first column is a part of the second's date: its year, month or day, or its start."""
+
+    start: int
+    stop: int
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        for date in sample.dates:
+            for part in sample.own:
+                width = len(str(sample.columns[part].values[0]))
                 for start, stop in _DATE_PARTS:
                     if max(width, 2) == stop - start and part != date:
-                        relation = DatePart((part, date), start, stop)
-                        if self._seems_to_hold(relation):
-                            yield relation
+                        rule = cls((part, date), start, stop)
+                        if sample.seems_to_obey(rule) and sample.obeys(rule):
+                            yield rule
 
-    def formulas(self) -> Iterator[RowRule]:
-        """Each formula is tried on one row, to see which column, if any, holds its result."""
+    def _test(self, values: Cells) -> bool:
+        part = values[1][self.start : self.stop]
+        return str(values[0]).zfill(len(part)) == part
+
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        part, whole = values[0], str(values[1])
+        if at == 0 and day_of(whole):
+            text = whole[self.start : self.stop]
+            yield text if isinstance(part, str) else int(text)
+        elif at == 1:
+            text = str(part).zfill(self.stop - self.start)
+            for template in (whole, f"{whole[:5]}01-28{whole[10:]}"):
+                if day_of(made := template[: self.start] + text + template[self.stop :]):
+                    yield made
+
+
+@dataclass(frozen=True)
+class Formula(_ValueRule):
+    """The first column is computed from the others, as a total is from its factors."""
+
+    compute: Callable[..., float]
+    places: int
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        """Try each formula on one row, to see which column, if any, holds its result."""
         found: set[frozenset[Field]] = set()
         for count, formulas in _FORMULAS.items():
-            terms = self._measures[: _MOST_TERMS_TO_TRY[count]]
-            row: dict = dict(zip(terms, self._fullest_row(terms), strict=True))
+            terms = sample.measures[: _MOST_TERMS_TO_TRY[count]]
+            row: dict = dict(zip(terms, sample.fullest_row(terms), strict=True))
             results = defaultdict(list)
             for field in (f for f in terms if f[0] is None and row[f]):
                 results[round(row[field])].append(field)
@@ -311,62 +233,363 @@ class _Sheet:
                 for compute in formulas if fields[0][1] <= fields[1][1] else ():
                     for result in results.get(round(compute(*values)), ()):
                         both = result, *fields
-                        formula = Formula(both, compute, self._facts[result].places)
+                        formula = cls(both, compute, sample.columns[result].places)
                         is_new = result not in fields and not any(s <= set(both) for s in found)
-                        if (
-                            is_new
-                            and self._seems_to_hold(formula)
-                            and self._needs_each_term(formula)
-                        ):
+                        if is_new and formula._is_plausible(sample):
                             found.add(frozenset(both))
-                            yield formula
+                            if sample.obeys(formula):
+                                yield formula
 
-    def _fullest_row(self, fields: Sequence[Field]) -> tuple:
-        rows = [*islice(self._few_rows(fields), 50)] or [()]
-        best = max(rows, key=lambda row: sum(cell not in (None, 0, 1) for cell in row))
-        return tuple(c if isinstance(c, (int, float)) and abs(c) < 1e15 else None for c in best)
-
-    def _needs_each_term(self, formula: Formula) -> bool:
-        rows = self._complete(formula.fields)
+    def _is_plausible(self, sample: TableSample) -> bool:
+        """Whether a few rows obey the formula, and each of its terms varies among them."""
+        if not sample.seems_to_obey(self):
+            return False
+        rows = sample.complete(self.fields)
         columns = zip(*rows, strict=True)
         return len(set(rows)) > _FEWEST_ROWS and all(len(set(cells)) > 1 for cells in columns)
 
-    def orders(self) -> Iterator[RowRule]:
-        for group in (self._dates, self._measures):
+    def _test(self, values: Cells) -> bool:
+        slack = 0.51 / 10**self.places if self.places else 1e-9
+        return abs(values[0] - self.compute(*map(float, values[1:]))) <= slack
+
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        if not all(isinstance(value, (int, float)) for value in values):
+            return
+        if at == 0:
+            yield round(self.compute(*values[1:]), max(self.places, 2))
+            return
+        # Each formula is linear in each of its terms.
+        low, high = (self.compute(*values[1:at], x, *values[at + 1 :]) for x in (0, 1))
+        if low != high:
+            value = moved(values[at], (values[0] - low) / (high - low) - values[at], column.places)
+            if column.has_usual_sign(value):
+                yield value
+
+
+@dataclass(frozen=True)
+class Order(_ValueRule):
+    """The first column is never above the second, as a start is never after its end."""
+
+    strict: bool
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        for group in (sample.dates, sample.measures):
             for fields in permutations(group, 2):
                 is_own = [link is None for link, _ in fields]
-                low, high = (self._facts[field] for field in fields)
-                is_apart = group is self._measures and (low.greatest or 0) <= (high.least or 0)
-                loose, strict = Order(fields, strict=False), Order(fields, strict=True)
-                if any(is_own) and not is_apart and self._seems_to_hold(loose):
+                low, high = (sample.columns[field] for field in fields)
+                is_apart = group is sample.measures and (low.greatest or 0) <= (high.least or 0)
+                loose, strict = cls(fields, strict=False), cls(fields, strict=True)
+                if any(is_own) and not is_apart and sample.seems_to_obey(loose):
                     # One row's own dates are nearly always in order for a reason.
-                    is_natural = group is self._dates and all(is_own)
-                    if is_natural or _chance_of_order(self._complete(fields)) < _BY_CHANCE:
-                        yield from islice(filter(self.obeys, (strict, loose)), 1)
+                    is_natural = group is sample.dates and all(is_own)
+                    if is_natural or _chance_of_order(sample.complete(fields)) < _BY_CHANCE:
+                        yield from islice(filter(sample.obeys, (strict, loose)), 1)
 
-    def _null_rows(self) -> dict[Field, set[int]]:
-        nullable = (field for field in self._own if self._facts[field].has_nulls)
-        return {f: {n for n, cell in enumerate(self._cells[f]) if cell is None} for f in nullable}
+    def _test(self, values: Cells) -> bool:
+        return values[0] < values[1] if self.strict else values[0] <= values[1]
 
-    def null_pairs(self) -> Iterator[RowRule]:
-        nulls = self._null_rows()
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        yield from column.values
+        for distance in (9, 1, 0):
+            value = moved(values[1 - at], distance if at else -distance, column.places)
+            if day_of(value) and column.values:
+                value = str(value)[:10] + str(column.values[0])[10:]
+            if column.has_usual_sign(value) and not column.is_too_late(value):
+                yield value
+
+
+@dataclass(frozen=True)
+class NullTogether(RowRule):
+    """Where the first column is NULL, so is the second."""
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        nulls = sample.null_rows()
         for first, second in permutations(nulls, 2):
-            share = len(nulls[second]) / len(self._cells[second])
+            share = len(nulls[second]) / len(sample.cells[second])
             if share ** len(nulls[first]) < 10 * _BY_CHANCE and nulls[first] <= nulls[second]:
-                yield NullTogether((first, second))
+                yield cls((first, second))
 
-    def null_kinds(self) -> Iterator[RowRule]:
-        kinds = [f for f in self._own if f not in self._keys and len(self._facts[f].values) <= 6]
-        for second, nulls in self._null_rows().items():
-            rows = len(self._cells[second])
-            chance = (len(nulls) / rows) ** len(nulls) * (1 - len(nulls) / rows) ** (
-                rows - len(nulls)
-            )
+    def holds(self, values: Cells) -> bool:
+        return values[0] is not None or values[1] is None
+
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        yield from [None] if at else column.values
+
+
+@dataclass(frozen=True)
+class NullByKind(RowRule):
+    """The first column says whether the second is NULL, as a status does of a delivery date."""
+
+    is_null: Mapping[Value, bool]
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        kinds = [field for field in sample.own if field not in sample.keys]
+        for second, nulls in sample.null_rows().items():
+            rows = len(sample.cells[second])
+            share = len(nulls) / rows
+            chance = share ** len(nulls) * (1 - share) ** (rows - len(nulls))
             for first in kinds:
-                if first != second and chance * 2 ** len(self._facts[first].values) < _BY_CHANCE:
-                    is_null = {kind: cell is None for kind, cell in self._few_rows((first, second))}
+                variety = len(sample.columns[first].values)
+                if first != second and variety <= 6 and chance * 2**variety < _BY_CHANCE:
+                    pairs = sample.few_rows((first, second))
+                    is_null = {kind: cell is None for kind, cell in pairs}
                     if len({is_null[kind] for kind in is_null if kind is not None}) > 1:
-                        yield NullByKind((first, second), is_null)
+                        yield from filter(sample.obeys, [cls((first, second), is_null)])
+
+    def holds(self, values: Cells) -> bool:
+        return self.is_null.get(values[0]) in (None, values[1] is None)
+
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        yield from (None, *column.values) if at else self.is_null
+
+
+@dataclass(frozen=True)
+class RowRules(Constraint[TableSample]):
+    """A table's row rules. They are repaired together, since one repair may break another rule."""
+
+    rules: tuple[RowRule, ...]
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        kinds: list[type[RowRule]] = [Same, DatePart, Formula, NullByKind, NullTogether]
+        rules = [rule for kind in kinds for rule in kind.learn(sample)]
+        tied = _tied_fields(rules)
+        rules += [order for order in Order.learn(sample) if set(order.fields) not in tied]
+        yield cls(sample.name, tuple(rules))
+
+    @cached_property
+    def _links(self) -> set[Link]:
+        return {link for rule in self.rules for link, _ in rule.fields if link}
+
+    @property
+    def tables(self) -> set[str]:
+        return {self.table, *(link.parent for link in self._links)}
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        parents = _Parents(draft, self._links)
+        for row in draft.tables[self.table]:
+            yield all(rule.holds(parents.values(row, rule)) for rule in self.rules)
+
+    def repair(self, draft: Draft) -> None:
+        parents = _Parents(draft, self._links)
+        repaired = [self._repaired(draft, parents, row) for row in draft.tables[self.table]]
+        draft.tables[self.table] = [row for row in repaired if row is not None]
+
+    def _repaired(self, draft: Draft, parents: "_Parents", row: Record) -> Record | None:
+        """Change a row as little as it takes to obey every rule. None if that fails."""
+        for _ in range(_PASSES):
+            before = row
+            for rule in self.rules:
+                if not rule.holds(parents.values(row, rule)):
+                    if (changed := self._obeying(draft, parents, row, rule)) is None:
+                        return None
+                    row = changed
+            if row is before:
+                return row
+        return None
+
+    def _obeying(
+        self, draft: Draft, parents: "_Parents", row: Record, rule: RowRule
+    ) -> Record | None:
+        """Change the lightest cell that can make the rule hold.
+
+        A parent's cell is changed only to restore an order, which its other children then keep.
+        """
+        values, fixed = parents.values(row, rule), draft.plan.referred_to
+        options = [
+            (draft.weight(place), link is not None, draft.random.random(), at, place)
+            for at, (link, column) in enumerate(rule.fields)
+            if link is None or (isinstance(rule, Order) and link.parent != self.table)
+            if (place := (link.parent if link else self.table, column)) not in fixed
+        ]
+        for *_, at, place in sorted(options):
+            offered = rule.repair(values, at, draft.plan.facts.column(place))
+            if fitting := [v for v in offered if rule.holds([*values[:at], v, *values[at + 1 :]])]:
+                change = {place[1]: draft.random.choice(fitting)}
+                if (link := rule.fields[at][0]) is None:
+                    return row | change
+                parents.change(row, link, change)
+                return row
+        return None
+
+
+class _Parents:
+    """Reads and changes the rows of a draft that other rows refer to."""
+
+    def __init__(self, draft: Draft, links: Iterable[Link]) -> None:
+        self._draft = draft
+        self._numbers = {
+            link: {cells_of(r, link.referred): n for n, r in enumerate(draft.tables[link.parent])}
+            for link in links
+        }
+
+    def values(self, row: Record, rule: RowRule) -> list[Value]:
+        return [self._cell(row, link, name) if link else row[name] for link, name in rule.fields]
+
+    def _cell(self, child: Record, link: Link, column: str) -> Value:
+        number = self._numbers[link].get(cells_of(child, link.columns))
+        return None if number is None else self._draft.tables[link.parent][number][column]
+
+    def change(self, child: Record, link: Link, cells: Record) -> None:
+        rows = self._draft.tables[link.parent]
+        number = self._numbers[link][cells_of(child, link.columns)]
+        rows[number] = rows[number] | cells
+        self._draft.edited.add(link.parent)
+        self._draft.has_moved_parent = True
+
+
+@dataclass(frozen=True)
+class Dependency(Constraint[TableSample]):
+    """One column fixes another in its table, as a city fixes its country."""
+
+    source: str
+    dependent: str
+    pairs: Mapping[Value, Value]
+    """Some real pairs. Ids have none, since a variant gives them to other rows."""
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        facts, name, profile = sample.facts, sample.name, sample.profiles[sample.name]
+        columns = dict(islice(facts.tables[name].columns.items(), _MAX_COLUMNS))
+        linked = {c for link in facts.links if link.child == name for c in link.columns}
+        ids = {c for c in columns if c in linked or sounds_like_key(f"_{c}")}
+        varied = [c for c, column in columns.items() if max(column.counts, default=0) > 0]
+        varied = [c for c in varied if max(columns[c].counts) <= 0.6 * len(profile.rows)]
+        for source, column in columns.items():
+            first: dict[int, int] = {}
+            rows = ((first.setdefault(code, n), n) for n, code in enumerate(column.codes) if code)
+            repeats = [(earlier, n) for earlier, n in rows if earlier != n]
+            for dependent in varied if len(repeats) >= _FEWEST_REPEATS else ():
+                if dependent != source and _agrees(columns[dependent].codes, repeats):
+                    is_id = source in ids or dependent in ids
+                    both = () if is_id else _cells_of(profile, (source, dependent))
+                    pairs = {key: value for key, value in both if key is not None}
+                    yield cls(name, source, dependent, dict(islice(pairs.items(), _MAX_PAIRS_KEPT)))
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        known = dict(self.pairs)
+        for row in draft.tables[self.table]:
+            source, own = row[self.source], row[self.dependent]
+            yield source is None or known.setdefault(source, own) == own
+
+    def repair(self, draft: Draft) -> None:
+        """Change the dependent column, or the source if that matters less to the gold."""
+        name, source, dependent = self.table, self.source, self.dependent
+        if (name, dependent) in draft.plan.referred_to:
+            return
+        changes_source = draft.weight((name, source)) < draft.weight((name, dependent))
+        known, rows = dict(self.pairs), draft.tables[name]
+        for n, row in enumerate(rows):
+            own = row[dependent]
+            if row[source] is None or known.setdefault(row[source], own) == own:
+                continue
+            if changes_source:
+                options = [key for key, value in known.items() if value == own]
+                if options:
+                    value = draft.random.choice(options)
+                else:
+                    value = draft.new_value((name, source), known)
+                if known.setdefault(value, own) == own:
+                    rows[n] = row | {source: value}
+                    continue
+            rows[n] = row | {dependent: known[row[source]]}
+
+
+@dataclass(frozen=True)
+class StoredTotal(Constraint[TableSample]):
+    """A parent's column counts its children, or adds up one of their columns."""
+
+    link: Link
+    column: str
+    summed: str | None
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        for link in sample.facts.links:
+            parent, child = sample.profiles[link.parent], sample.profiles[link.child]
+            if link.parent == sample.name and child.is_whole:
+                yield from cls._through(link, parent, child)
+
+    @classmethod
+    def _through(cls, link: Link, parent: TableProfile, child: TableProfile) -> Iterator[Self]:
+        keys = list(islice(_cells_of(parent, link.referred), 200))
+        owners = list(_cells_of(child, link.columns))
+        counts = Counter(owners)
+        totals: dict[str | None, list[float]] = {None: [counts[key] for key in keys]}
+        numeric = [name for name, column in parent.columns.items() if _holds_amounts(column)]
+        for name, column in islice(child.columns.items(), _MAX_COLUMNS if numeric else 0):
+            # With one child each, a sum is only a copy.
+            if _holds_amounts(column) and len(counts) < len(owners):
+                sums: dict[tuple, float] = defaultdict(float)
+                for owner, cell in zip(owners, column.cells, strict=True):
+                    sums[owner] += cell or 0  # type: ignore[operator]
+                totals[name] = [sums[key] for key in keys]
+        for name in (name for name in numeric if name not in link.referred):
+            cells: Sequence = parent.columns[name].cells
+            for summed, wanted in totals.items():
+                pairs = zip(cells, wanted, strict=False)
+                matches = (isclose(a or 0, b, abs_tol=0.005) for a, b in pairs)
+                if len(set(wanted)) > 2 and all(matches):
+                    yield cls(link.parent, link, name, summed)
+                    break
+
+    @property
+    def tables(self) -> set[str]:
+        return {self.table, self.link.child}
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        return (row[self.column] == total for row, total in self._with_totals(draft))
+
+    def repair(self, draft: Draft) -> None:
+        draft.tables[self.table] = [row | {self.column: n} for row, n in self._with_totals(draft)]
+
+    def _with_totals(self, draft: Draft) -> Iterator[tuple[Record, float]]:
+        totals: dict[Row, float] = defaultdict(int)
+        for row in draft.tables[self.link.child]:
+            amount = 1 if self.summed is None else row[self.summed]
+            if isinstance(amount, (int, float)):
+                totals[cells_of(row, self.link.columns)] += amount
+        for row in draft.tables[self.table]:
+            yield row, round(totals[cells_of(row, self.link.referred)], 8)
+
+
+@dataclass(frozen=True)
+class Mirror(Constraint[TableSample]):
+    """Each pair in two columns also occurs the other way round, as borders do."""
+
+    columns: tuple[str, str]
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        profile = sample.profiles[sample.name]
+        columns = islice(profile.columns.items(), _MAX_COLUMNS if profile.is_whole else 0)
+        for (first, one), (second, other) in combinations(columns, 2):
+            ours, theirs = one.distinct, other.distinct
+            if len(ours) == len(theirs) and set(ours) == set(theirs):
+                pairs = {(a, b) for a, b in zip(one.cells, other.cells, strict=True) if a != b}
+                if len(pairs) > _FEWEST_ROWS and all((b, a) in pairs for a, b in pairs):
+                    yield cls(sample.name, (first, second))
+                    return
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        rows = draft.tables[self.table]
+        pairs = {cells_of(row, self.columns) for row in rows}
+        return (cells_of(row, self.columns[::-1]) in pairs for row in rows)
+
+    def repair(self, draft: Draft) -> None:
+        first, second = self.columns
+        pairs = {(row[first], row[second]): row for row in draft.tables[self.table]}
+        for (a, b), row in pairs.items():
+            if (b, a) not in pairs:
+                draft.add(self.table, row, {first: b, second: a})
+
+
+def _tied_fields(rules: Iterable[RowRule]) -> set[frozenset[Field]]:
+    """Find the pairs of columns that are tied so closely that they need no weaker rule."""
+    return {frozenset(rule.fields) for rule in rules if isinstance(rule, (Same, DatePart))}
 
 
 def _is_measure(column: ColumnFacts) -> bool:
@@ -388,63 +611,12 @@ def _chance_of_order(rows: Sequence[tuple]) -> float:
     return (in_order / len(some) ** 2) ** min(len(rows), 60) if some else 1.0
 
 
-def _dependencies(facts: Facts, sample: TableProfile, name: str) -> Iterator[Dependency]:
-    columns = dict(islice(facts.tables[name].columns.items(), _MAX_COLUMNS))
-    linked = {c for link in facts.links if link.child == name for c in link.columns}
-    varied = [c for c, column in columns.items() if max(column.counts, default=0) > 0]
-    varied = [c for c in varied if max(columns[c].counts) <= 0.6 * len(sample.rows)]
-    for source, column in columns.items():
-        first: dict[int, int] = {}
-        rows = ((first.setdefault(code, n), n) for n, code in enumerate(column.codes) if code)
-        repeats = [(earlier, n) for earlier, n in rows if earlier != n]
-        for dependent in varied if len(repeats) >= _FEWEST_REPEATS else ():
-            if dependent != source and _agrees(columns[dependent].codes, repeats):
-                is_id = any(c in linked or sounds_like_key(f"_{c}") for c in (source, dependent))
-                both = () if is_id else _cells_of(sample, (source, dependent))
-                pairs = {key: value for key, value in both if key is not None}
-                yield Dependency(source, dependent, dict(islice(pairs.items(), _MAX_PAIRS_KEPT)))
-
-
 def _agrees(codes: Sequence[int], pairs: Sequence[tuple[int, int]]) -> bool:
     """Whether a column is the same in each pair of rows, and not just NULL there."""
     is_same = all(codes[one] == codes[other] for one, other in pairs)
     return is_same and sum(codes[one] != 0 for one, _ in pairs) >= _FEWEST_REPEATS
 
 
-def _tallies(samples: Mapping[str, TableProfile], link: Link) -> Iterator[StoredTotal]:
-    parent, child = samples[link.parent], samples[link.child]
-    if not child.is_whole:
-        return
-    keys = list(islice(_cells_of(parent, link.referred), 200))
-    owners = list(_cells_of(child, link.columns))
-    counts = Counter(owners)
-    totals: dict[str | None, list[float]] = {None: [counts[key] for key in keys]}
-    numeric = [name for name, column in parent.columns.items() if _holds_amounts(column.distinct)]
-    for name, column in islice(child.columns.items(), _MAX_COLUMNS if numeric else 0):
-        # With one child each, a sum is only a copy.
-        if _holds_amounts(column.distinct) and len(counts) < len(owners):
-            sums: dict[tuple, float] = defaultdict(float)
-            for owner, cell in zip(owners, column.cells, strict=True):
-                sums[owner] += cell or 0  # type: ignore[operator]
-            totals[name] = [sums[key] for key in keys]
-    for name in (name for name in numeric if name not in link.referred):
-        cells: Sequence = parent.columns[name].cells
-        for summed, wanted in totals.items():
-            pairs = zip(cells, wanted, strict=False)
-            if len(set(wanted)) > 2 and all(isclose(a or 0, b, abs_tol=0.005) for a, b in pairs):
-                yield StoredTotal(link, name, summed)
-                break
-
-
-def _holds_amounts(values: Sequence[Value]) -> bool:
+def _holds_amounts(column: ColumnProfile) -> bool:
+    values = column.distinct
     return len(values) > 1 and all(isinstance(value, (int, float)) for value in values)
-
-
-def _mirrored(sample: TableProfile) -> tuple[str, str] | None:
-    columns = islice(sample.columns.items(), _MAX_COLUMNS if sample.is_whole else 0)
-    for (first, one), (second, other) in combinations(columns, 2):
-        if len(one.distinct) == len(other.distinct) and set(one.distinct) == set(other.distinct):
-            pairs = {(a, b) for a, b in zip(one.cells, other.cells, strict=True) if a != b}
-            if len(pairs) > _FEWEST_ROWS and all((b, a) in pairs for a, b in pairs):
-                return first, second
-    return None

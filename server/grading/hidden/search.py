@@ -1,8 +1,9 @@
-"""Make candidate variants for a gold, and keep the few that tell most mutants from it."""
+"""Search for drafts with a list of strategies, and keep the few that expose the most mutants."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from random import Random
 
@@ -10,112 +11,40 @@ from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, ScratchDatabase
-from sql_env.server.engines.result import QueryError, Result, Value
-from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.grading.compare.expected import Expected, round_expected
+from sql_env.server.engines.result import QueryError, Result, Row, Value
+from sql_env.server.grading.compare.expected import Expected, is_blank, round_expected
 from sql_env.server.grading.compare.gold import Gold
-from sql_env.server.grading.hidden.ambiguity import (
-    Bench,
-    FairDraft,
-    fair_rewrites,
-    rows_taken_for_granted,
-    without_needless_guards,
-)
-from sql_env.server.grading.hidden.clues import read_clues
-from sql_env.server.grading.hidden.constraints import Plan, make_plan
-from sql_env.server.grading.hidden.draft import Draft
+from sql_env.server.grading.hidden.ambiguity import Standard, definite_result, standard_for
+from sql_env.server.grading.hidden.constraints import TaskEvidence, make_plan
+from sql_env.server.grading.hidden.draft import Draft, Plan
 from sql_env.server.grading.hidden.edits import Editor
 from sql_env.server.grading.hidden.facts import Facts
-from sql_env.server.grading.hidden.goals import Aim, AtValue, Mutant, Mutator, Twins
+from sql_env.server.grading.hidden.goals import Aim, AtValue, Mutant, Twins, find_goals
 from sql_env.server.grading.hidden.names import Names, Wording
+from sql_env.server.grading.hidden.needs import Filter, Use
 from sql_env.server.grading.hidden.relations import TableRules
 from sql_env.server.grading.hidden.rows import RARE_RECIPES, RECIPES, Recipe, RowGenerator
-
-_SURE_TO_BE_KEPT = 3
-_ROUNDS = 6
-_BLANKS_A_ROUND = 2
-_LOADS, _LOADS_A_MUTANT = 80, 8
-"""The budget, in drafts loaded. It is not a time, so that variants never depend on the machine."""
-
-
-def sharpened(bench: Bench, editor: Editor, candidates: Sequence[FairDraft]) -> list[FairDraft]:
-    """Each round edits one candidate, and packs into it as many exposures as will go together."""
-    bases = sorted((c for c in candidates if not c.is_blank), key=lambda c: -len(c.exposed))
-    settled = bench.broken.union(*(base.exposed for base in bases[:_SURE_TO_BE_KEPT]))
-    waiting = [mutant for mutant in bench.mutants if mutant.aim and mutant not in settled]
-    budget = bench.loads + _LOADS + _LOADS_A_MUTANT * len(waiting)
-    failed: set[Mutant] = set()
-    found: list[FairDraft] = []
-    for base in islice(cycle(bases), _ROUNDS):
-        edited = _EditedDraft(bench, editor, base.draft)
-        for mutant in list(waiting):
-            if bench.loads <= budget and not edited.add(mutant):
-                if mutant in failed:
-                    waiting.remove(mutant)  # Most likely it means the same as the gold.
-                failed.add(mutant)
-        drafts = [edited.draft] * bool(edited.exposed) + edited.blanks[:_BLANKS_A_ROUND]
-        for candidate in filter(None, (bench.judged(d, even_blank=True) for d in drafts)):
-            found.append(candidate)
-            waiting = [mutant for mutant in waiting if mutant not in candidate.exposed]
-    return found
-
-
-class _EditedDraft:
-    """One draft, edited again and again. No edit may undo what an earlier one achieved."""
-
-    def __init__(self, bench: Bench, editor: Editor, draft: Draft) -> None:
-        self._bench = bench
-        self._editor = editor
-        self.draft = draft
-        self.exposed: list[Mutant] = []
-        self.blanks: list[Draft] = []
-        """Drafts that expose a mutant only by leaving the gold nothing to find."""
-
-    def add(self, mutant: Mutant) -> bool:
-        """Whether any edit exposes this mutant, even one that must wait for another draft."""
-        bench, is_possible, blank = self._bench, False, None
-        for edit in self._edits(mutant):
-            with suppress(QueryError), bench.holding(edit):
-                if not any(bench.exposed(bench.result(), [mutant])):
-                    continue
-                if (expected := bench.firm_result()) is None:
-                    continue
-                wanted = [*self.exposed, mutant]
-                if bench.finds_nothing(expected):
-                    blank = edit
-                elif list(bench.exposed(expected, wanted)) == wanted:
-                    self.draft, self.exposed = edit, wanted
-                    return True
-                else:
-                    is_possible = True
-        if blank and not is_possible:
-            self.blanks.append(blank)
-        return is_possible or blank is not None
-
-    def _edits(self, mutant: Mutant) -> Iterator[Draft]:
-        yield self.draft
-        if mutant.aim:
-            yield from self._editor.edits(self.draft, mutant.aim)
-
-
-def with_another_result(
-    bench: Bench, editor: Editor, candidates: Sequence[FairDraft]
-) -> Iterator[FairDraft]:
-    """For a gold that has given one result so far, such as "yes" or 1: rows that give another."""
-    for base in candidates[:2]:
-        filters = base.draft.plan.clues.filters[:8]
-        aims: list[Aim] = [AtValue(found, None, is_any_miss=True) for found in filters]
-        for aim in [*aims, Twins()]:
-            for edit in editor.edits(base.draft, aim):
-                candidate = bench.judged(edit)
-                if candidate and not base.expected.accepts(candidate.expected.gold):
-                    yield candidate
-
 
 _FEWEST, _MOST = 4, 9
 _CANDIDATES = 12
 _TRIES = 36
 _LAST_TRIES, _LAST_ROWS = 36, 600
+_SURE_TO_BE_KEPT = 3
+_ROUNDS = 6
+_BLANKS_A_ROUND = 2
+_LOADS, _LOADS_A_MUTANT = 80, 8
+"""The budget, in drafts loaded. It is not a time, so that variants never depend on the machine."""
+_YES_OR_NO = (exp.Predicate, exp.Connector, exp.Not, exp.Case, exp.If)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _FairDraft:
+    """A draft on which the gold's result is definite, and the mutants that it exposes."""
+
+    draft: Draft
+    expected: Expected
+    exposed: frozenset[Mutant]
+    is_blank: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,19 +64,34 @@ def make_variants(
     seed: int = 0,
     admits: Callable[[ScratchDatabase], bool] | None = None,
 ) -> tuple[Variant, ...]:
-    """The same for the same task and data. There are none if the gold is arbitrary on every try.
+    """Make a gold's variants, which are the same for the same task and data.
 
-    `admits` has the last word on each set of rows, where the gold only stands for a write.
+    There are none if the gold is ambiguous on every draft. Where the gold only stands for a write,
+    `admits` has the last word on each set of rows.
     """
     with closing(facts.database.empty_copy(facts.longest_value)) as scratch:
         try:
-            search = _Search(scratch, facts, rules, gold, wording, real, seed, admits)
+            touched = scratch.columns_read(gold.sql)
         except QueryError:
             return ()
-        return tuple(search.finished(_best(search.candidates(), real)))
+        trees, queries = _queries_of(gold, facts)
+        # SQLite does not report a table that is only joined with USING, nor a view only counted.
+        named = [*(t for t, _ in touched), *(t for tree in trees for t in syntax.tables_read(tree))]
+        tables = [table for table in dict.fromkeys(named) if table in facts.tables]
+        if not tables:
+            return ()
+        reads = [place for place in touched if facts.has(place)]
+        names = Names(facts, reads, trees, scratch.run)
+        needs, mutants = find_goals(trees, names, facts)
+        task = TaskEvidence(facts, rules, needs, wording, tables, reads)
+        standard = replace(standard_for(gold, names, wording, facts.database, real), admits=admits)
+        bench, random = _Bench(scratch, gold, mutants), Random(f"{seed} {gold.sql}")
+        editor = Editor(queries, names, bench.rows)
+        search = _run_strategies(_Search(bench, editor, random, standard, make_plan(task)), task)
+        return tuple(_finished(search, _best(search.found, real)))
 
 
-def gives_one_result(found: Sequence[Variant | FairDraft], decimals: int | None = None) -> bool:
+def gives_one_result(found: Sequence[Variant | _FairDraft], decimals: int | None = None) -> bool:
     """Whether one constant would pass them all, as it would if there were none."""
     results = [each.expected for each in found]
     if decimals is not None:
@@ -155,11 +99,196 @@ def gives_one_result(found: Sequence[Variant | FairDraft], decimals: int | None 
     return all(other.accepts(results[0].gold) for other in results[1:])
 
 
-def _best(candidates: list[FairDraft], real: Result) -> list[FairDraft]:
-    """Few that between them expose the most mutants, and on which the gold's result varies."""
-    chosen: list[FairDraft] = []
+def _queries_of(gold: Gold, facts: Facts) -> tuple[list[exp.Query], dict[str, exp.Query]]:
+    """Give the trees of the gold and its views, then those and its WITH queries by name."""
+    trees = [gold.tree] if gold.tree else []
+    named = dict(zip([""], trees, strict=False))
+    for tree in trees:  # The list grows as it is read.
+        named |= {cte.alias.lower(): cte.this for cte in tree.find_all(exp.CTE)}
+        for name in syntax.tables_read(tree):
+            is_new_view = name not in named and name in facts.views
+            if is_new_view and (view := syntax.parse(facts.views[name], gold.engine)):
+                trees.append(view)
+                named[name] = view
+    return trees, named
 
-    def worth(candidate: FairDraft) -> tuple[bool, int, bool, int]:
+
+@dataclass(frozen=True, slots=True)
+class _Search:
+    """The state of a search. A strategy takes one, and gives one with more drafts."""
+
+    bench: "_Bench"
+    editor: Editor
+    random: Random
+    standard: Standard
+    plan: Plan
+    drafts: tuple[_FairDraft, ...] = ()
+    """The drafts that were found under this plan."""
+    earlier: tuple[_FairDraft, ...] = ()
+
+    @property
+    def found(self) -> tuple[_FairDraft, ...]:
+        return self.earlier + self.drafts
+
+    def adding(self, drafts: Iterable[_FairDraft]) -> "_Search":
+        return replace(self, drafts=(*self.drafts, *drafts))
+
+    def judged(self, draft: Draft, *, even_blank: bool = False) -> _FairDraft | None:
+        return self.bench.judged(draft, self.standard, even_blank=even_blank)
+
+    def draw(self, recipe: Recipe) -> Draft:
+        empty = Draft(self.plan, self.random, {})
+        return RowGenerator(self.plan, recipe, self.random).fill(empty, self.plan.tables_needed)
+
+
+def _run_strategies(search: _Search, task: TaskEvidence) -> _Search:
+    """Try each strategy in turn, and again under a looser plan if the gold's result never varies.
+
+    A gold may look for what the real data never has, such as a repeated name. The columns that it
+    does not show lose their constraints first, and then all that it reads.
+    """
+    unshown = [place for place in task.reads if place not in task.needs.columns(Use.SHOWN)]
+    for loosened in (None, unshown, task.reads):
+        if loosened is not None:
+            plan = make_plan(task.loosening(loosened))
+            search = replace(search, plan=plan, drafts=(), earlier=search.found)
+        for strategy in _STRATEGIES:
+            search = strategy(search)
+        if not gives_one_result(search.found):
+            break
+    return search
+
+
+def _random_rows(search: _Search, recipes: Sequence[Recipe] = RECIPES) -> _Search:
+    """Draw rows until the gold finds something in enough drafts, adding rows where it does not."""
+    found, telling = [], 0
+    for recipe in islice(cycle(recipes), _TRIES):
+        draft = search.draw(recipe)
+        for fair in filter(None, map(search.judged, chain([draft], search.editor.rescues(draft)))):
+            found.append(fair)
+            if not fair.is_blank:
+                telling += 1
+                break
+        if telling == _CANDIDATES:
+            break
+    return search.adding(found)
+
+
+def _rare_rows(search: _Search) -> _Search:
+    """Try the rare recipes, if the usual ones gave too few drafts or only one result."""
+    is_enough = len(search.drafts) >= _FEWEST and not gives_one_result(search.drafts)
+    return search if is_enough else _random_rows(search, RARE_RECIPES)
+
+
+def _lower_standard(search: _Search) -> _Search:
+    """Accept drafts with fewer rows or open choices, if the gold has given only one result."""
+    has_choices = bool(search.bench.gold.readings)
+    lower = replace(search.standard, fewest_rows=0, allows_choices=has_choices)
+    if lower == search.standard or not gives_one_result(search.drafts):
+        return search
+    return _random_rows(replace(search, standard=lower))
+
+
+def _another_result(search: _Search) -> _Search:
+    """Edit a draft until it gives another result, if the gold has given only one, such as "yes"."""
+    filters = search.plan.needs.of(Filter)[:8]
+    aims: list[Aim] = [*(AtValue(found, None, is_any_miss=True) for found in filters), Twins()]
+    for base in search.drafts[:2] if gives_one_result(search.drafts) else ():
+        edits = (edit for aim in aims for edit in search.editor.edits(base.draft, aim))
+        for fair in filter(None, map(search.judged, edits)):
+            if not base.expected.accepts(fair.expected.gold):
+                return search.adding([fair])
+    return search
+
+
+def _aimed_edits(search: _Search) -> _Search:
+    """Edit one draft each round, so that it exposes as many survivors as will go together."""
+    bench = search.bench
+    bases = sorted((d for d in search.drafts if not d.is_blank), key=lambda d: -len(d.exposed))
+    waiting = [mutant for mutant in bench.survivors(bases[:_SURE_TO_BE_KEPT]) if mutant.aim]
+    budget = bench.loads + _LOADS + _LOADS_A_MUTANT * len(waiting)
+    failed: set[Mutant] = set()
+    for base in islice(cycle(bases), _ROUNDS):
+        edited = _EditedDraft(search, base.draft)
+        for mutant in list(waiting):
+            if bench.loads <= budget and not edited.add(mutant):
+                if mutant in failed:
+                    waiting.remove(mutant)  # Most likely it means the same as the gold.
+                failed.add(mutant)
+        drafts = [edited.draft] * bool(edited.exposed) + edited.blanks[:_BLANKS_A_ROUND]
+        for fair in filter(None, (search.judged(draft, even_blank=True) for draft in drafts)):
+            search = search.adding([fair])
+            waiting = [mutant for mutant in waiting if mutant not in fair.exposed]
+    return search
+
+
+def _rows_for_survivors(search: _Search) -> _Search:
+    """Draw more rows, for mutants that no edit can aim at, such as another way to rank."""
+    alive, rows_left = search.bench.survivors(search.found), _LAST_ROWS
+    for recipe in islice(cycle(RECIPES[::-1]), _LAST_TRIES):
+        if not alive or rows_left <= 0:
+            break
+        draft = search.draw(recipe)
+        rows_left -= sum(map(len, draft.tables.values()))
+        if search.bench.exposes_any(draft, alive) and (fair := search.judged(draft)):
+            search = search.adding([fair])
+            alive = [mutant for mutant in alive if mutant not in fair.exposed]
+    return search
+
+
+_STRATEGIES: tuple[Callable[[_Search], _Search], ...] = (
+    _random_rows,
+    _rare_rows,
+    _lower_standard,
+    _another_result,
+    _aimed_edits,
+    _rows_for_survivors,
+)
+
+
+class _EditedDraft:
+    """One draft, edited again and again. No edit may undo what an earlier one achieved."""
+
+    def __init__(self, search: _Search, draft: Draft) -> None:
+        self._search = search
+        self.draft = draft
+        self.exposed: list[Mutant] = []
+        self.blanks: list[Draft] = []
+        """Drafts that expose a mutant only by leaving the gold nothing to find."""
+
+    def add(self, mutant: Mutant) -> bool:
+        """Whether any edit exposes this mutant, even one that must wait for another draft."""
+        bench, standard = self._search.bench, self._search.standard
+        is_possible, blank = False, None
+        for edit in self._edits(mutant):
+            with suppress(QueryError), bench.holding(edit):
+                if not any(bench.exposed(bench.result(), [mutant])):
+                    continue
+                if (expected := definite_result(bench.gold, bench.scratch, standard)) is None:
+                    continue
+                wanted = [*self.exposed, mutant]
+                if bench.finds_nothing(expected):
+                    blank = edit
+                elif list(bench.exposed(expected, wanted)) == wanted:
+                    self.draft, self.exposed = edit, wanted
+                    return True
+                else:
+                    is_possible = True
+        if blank and not is_possible:
+            self.blanks.append(blank)
+        return is_possible or blank is not None
+
+    def _edits(self, mutant: Mutant) -> Iterator[Draft]:
+        yield self.draft
+        if mutant.aim:
+            yield from self._search.editor.edits(self.draft, mutant.aim)
+
+
+def _best(candidates: Sequence[_FairDraft], real: Result) -> list[_FairDraft]:
+    """Choose a few drafts that expose the most mutants, and on which the gold's result varies."""
+    chosen: list[_FairDraft] = []
+
+    def worth(candidate: _FairDraft) -> tuple[bool, int, bool, int]:
         new = candidate.exposed.difference(*(c.exposed for c in chosen))
         is_novel = all(c.expected.gold.rows != candidate.expected.gold.rows for c in chosen)
         return bool(new) and not candidate.is_blank, len(new), is_novel, len(candidate.exposed)
@@ -190,148 +319,133 @@ def _values(result: Result) -> set[Value]:
     return set(chain.from_iterable(result.rows))
 
 
-def _queries_of(gold: Gold, facts: Facts) -> tuple[list[exp.Query], dict[str, exp.Query]]:
-    """The trees of the gold and the views under it; and, by name, those and its WITH queries."""
-    trees = [gold.tree] if gold.tree else []
-    named = dict(zip([""], trees, strict=False))
-    for tree in trees:  # grows as it goes
-        named |= {cte.alias.lower(): cte.this for cte in tree.find_all(exp.CTE)}
-        for name in syntax.tables_read(tree):
-            is_new_view = name not in named and name in facts.views
-            if is_new_view and (view := syntax.parse(facts.views[name], gold.engine)):
-                trees.append(view)
-                named[name] = view
-    return trees, named
+def _finished(search: _Search, chosen: Sequence[_FairDraft]) -> Iterator[Variant]:
+    """Fill the tables that the gold does not read, as an answer may, and shuffle all rows."""
+    for fair, recipe in zip(chosen, cycle(RECIPES[:6]), strict=False):
+        plan = fair.draft.plan
+        rest = [name for name in plan.facts.tables if name not in plan.tables_needed]
+        variant = _filled(search, fair.draft, recipe, rest)
+        if variant is None and search.standard.admits:
+            # A write cannot delete a row that another refers to.
+            children = _referring_to(plan.gold_tables, plan)
+            variant = _filled(search, fair.draft, recipe, [n for n in rest if n not in children])
+        if variant:
+            yield variant
 
 
-class _Search:
-    def __init__(
-        self,
-        scratch: ScratchDatabase,
-        facts: Facts,
-        rules: Mapping[str, TableRules],
-        gold: Gold,
-        wording: Wording,
-        real: Result,
-        seed: int,
-        admits: Callable[[ScratchDatabase], bool] | None,
-    ) -> None:
-        self._facts, self._rules, self._wording = facts, rules, wording
-        self._random = Random(f"{seed} {gold.sql}")
-        touched = scratch.columns_read(gold.sql)
-        # SQLite does not report a table that is only joined with USING, nor a view only counted.
-        trees, queries = _queries_of(gold, facts)
-        named = [*(t for t, _ in touched), *(t for tree in trees for t in syntax.tables_read(tree))]
-        self._tables = [table for table in dict.fromkeys(named) if table in facts.tables]
-        self._reads = [place for place in touched if facts.has(place)]
-        names = Names(facts, self._reads, trees, scratch.run)
-        self._clues = read_clues(trees, names, facts)
-        mutants = Mutator(gold.tree, names, self._clues, facts).mutants() if gold.tree else []
-        self._bench = Bench(scratch, gold, fair_rewrites(gold, names, wording, real), mutants)
-        self._bench.fewest_rows = rows_taken_for_granted(gold, real)
-        self._bench.admits = admits
-        self._bench.must_run = without_needless_guards(gold, facts.database)
-        self._has_choices = bool(gold.readings)
-        self._editor = Editor(queries, names, self._bench)
-
-    def candidates(self) -> list[FairDraft]:
-        """Random rows, then edits of the best of them.
-
-        A gold may look for what the real data never has, such as a repeated name. Only if its
-        result never varies otherwise do columns lose their rules: first those it does not show.
-        """
-        found: list[FairDraft] = []
-        unshown = [place for place in self._reads if place not in self._clues.shown]
-        for loosened in ([], unshown, self._reads) if self._tables else ():
-            plan = self._plan(loosened)
-            dealt = list(self._dealt(plan, RECIPES))
-            if len(dealt) < _FEWEST or gives_one_result(dealt):
-                dealt += self._dealt(plan, RARE_RECIPES)
-            if gives_one_result(dealt) and self._accept_weaker_drafts():
-                dealt += self._dealt(plan, RECIPES)
-            if gives_one_result(dealt):
-                dealt += list(islice(with_another_result(self._bench, self._editor, dealt), 1))
-            found += dealt + sharpened(self._bench, self._editor, dealt)
-            found += list(self._dealt_for_survivors(plan, found))
-            if not gives_one_result(found):
-                break
-        return found
-
-    def _accept_weaker_drafts(self) -> bool:
-        """Settle for drafts with fewer rows or open choices. False if that would change nothing."""
-        bench = self._bench
-        before = bench.fewest_rows, bench.allows_choices
-        bench.fewest_rows, bench.allows_choices = 0, self._has_choices
-        return before != (bench.fewest_rows, bench.allows_choices)
-
-    def _plan(self, loosened: Sequence[ColumnRef]) -> Plan:
-        facts, clues = self._facts, self._clues
-        return make_plan(
-            facts, self._rules, clues, self._wording, self._tables, self._reads, loosened
-        )
-
-    def _dealt(self, plan: Plan, recipes: Sequence[Recipe]) -> Iterator[FairDraft]:
-        telling = 0
-        for recipe in islice(cycle(recipes), _TRIES):
-            draft = self._deal(plan, recipe)
-            for version in chain([draft], self._editor.rescues(draft)):
-                if candidate := self._bench.judged(version):
-                    yield candidate
-                    if not candidate.is_blank:
-                        telling += 1
-                        break
-            if telling == _CANDIDATES:
-                return
-
-    def _dealt_for_survivors(self, plan: Plan, found: list[FairDraft]) -> Iterator[FairDraft]:
-        """More random rows, for mutants that no edit can aim at, such as another way to rank."""
-        bench = self._bench
-        exposed = bench.broken.union(*(candidate.exposed for candidate in found))
-        alive = [mutant for mutant in bench.mutants if mutant not in exposed]
-        rows_left = _LAST_ROWS if alive else 0
-        for recipe in islice(cycle(RECIPES[::-1]), _LAST_TRIES):
-            if rows_left <= 0:
-                return
-            draft = self._deal(plan, recipe)
-            rows_left -= sum(map(len, draft.tables.values()))
-            if bench.exposes_any(draft, alive) and (candidate := bench.judged(draft)):
-                yield candidate
-                if not (alive := [mutant for mutant in alive if mutant not in candidate.exposed]):
-                    return
-
-    def _deal(self, plan: Plan, recipe: Recipe) -> Draft:
-        empty = Draft(plan, self._random, {})
-        return RowGenerator(plan, recipe, self._random).fill(empty, plan.needed)
-
-    def finished(self, chosen: list[FairDraft]) -> Iterator[Variant]:
-        """Fill the tables that the gold does not read, as an answer may, and shuffle all rows."""
-        for candidate, recipe in zip(chosen, cycle(RECIPES[:6]), strict=False):
-            plan = candidate.draft.plan
-            rest = [name for name in self._facts.tables if name not in plan.needed]
-            variant = self._filled(candidate.draft, recipe, rest)
-            if variant is None and self._bench.admits:
-                # A write cannot delete a row that another refers to.
-                children = _referring_to(self._tables, plan)
-                variant = self._filled(
-                    candidate.draft, recipe, [n for n in rest if n not in children]
-                )
-            if variant:
-                yield variant
-
-    def _filled(self, draft: Draft, recipe: Recipe, tables: list[str]) -> Variant | None:
-        bench, random = self._bench, self._random
-        draft = RowGenerator(draft.plan, recipe, random).fill(draft.copy(), tables)
-        for rows in draft.tables.values():
-            random.shuffle(rows)
-        with suppress(QueryError), bench.holding(draft):
-            if (expected := bench.firm_result()) is not None:
-                return Variant(bench.scratch.snapshot(), expected)
-        return None
+def _filled(search: _Search, draft: Draft, recipe: Recipe, tables: list[str]) -> Variant | None:
+    bench = search.bench
+    draft = RowGenerator(draft.plan, recipe, search.random).fill(draft.copy(), tables)
+    for rows in draft.tables.values():
+        search.random.shuffle(rows)
+    with suppress(QueryError), bench.holding(draft):
+        if (expected := definite_result(bench.gold, bench.scratch, search.standard)) is not None:
+            return Variant(bench.scratch.snapshot(), expected)
+    return None
 
 
 def _referring_to(tables: Sequence[str], plan: Plan) -> list[str]:
-    """These tables, and all that refer to them through any others."""
+    """List these tables, and all that refer to them through any others."""
     found = list(tables)
-    for name in found:  # grows as it goes
+    for name in found:  # The list grows as it is read.
         found += {link.child for link in plan.links if link.parent == name}.difference(found)
     return found
+
+
+class _Bench:
+    """Runs the gold and its mutants on drafts. It counts the drafts loaded, which is the budget."""
+
+    def __init__(self, scratch: ScratchDatabase, gold: Gold, mutants: Sequence[Mutant]) -> None:
+        self.scratch = scratch
+        self.gold = gold
+        self.mutants = mutants
+        self.loads = 0
+        self._broken: set[Mutant] = set()
+        """Mutants that are not valid SQL, or that run away."""
+
+    def survivors(self, drafts: Iterable[_FairDraft]) -> list[Mutant]:
+        """List the mutants that run, and that none of these drafts exposes."""
+        exposed = self._broken.union(*(draft.exposed for draft in drafts))
+        return [mutant for mutant in self.mutants if mutant not in exposed]
+
+    @contextmanager
+    def holding(self, draft: Draft) -> Iterator[None]:
+        """Load a draft. It loses the rows that the engine rejects, and their children."""
+        self.loads += 1
+        while True:
+            with self.scratch.holding(draft.rows()) as has_all:
+                if has_all:
+                    yield
+                    return
+                tables = draft.plan.facts.tables
+                held = {
+                    name: self.scratch.run(tables[name].all_rows_sql)
+                    for name, rows in draft.tables.items()
+                    if rows
+                }
+            fewer = [name for name in held if len(held[name].rows) < len(draft.tables[name])]
+            if not fewer:
+                raise QueryError("sql", "The rows cannot be held.")
+            for name in fewer:
+                columns = tables[name].columns
+                draft.tables[name] = [
+                    dict(zip(columns, row, strict=True)) for row in held[name].rows
+                ]
+            draft.drop_orphans(fewer)
+
+    def finds_nothing(self, expected: Expected) -> bool:
+        """Whether the result is blank. To a yes/no question, 0 is an answer like any other."""
+        tree, result = self.gold.tree, expected.gold
+        outputs = [output.unalias().unnest() for output in tree.selects] if tree else []
+        is_yes_or_no = len(outputs) == 1 and isinstance(outputs[0], _YES_OR_NO)
+        return is_blank(result) and not (is_yes_or_no and result.rows == [(0,)])
+
+    def judged(
+        self, draft: Draft, standard: Standard, *, even_blank: bool = False
+    ) -> _FairDraft | None:
+        """None if the draft is unfair. Mutants are not usually run where the gold finds nothing."""
+        with suppress(QueryError), self.holding(draft):
+            if (expected := definite_result(self.gold, self.scratch, standard)) is not None:
+                blank = self.finds_nothing(expected)
+                exposed = self.exposed(expected, self.mutants if even_blank or not blank else ())
+                return _FairDraft(draft, expected, frozenset(exposed), blank)
+        return None
+
+    def exposes_any(self, draft: Draft, mutants: Iterable[Mutant]) -> bool:
+        """Whether a draft exposes a mutant, which is quicker to ask than whether it is fair."""
+        with suppress(QueryError), self.holding(draft):
+            return any(self.exposed(self.result(), mutants))
+        return False
+
+    def rows(self, draft: Draft, sql: str) -> list[Row]:
+        """Give a query's rows on a draft, or none if it fails."""
+        try:
+            with self.holding(draft):
+                return self.scratch.run(sql).rows
+        except QueryError:
+            return []
+
+    def result(self) -> Expected:
+        """Run the gold on the rows held, ignoring ties."""
+        return Expected(self.scratch.run(self.gold.sql), self.gold.ordered, any_blank=True)
+
+    def exposed(self, expected: Expected, mutants: Iterable[Mutant]) -> Iterator[Mutant]:
+        """Yield the mutants that give another result than the gold on the rows held."""
+        for mutant in mutants:
+            if mutant not in self._broken:
+                try:
+                    if _differs(expected, self.scratch.run(mutant.sql)):
+                        yield mutant
+                except QueryError:
+                    self._broken.add(mutant)
+
+
+def _differs(expected: Expected, result: Result) -> bool:
+    """Compare more quickly than `accepts`, since a mutant keeps the order of the gold's columns."""
+    gold = expected.gold
+    if result.rows == gold.rows or (is_blank(gold) and is_blank(result)):
+        return False
+    is_open = expected.cuts_tie or expected.lists or expected.readings
+    if is_open or Counter(result.rows) == Counter(gold.rows):
+        return not expected.accepts(result)
+    return True

@@ -1,6 +1,6 @@
 """Hidden databases for a write, made from queries that select the rows which it changes.
 
-Hidden variants are made for queries. Rows that test a probe test the write that it stands for.
+Such a query is called a probe. Rows that test a probe also test the write that it stands for.
 """
 
 import re
@@ -17,17 +17,20 @@ from sqlglot.errors import SqlglotError
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.contract import Database, Engine, ScratchDatabase
+from sql_env.server.engines.contract import Database, Engine
 from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.engines.schema import Table
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.gold import Gold
+from sql_env.server.grading.hidden.ambiguity import Fairness
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.names import Wording
 from sql_env.server.grading.hidden.relations import TableRules
 from sql_env.server.grading.hidden.search import make_variants
 
+_MOST_PROBES = 6
+_MOST_VARIANTS = 18
 # sqlglot does not read these two spellings, which only say what to do about a conflict.
 _REPLACE = re.compile(r"\b(?:INSERT\s+OR\s+)?REPLACE\s+INTO\b", re.IGNORECASE)
 _UPDATE_OR = re.compile(r"\bUPDATE\s+OR\s+\w+", re.IGNORECASE)
@@ -36,8 +39,91 @@ Values = list[tuple[str, exp.Expr]]
 """What a statement puts in each column, by the column's lower-cased name."""
 
 
+@dataclass(frozen=True, slots=True)
+class WriteVariant:
+    """A hidden database, and what the gold changes in it."""
+
+    database: Database
+    expected: ExpectedChanges
+
+
+def expect(
+    database: Database, tables: Mapping[str, Table], sql: str, *, trusted: bool
+) -> ExpectedChanges:
+    """Run a gold on the real database. Raises QueryError."""
+    changes = database.write(sql, database.trusted_budget if trusted else None)
+    sizes = {name: table.row_count for name, table in tables.items()}
+    numbered = _numbered(ParsedWrite(sql, database.engine, tables), tables, changes)
+    return ExpectedChanges(changes, numbered, _spared(changes, sizes.get))
+
+
+def make_write_variants(
+    facts: Facts,
+    rules: dict[str, TableRules],
+    tables: Mapping[str, Table],
+    sql: str,
+    wording: Wording,
+    real: ExpectedChanges,
+    seed: int,
+) -> list[WriteVariant]:
+    """Make variants for each statement's probe, and take from each in turn."""
+    database = facts.database
+    probes = ParsedWrite(sql, database.engine, tables).probes()
+    probes = probes or [f"SELECT count(*) FROM {quote(name)}" for name in real.gold.tables]
+    golds = [Gold(probe, database.engine, ordered=False) for probe in probes[:_MOST_PROBES]]
+    fairness = Fairness(sql, real, golds)
+    found = [
+        make_variants(facts, rules, gold, wording, _real(database, gold), seed, fairness.admits)
+        for gold in golds
+    ]
+    variants = []
+    for variant in islice(filter(None, chain(*zip_longest(*found))), _MOST_VARIANTS):
+        with suppress(QueryError):
+            changes = variant.database.write(sql)
+            spared = _spared(changes, partial(_row_count, variant.database))
+            expected = ExpectedChanges(changes, real.numbered, spared)
+            variants.append(WriteVariant(variant.database, expected))
+    return variants
+
+
+def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> int:
+    """Count the rows left alone, in the tables where others are updated or deleted."""
+    touched = {
+        name: sum(before is not None for before, _ in own) for name, own in changes.tables.items()
+    }
+    return sum(max((size_of(name) or 0) - count, 0) for name, count in touched.items() if count)
+
+
+def _numbered(
+    write: "ParsedWrite", schema: Mapping[str, Table], changes: Changes
+) -> dict[str, int]:
+    """Find tables that only gain rows, with ids that neither the gold nor another new row names."""
+    numbered = {}
+    tables = [schema[name] for name in changes.tables if name in schema]
+    gaining = [t for t in tables if all(before is None for before, _ in changes.tables[t.name])]
+    referred_to = {key.table.lower() for table in tables for key in table.foreign_keys}
+    for table in gaining:
+        names = [column.name for column in table.columns]
+        if len(table.primary_key) == 1 and not write.gives_ids_to(table):
+            is_alone = len(changes.tables[table.name]) == 1
+            if is_alone or table.name.lower() not in referred_to:
+                numbered[table.name] = names.index(table.primary_key[0])
+    return numbered
+
+
+def _row_count(database: Database, table: str) -> int:
+    return len(database.run_trusted(f"SELECT 1 FROM {quote(table)}").rows)
+
+
+def _real(database: Database, probe: Gold) -> Result:
+    try:
+        return database.run_trusted(probe.sql)
+    except QueryError:  # The probe has more rows than a result may.
+        return Result((), [])
+
+
 class ParsedWrite:
-    """A gold's statements, parsed. Those that sqlglot cannot read give no probe."""
+    """A gold's statements, parsed. If sqlglot cannot read them, there are no probes."""
 
     def __init__(self, sql: str, engine: Engine, tables: Mapping[str, Table]) -> None:
         self._engine = engine
@@ -55,16 +141,17 @@ class ParsedWrite:
         ]
 
     def probes(self) -> list[str]:
+        """Write a query for each statement, which selects the rows that it changes."""
         found = (self._probe(tree.copy(), name, table) for tree, name, table in self._statements)
         return list(dict.fromkeys(syntax.text(probe, self._engine) for probe in found))
 
     def tables_named(self) -> list[str]:
-        """Those that it reads or writes, in lower case."""
+        """List the tables that the statements read or write, in lower case."""
         names = (name for tree, _, _ in self._statements for name in syntax.tables_read(tree))
         return [name for name in dict.fromkeys(names) if name in self._tables]
 
     def gives_ids_to(self, table: Table) -> bool:
-        """Whether it says which id a new row of this table has."""
+        """Whether a statement says which id a new row of this table has."""
         return any(
             isinstance(tree, exp.Insert) and written is table
             for tree, _, written in self._statements
@@ -115,7 +202,7 @@ def _values(tree: exp.Expr, table: Table) -> Values:
 
 
 def _rows_changed(tree: exp.Expr, target: exp.Table, table: Table, values: Values) -> exp.Select:
-    """Each row's key and new values. A row that already has them would test nothing."""
+    """Select each row's key and new values. A row that already has them would test nothing."""
 
     def column(name: str) -> exp.Column:
         return syntax.column_of(target, _spelt(table, name))
@@ -133,7 +220,7 @@ def _rows_changed(tree: exp.Expr, target: exp.Table, table: Table, values: Value
 
 
 def _lookups(tree: exp.Insert, table: Table, values: Values) -> exp.Select:
-    """What given rows depend on: their subqueries, the table's size, and any row in their way."""
+    """Select what given rows depend on: subqueries, the table's size and any conflicting row."""
     outputs = [value.copy() for _, value in values if value.find(exp.Query)]
     outputs.append(exp.select("count(*)").from_(exp.table_(table.name, quoted=True)).subquery())
     if tree.args.get("conflict") or tree.args.get("alternative"):
@@ -154,125 +241,3 @@ def _spelt(table: Table, column: str) -> str:
 def _holding(table: str, column: str, value: exp.Expr) -> exp.Select:
     rows = exp.select("1").from_(exp.table_(table, quoted=True))
     return rows.where(exp.column(column, table, quoted=True).eq(value.copy()))
-
-
-_MOST_PROBES = 6
-_MOST_VARIANTS = 18
-
-
-@dataclass(frozen=True, slots=True)
-class WriteVariant:
-    """A hidden database, and what the gold changes in it."""
-
-    database: Database
-    expected: ExpectedChanges
-
-
-def expect(
-    database: Database, tables: Mapping[str, Table], sql: str, *, trusted: bool
-) -> ExpectedChanges:
-    """Run a gold on the real database. Raises QueryError."""
-    changes = database.write(sql, database.trusted_budget if trusted else None)
-    sizes = {name: table.row_count for name, table in tables.items()}
-    numbered = _numbered(ParsedWrite(sql, database.engine, tables), tables, changes)
-    return ExpectedChanges(changes, numbered, _spared(changes, sizes.get))
-
-
-def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> int:
-    touched = {
-        name: sum(before is not None for before, _ in own) for name, own in changes.tables.items()
-    }
-    return sum(max((size_of(name) or 0) - count, 0) for name, count in touched.items() if count)
-
-
-def _numbered(write: ParsedWrite, schema: Mapping[str, Table], changes: Changes) -> dict[str, int]:
-    """Tables that only gain rows, with ids that neither the gold nor another new row names."""
-    numbered = {}
-    tables = [schema[name] for name in changes.tables if name in schema]
-    gaining = [t for t in tables if all(before is None for before, _ in changes.tables[t.name])]
-    referred_to = {key.table.lower() for table in tables for key in table.foreign_keys}
-    for table in gaining:
-        names = [column.name for column in table.columns]
-        if len(table.primary_key) == 1 and not write.gives_ids_to(table):
-            is_alone = len(changes.tables[table.name]) == 1
-            if is_alone or table.name.lower() not in referred_to:
-                numbered[table.name] = names.index(table.primary_key[0])
-    return numbered
-
-
-def make_write_variants(
-    facts: Facts,
-    rules: dict[str, TableRules],
-    tables: Mapping[str, Table],
-    sql: str,
-    wording: Wording,
-    real: ExpectedChanges,
-    seed: int,
-) -> list[WriteVariant]:
-    """Those of each statement's probe, in turn."""
-    database = facts.database
-    probes = ParsedWrite(sql, database.engine, tables).probes()
-    probes = probes or [f"SELECT count(*) FROM {quote(name)}" for name in real.gold.tables]
-    golds = [Gold(probe, database.engine, ordered=False) for probe in probes[:_MOST_PROBES]]
-    fairness = Fairness(sql, real, golds)
-    found = [
-        make_variants(facts, rules, gold, wording, _real(database, gold), seed, fairness.admits)
-        for gold in golds
-    ]
-    variants = []
-    for variant in islice(filter(None, chain(*zip_longest(*found))), _MOST_VARIANTS):
-        with suppress(QueryError):
-            changes = variant.database.write(sql)
-            spared = _spared(changes, partial(_row_count, variant.database))
-            expected = ExpectedChanges(changes, real.numbered, spared)
-            variants.append(WriteVariant(variant.database, expected))
-    return variants
-
-
-def _row_count(database: Database, table: str) -> int:
-    return len(database.run_trusted(f"SELECT 1 FROM {quote(table)}").rows)
-
-
-def _real(database: Database, probe: Gold) -> Result:
-    try:
-        return database.run_trusted(probe.sql)
-    except QueryError:  # It has more rows than a result may.
-        return Result((), [])
-
-
-class Fairness:
-    """Whether every right answer would change the rows that are held as the gold does."""
-
-    def __init__(self, sql: str, real: ExpectedChanges, probes: list[Gold]) -> None:
-        self._sql, self._real = sql, real
-        self._nulls = _new_nulls(real.gold)
-        self._open = [probe for probe in probes if probe.readings]
-
-    def admits(self, scratch: ScratchDatabase) -> bool:
-        try:
-            changes = scratch.write(self._sql)
-            # Where a lookup finds nothing, one right answer writes NULL and another no row.
-            if self._real.gold.tables and not (
-                changes.tables and _new_nulls(changes) <= self._nulls
-            ):
-                return False
-            expected = ExpectedChanges(changes, self._real.numbered)
-            return expected.accepts(scratch.write(self._sql, reverse=True)) and all(
-                _is_firm(probe, scratch) for probe in self._open
-            )
-        except QueryError:
-            return False
-
-
-def _is_firm(probe: Gold, scratch: ScratchDatabase) -> bool:
-    return all(map(probe.expect(scratch.run).accepts, map(scratch.run, probe.readings)))
-
-
-def _new_nulls(changes: Changes) -> set[tuple[str, int]]:
-    return {
-        (table, position)
-        for table, own in changes.tables.items()
-        for before, after in own
-        for position, value in enumerate(after or ())
-        if value is None and (before is None or before[position] is not None)
-    }
