@@ -99,7 +99,7 @@ class TaskEvidence:
         return {place: list(found) for place, found in sides.items()}
 
     @cached_property
-    def literals(self) -> dict[ColumnRef, list[Value]]:
+    def literals(self) -> dict[ColumnRef, Sequence[Value]]:
         """The values that the gold asks each column to equal."""
         return {
             place: values
@@ -111,7 +111,8 @@ class TaskEvidence:
 def make_plan(task: TaskEvidence) -> Plan:
     """Weigh the constraints of the real data against what the gold needs."""
     anchors = {found.table: found for found in Anchors.learn(task)}
-    relations, bound_to, final_checks, totals = {}, {}, {}, {}
+    relations, bound_to, totals = {}, {}, {}
+    final_checks: dict[str, list[Constraint]] = {}
     for name in task.facts.tables:
         kept = list(_kept_relations(task, name))
         totals[name] = [relation for relation in kept if isinstance(relation, StoredTotal)]
