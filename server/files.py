@@ -34,7 +34,7 @@ _NOT_TEXT = {
     b"SQLite format 3\0": "a database. `sql-env data generate` writes tasks for one",
 }
 # What Cyrillic, Greek or stray UTF-8 turns into when it is read as Windows-1252.
-_GARBLED = re.compile("[¡-ÿ]{4}|Ã[¡-º]")
+_GARBLED = re.compile("[¡-ÿ]{4}|Ã[¡-º]|\ufffd")
 
 
 class EncodingError(DataError):
@@ -126,17 +126,18 @@ def guess_encoding(data: bytes) -> str:
 def _check_windows_text(path: Path) -> None:
     """Refuse garbled text, and warn of any other: almost any bytes pass for Windows-1252."""
     example = None
-    for number, line in enumerate(read_lines(path, "cp1252", drop_nul=True), start=1):
-        if line.isascii():
-            continue
-        if _GARBLED.search(line):
-            raise EncodingError(
-                f"{path}, line {number}: this is neither UTF-8 nor Windows-1252 throughout. "
-                "Save the file as UTF-8"
-            )
-        if not example:  # It shows no word, since that could be a password.
-            letters = sorted(set(filterfalse(str.isascii, line)))
-            example = f"line {number} has {', '.join(map(repr, letters[:5]))}"
+    with path.open(encoding="cp1252", errors="replace") as file:
+        for number, line in enumerate(file, start=1):
+            if line.isascii():
+                continue
+            if _GARBLED.search(line):
+                raise EncodingError(
+                    f"{path}, line {number}: this is neither UTF-8 nor Windows-1252 throughout. "
+                    "Save the file as UTF-8"
+                )
+            if not example:  # It shows no word, since that could be a password.
+                letters = sorted(set(filterfalse(str.isascii, line)))
+                example = f"line {number} has {', '.join(map(repr, letters[:5]))}"
     logger.warning("%s is not UTF-8, and was read as Windows-1252: %s", path, example)
 
 

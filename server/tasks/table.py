@@ -38,8 +38,8 @@ logger = logging.getLogger(__name__)
 
 LARGE_FILE_BYTES = 32 * 2**20
 
-# A draft that fails is thrown away, so it needs no journal. Larger pages waste less on long rows.
-_CREATE = """PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+# A draft that fails is thrown away, so it needs no journal.
+_CREATE = """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
 CREATE TABLE tasks (position INTEGER PRIMARY KEY, checksum INTEGER, content BLOB)"""
 _SUMMARY_POSITION = -1
 _TITLES = """SELECT position, concat(json ->> 1, ' ', json ->> '$[2].question')
@@ -285,8 +285,9 @@ def _hash(task_id: str) -> int:
 @cache
 def _readers_source() -> str:
     """Digest the readers' code, so that a change to any of them outdates every index."""
-    readers = [*sorted(Path(__file__).parent.glob("*.py")), files.__file__, lexer.__file__]
-    return _digest([Path(path).read_bytes() for path in readers])
+    own = sorted(Path(__file__).parent.glob("*.py"))
+    readers = [*own, Path(files.__file__), Path(lexer.__file__)]
+    return _digest([path.read_bytes() for path in readers])
 
 
 def _digest(value: object) -> str:
