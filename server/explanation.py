@@ -23,8 +23,9 @@ from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.expected import Expected, is_blank
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.compare.miss import explanation_of
+from sql_env.server.grading.hidden.ambiguity import Fairness, definite_result
 from sql_env.server.grading.hidden.facts import Facts
-from sql_env.server.grading.hidden.writes import Fairness, ParsedWrite
+from sql_env.server.grading.hidden.writes import ParsedWrite
 from sql_env.server.grading.prepared.graders import Answer
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
@@ -185,7 +186,7 @@ class _Counterexample:
         gold, was_blank = Gold(task.gold, engine, task.ordered), is_blank(self._trial.expected.gold)
 
         def expect(scratch: ScratchDatabase) -> Expected | None:
-            expected = _firm(scratch, gold)
+            expected = definite_result(gold, scratch)
             return expected if expected and (was_blank or not is_blank(expected.gold)) else None
 
         return expect
@@ -204,13 +205,6 @@ class _Counterexample:
             return trial if str(answer) == str(before) else None
         binary = self._grading.model_copy(update={"reward": "binary"})
         return None if verifier.judge(task, [trial], binary).correct else trial
-
-
-def _firm(scratch: ScratchDatabase, gold: Gold) -> Expected | None:
-    expected = gold.expect(scratch.run)
-    others = [scratch.run_reversed(gold.sql), *map(scratch.run, gold.readings)]
-    is_open = expected.cuts_tie or (expected.ties is not None and expected.ties.picks_null)
-    return None if is_open or not all(map(expected.accepts, others)) else expected
 
 
 def _orphans(facts: Facts, rows: TableRows) -> int:

@@ -33,7 +33,7 @@ LAYERS = [
     "server.actions",
     "data",
     "server.engines",
-    "server.files server.processes server.blocking",
+    "server.files server.child server.processes server.blocking",
     "models startup",
     "options",
     "errors vocabulary",
@@ -72,7 +72,8 @@ PAST_THE_CONTRACT = {
     # An import reads any server, and writes a SQLite file.
     ("datatools/importing/", "sql_env.server.engines.external"),
     ("datatools/importing/", "sql_env.server.engines.sqlite.writer"),
-    # Workers share their HTTP episodes through a file, on which no agent's SQL runs.
+    # HTTP episodes and the index of a task file are kept in files on which no agent's SQL runs.
+    ("server/tasks/table.py", "sql_env.server.engines.sqlite.bookkeeping"),
     ("server/host/store.py", "sql_env.server.engines.sqlite.bookkeeping"),
 }
 

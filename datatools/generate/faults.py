@@ -11,8 +11,8 @@ from itertools import pairwise
 import inflection
 
 from sql_env.datatools.generate.entities import identifier, is_id, words_of
+from sql_env.server.engines.lexer import masked, statements_in
 from sql_env.server.engines.schema import Table
-from sql_env.server.tasks.statements import masked, statements_in
 
 Span = tuple[int, int]
 

@@ -19,11 +19,11 @@ from sql_env.datatools.generate.picks import WriteDraft, WriteDraw
 from sql_env.datatools.generate.survey import find_links, survey
 from sql_env.options import Grading
 from sql_env.server.engines.changes import Change, Changes
+from sql_env.server.engines.lexer import statements_in
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import QueryError, Result, Row
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import Question, kind_of
-from sql_env.server.tasks.statements import statements_in
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, TaskKind
 

@@ -32,8 +32,12 @@ from sql_env.server.engines.external.source import SourceDatabase
 from sql_env.server.engines.external.sqlite_file import hide_in_file
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.engines.snapshot_time import record_time, snapshot_time
-from sql_env.server.engines.sqlite.writer import SnapshotWriter, source_engine, write_snapshot
+from sql_env.server.engines.sqlite.writer import (
+    SnapshotWriter,
+    record_time,
+    source_engine,
+    write_snapshot,
+)
 from sql_env.server.files import EncodingError, new_file, read_dump, visible_entries
 from sql_env.server.tasks.csv_file import CsvOptions
 
@@ -86,7 +90,7 @@ def import_data(
                 with _open_database(found[0]) as source:
                     flows = import_tables(source, snapshot, selection, on_rows)
                 if isinstance(found[0], Path):
-                    moment = snapshot_time(found[0]) or moment
+                    moment = DEFAULT_ENGINE.snapshot_time(found[0]) or moment
             record_time(snapshot.run, moment)
         return hide_in_file(draft, secrets.choose, flows)
 

@@ -20,7 +20,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
-import apsw
 import numpy as np
 from filelock import FileLock
 from pydantic_core import from_json, to_json
@@ -29,6 +28,13 @@ from sql_env.errors import DataError
 from sql_env.server import files
 from sql_env.server.blocking import fork_safe_lock
 from sql_env.server.engines import lexer
+from sql_env.server.engines.sqlite.bookkeeping import (
+    BookkeepingError,
+    Connection,
+    open_bookkeeping,
+    open_draft,
+    open_immutable,
+)
 from sql_env.server.files import cache_folder, stamp
 from sql_env.server.tasks.formats import TaskFile
 from sql_env.server.tasks.records import Record, error_at, place, read_records
@@ -45,7 +51,7 @@ _SUMMARY_POSITION = -1
 _TITLES = """SELECT position, concat(json ->> 1, ' ', json ->> '$[2].question')
 FROM (SELECT position, CAST(content AS TEXT) AS json FROM tasks) WHERE position BETWEEN ? AND ?"""
 # A damaged file can make SQLite give any error, or text that is not UTF-8.
-_DAMAGE = (apsw.Error, UnicodeError)
+_DAMAGE = (BookkeepingError, UnicodeError)
 
 _reading = fork_safe_lock()  # A child inherits the connections, so none may be in use at a fork.
 _T = TypeVar("_T")
@@ -122,7 +128,7 @@ class TaskTable:
         self._file, self._read_rows = file, read_rows
         self._path, self._stamp = file.path, stamp(file.path)
         if self._stamp is None or self._stamp.size < LARGE_FILE_BYTES:
-            self._connection = apsw.Connection(":memory:")
+            self._connection = open_bookkeeping(None)
             self.summary = self._fill(self._connection)
             return
         # The name begins with the file's path, and ends with all else that decides the content.
@@ -152,7 +158,7 @@ class TaskTable:
         if stamp(self._path) != self._stamp:
             raise DataError(f"{self._path} has changed since it was loaded. Load it again")
 
-    def _read(self, read: Callable[[apsw.Connection], _T]) -> _T:
+    def _read(self, read: Callable[[Connection], _T]) -> _T:
         """Read from the table, and make the index again if it is damaged."""
         with suppress(*_DAMAGE):
             return read(self._connection)
@@ -160,7 +166,7 @@ class TaskTable:
             raise DataError(f"{self._path} has changed, and its index is damaged. Load it again")
         return self._open_index(read)
 
-    def _open_index(self, read: Callable[[apsw.Connection], _T]) -> _T:
+    def _open_index(self, read: Callable[[Connection], _T]) -> _T:
         """Connect to an index on which `read` succeeds, making one if need be."""
         with suppress(*_DAMAGE):
             return self._connect(self._index, read)
@@ -173,21 +179,19 @@ class TaskTable:
                 for earlier in self._index.parent.glob(f"{self._prefix}-*"):  # Drafts too.
                     earlier.unlink()
                 return self._connect(self._write(self._index), read)
-        except (OSError, apsw.Error) as error:
+        except (OSError, BookkeepingError) as error:
             logger.warning("No index of %s can be kept in the cache: %s", self._path, error)
         try:
             with TemporaryDirectory() as folder:
                 return self._connect(self._write(Path(folder, "tasks.index")), read)
-        except (OSError, apsw.Error) as error:
+        except (OSError, BookkeepingError) as error:
             raise DataError(
                 f"{self._path} is too large to hold in memory, and no index of it can be written: "
                 f"{getattr(error, 'strerror', error)}. Set SQL_ENV_CACHE to a folder with room"
             ) from error
 
-    def _connect(self, index: Path, read: Callable[[apsw.Connection], _T]) -> _T:
-        # An immutable file takes no locks, so the connection outlives a fork and the file's name.
-        flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
-        connection = apsw.Connection(f"{index.absolute().as_uri()}?immutable=1", flags)
+    def _connect(self, index: Path, read: Callable[[Connection], _T]) -> _T:
+        connection = open_immutable(index)
         result = read(connection)
         self._connection = connection
         return result
@@ -196,13 +200,13 @@ class TaskTable:
         logger.warning("Indexing %s. For millions of tasks this takes minutes", self._path)
         draft = index.with_suffix(".draft")
         try:
-            with closing(apsw.Connection(str(draft.absolute()), vfs="unix-none")) as connection:
+            with closing(open_draft(draft)) as connection:
                 self._fill(connection)
             return draft.replace(index)
         finally:
             draft.unlink(missing_ok=True)
 
-    def _fill(self, connection: apsw.Connection) -> Summary:
+    def _fill(self, connection: Connection) -> Summary:
         """Store the file's tasks, and refuse an id that is repeated."""
         contents = _contents(self._read_rows(self._file))
         connection.execute(_CREATE).fetchall()
@@ -252,23 +256,23 @@ def _contents(rows: Iterable[Row]) -> Iterator[tuple[int, bytes]]:
     yield _SUMMARY_POSITION, summary.getvalue()
 
 
-def _summary(connection: apsw.Connection) -> Summary:
+def _summary(connection: Connection) -> Summary:
     return Summary(_content(connection, _SUMMARY_POSITION))
 
 
-def _row(connection: apsw.Connection, position: int) -> tuple[int, str, dict[str, Any]]:
+def _row(connection: Connection, position: int) -> tuple[int, str, dict[str, Any]]:
     line, task_id, fields = from_json(_content(connection, position))
     return line, task_id, fields
 
 
-def _content(connection: apsw.Connection, position: int) -> bytes:
+def _content(connection: Connection, position: int) -> bytes:
     match _select(connection, "SELECT checksum, content FROM tasks WHERE position = ?", position):
         case [(checksum, bytes(content))] if checksum == _checksum(position, content):
             return content
-    raise apsw.CorruptError(f"row {position} is not as it was written")
+    raise BookkeepingError(f"row {position} is not as it was written")
 
 
-def _select(connection: apsw.Connection, sql: str, *parameters: int) -> list[Any]:
+def _select(connection: Connection, sql: str, *parameters: int) -> list[Any]:
     with _reading:
         return connection.execute(sql, parameters).fetchall()
 

@@ -13,7 +13,7 @@ from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.episode.state import SeenData
 
 GOLD = "SELECT sum(n) FROM t"
-IN_EACH_LANE = GOLD, "SELECT sum(trim(n)) FROM t"
+ON_EACH_PATH = GOLD, "SELECT sum(trim(n)) FROM t"
 EXAM = {"task_id": "own/0", "mode": "exam"}
 
 
@@ -63,7 +63,7 @@ def test_an_episode_under_way_raises_and_a_new_one_sees_the_new_data(tasks, chan
     assert old.state.step_count == 1
     old.reset(**EXAM)
     for env in (old, new):
-        assert [total(env, sql) for sql in IN_EACH_LANE] == [35, 35]
+        assert [total(env, sql) for sql in ON_EACH_PATH] == [35, 35]
         assert env.step(f"ANSWER {GOLD}").reward == 1.0
 
 
@@ -72,7 +72,7 @@ def test_a_ruined_file_raises_until_it_is_put_back(tasks, size):
     env, path = under_way(tasks), tasks.with_name("db.sqlite")
     content = path.read_bytes()
     path.unlink() if size is None else os.truncate(path, size)
-    for sql in IN_EACH_LANE:
+    for sql in ON_EACH_PATH:
         with pytest.raises(DataError):
             env.step(f"ANSWER {sql}")
     with pytest.raises(DataError):
@@ -87,7 +87,7 @@ def test_a_write_that_is_still_in_the_log_is_noticed(tasks):
         writer.execute("PRAGMA journal_mode = WAL")
         for expected in (5, 35, 65):
             env = under_way(tasks)
-            assert [total(env, sql) for sql in IN_EACH_LANE] == [expected] * 2
+            assert [total(env, sql) for sql in ON_EACH_PATH] == [expected] * 2
             writer.executescript("UPDATE t SET n = n + 10")
             with pytest.raises(DataError, match="has changed"):
                 total(env)

@@ -63,7 +63,7 @@ def seconds_of(work):
         (f"{COUNT} {GOLD.replace('1 AND', '(SELECT min(x) FROM c) AND')}", 60),
         pytest.param(GOLD.replace("name", "trim(name)", 1), 12, marks=pytest.mark.full),
     ],
-    ids=["quick lane", "sandbox"],
+    ids=["quick path", "sandbox"],
 )
 def test_an_interrupted_step_raises_and_is_never_scored(make_tasks, small, answer, tries):
     env = SQLEnvironment(data=make_tasks(small, GOLD), return_tensors=None)

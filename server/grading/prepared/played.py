@@ -16,7 +16,6 @@ from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import ColumnRef
-from sql_env.server.engines.snapshot_time import snapshot_time
 from sql_env.server.grading.hidden.cells import day_of
 from sql_env.server.grading.hidden.names import Names
 from sql_env.server.grading.prepared.database import OpenDatabase
@@ -92,7 +91,7 @@ def _time_for(opened: OpenDatabase, golds: tuple[str, ...]) -> str:
     clocks = [node for tree in trees for node in tree.walk() if syntax.reads_clock(node)]
     if not clocks:
         return ""
-    if isinstance(source, Path) and (taken := snapshot_time(source)):
+    if isinstance(source, Path) and (taken := engine.snapshot_time(source)):
         return str(taken)
     names = Names.for_trees(opened.facts, trees)
     compared = {place for clock in clocks for place in _compared_with(clock, names)}

@@ -19,7 +19,6 @@ from sql_env.datatools.importing.from_sql import TableChoice
 from sql_env.datatools.importing.sources import import_data
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.registry import ENGINES
-from sql_env.server.engines.snapshot_time import snapshot_time
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import DatabaseRef
 
@@ -277,7 +276,7 @@ def test_both_snapshots_of_a_server_record_their_moment(snapshot, url, tmp_path)
     before = datetime.now(UTC).replace(microsecond=0)
     assert import_as_postgres(url, tmp_path / "shop.sql", "--table=events").exit_code == 0
     for path in (tmp_path / "shop.sql", snapshot(url).path):
-        assert before <= snapshot_time(path) <= datetime.now(UTC)
+        assert before <= ENGINES["postgres"].snapshot_time(path) <= datetime.now(UTC)
 
 
 def test_a_postgres_snapshot_of_some_tables_drops_its_keys_to_the_others(url, tmp_path, caplog):
@@ -392,7 +391,7 @@ def test_a_postgres_snapshot_holds_no_secret_and_loads(accounts, tmp_path):
     result = import_as_postgres(accounts, out, *hidden)
     assert "  api_token api_key, hidden" in result.stdout, result.output
     assert not has_trace(out) and not re.search(r"1961-02-03|9876\.5|10\.1\.2\.3", out.read_text())
-    assert list(tmp_path.iterdir()) == [out] and snapshot_time(out)
+    assert list(tmp_path.iterdir()) == [out] and ENGINES["postgres"].snapshot_time(out)
     run = ENGINES["postgres"].open(out).run
     assert run("SELECT id FROM users JOIN calls ON caller = api_token").rows == [(1,), (1,)]
     sql = 'SELECT was = "Password", length(salt), backup_codes[2], cardinality(backup_codes)'

@@ -15,7 +15,6 @@ from sql_env.datatools.importing.secrets import Secrets, is_secret
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.external.stand_ins import StandIns
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.engines.snapshot_time import snapshot_time
 
 SECRET = """password Password_Hash PASSWORDHASH passwd pwd user_pass encrypted_password salt secret
 client_secret api_key apiKey APIKey api-key api_token accessToken private_key ssn SSN card_number
@@ -73,7 +72,9 @@ def test_a_database_keeps_its_joins_and_no_trace_of_its_secrets(snapshot, shop, 
     before = shop.read_bytes()
     copy = snapshot(shop.with_suffix(suffix))
     assert has_trace(shop) and not has_trace(copy.path) and shop.read_bytes() == before
-    assert list(copy.path.parent.iterdir()) == [copy.path] and snapshot_time(copy.path)
+    assert list(copy.path.parent.iterdir()) == [copy.path] and DEFAULT_ENGINE.snapshot_time(
+        copy.path
+    )
     assert not caplog.messages
     run = DEFAULT_ENGINE.open(copy.path).run
     assert run("SELECT name, n FROM users JOIN calls ON caller = api_token").rows == [

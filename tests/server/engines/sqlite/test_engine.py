@@ -140,7 +140,7 @@ def test_other_dates_are_sqlites_own(path, call):
         "DELETE FROM t",
     ],
 )
-def test_a_sandbox_gives_what_the_quick_lane_gives(path, sql, monkeypatch):
+def test_a_sandbox_gives_what_the_quick_path_gives(path, sql, monkeypatch):
     def outcome():
         try:
             result = DEFAULT_ENGINE.open(path).run(sql)

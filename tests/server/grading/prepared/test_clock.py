@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from sql_env import Scorer, SQLEnvClient, SQLEnvironment
 from sql_env.cli.main import app
 from sql_env.errors import UsageError
-from sql_env.server.engines.snapshot_time import snapshot_time
+from sql_env.server.engines.registry import DEFAULT_ENGINE
 
 ENGINES = ["sqlite", pytest.param("postgres", marks=pytest.mark.full)]
 DAYS = [date(2026, 6, 30) - timedelta(days) for days in range(300)]
@@ -73,7 +73,7 @@ def test_older_data_gets_the_default_date(make_tasks):
 def test_a_snapshot_gives_the_moment_at_which_it_was_taken(make_database, tmp_path):
     out = tmp_path / "shop.sqlite"
     CliRunner().invoke(app, ["data", "import", str(make_database(SHOP)), "--out", str(out)])
-    taken = f"{snapshot_time(out):%Y-%m-%d %H:%M:%S}"
+    taken = f"{DEFAULT_ENGINE.snapshot_time(out):%Y-%m-%d %H:%M:%S}"
     gold = "SELECT count(*), datetime('now') FROM orders"
     assert Scorer().score(f"SELECT count(*), '{taken}' FROM orders", db=out, gold=gold).correct
 
