@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 
 import inflection
 
-from sql_env.server.engines.quoting import sql_literal
+from sql_env.server.engines.lexer import sql_literal
 
 _NAME = r'"(?:[^"]|"")*"|[^\W\d]\w*'
 _HEADING = re.compile(rf"({_NAME})(?: \((?:\d+ rows?|view)\))?(?:: (.*))?")

@@ -13,8 +13,8 @@ from sql_env.agents.generation import (
     require_torch,
 )
 from sql_env.errors import UsageError
+from sql_env.server.actions.messages import Tools
 from sql_env.server.chat.endpoint import CutShort, Messages, ModelReply, Usage
-from sql_env.server.chat.template import Tools
 
 if TYPE_CHECKING:
     import torch

@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 import sqlglot
 from sqlglot import exp
 
-from sql_env.server.engines.quoting import sql_literal
+from sql_env.server.engines.lexer import sql_literal
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of

@@ -26,9 +26,9 @@ from reward import SOURCES, Case, records
 from workload import Workload
 
 from sql_env import SQLEnvironment
+from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import join
-from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.audit import NEVER_DRAWN
 from sql_env.server.grading.prepared.played import on_engine

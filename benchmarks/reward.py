@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from sql_env.options import Grading
 from sql_env.server import verifier
-from sql_env.server.engines.quoting import quote, sql_literal
+from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of

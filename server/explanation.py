@@ -11,12 +11,11 @@ from sqlglot import exp
 from sql_env.options import Grading
 from sql_env.server import verifier
 from sql_env.server.engines import render
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import ScratchDatabase, TableRows
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.render import changes_shown
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import Changes, QueryError, Result, Row
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.syntax import parse, tables_read
 from sql_env.server.grading.compare.changes import ExpectedChanges

@@ -7,8 +7,7 @@ from typing import Any
 from sql_env.options import Grading
 from sql_env.server import verifier
 from sql_env.server.engines import render
-from sql_env.server.engines.changes import Changes
-from sql_env.server.engines.result import Excerpt, QueryError, Result
+from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result
 from sql_env.server.grading import audit
 from sql_env.server.grading.audit import CANNOT_RUN, Finding
 from sql_env.server.grading.compare.credit import gain_over

@@ -17,13 +17,12 @@ from sql_env.server import blocking
 from sql_env.server.actions.messages import ChatMessage
 from sql_env.server.engines.registry import installed_versions
 from sql_env.server.episode.conversation import Conversation, Move
-from sql_env.server.episode.draw import choose_task
+from sql_env.server.episode.draw import MOST_LISTED_BY_A_SERVER, TaskApi, choose_task
 from sql_env.server.episode.perform import Outcome, Performer, mistake
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
 from sql_env.server.episode.schemas import show_schema
 from sql_env.server.episode.state import Episode, SeenData
 from sql_env.server.episode.steps import observation_of, record, state_of
-from sql_env.server.episode.task_api import MOST_LISTED_BY_A_SERVER, TaskApi
 from sql_env.server.files import without_surrogates
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import Task

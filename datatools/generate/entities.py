@@ -9,7 +9,7 @@ from functools import cache
 import inflection
 from sqlglot import exp
 
-from sql_env.server.engines.quoting import quote, sql_literal
+from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.result import Value
 from sql_env.server.engines.syntax import parse

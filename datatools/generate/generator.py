@@ -18,10 +18,9 @@ from sql_env.datatools.generate.faults import ERRORS, FAULTS, Fault, Spelling
 from sql_env.datatools.generate.picks import WriteDraft, WriteDraw
 from sql_env.datatools.generate.survey import find_links, survey
 from sql_env.options import Grading
-from sql_env.server.engines.changes import Change, Changes
 from sql_env.server.engines.lexer import statements_in
 from sql_env.server.engines.limits import Budget
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import Change, Changes, QueryError, Result, Row
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import DatabaseRef, Task

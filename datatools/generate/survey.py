@@ -24,6 +24,7 @@ from sql_env.datatools.generate.entities import (
 )
 from sql_env.datatools.importing.secrets import is_secret
 from sql_env.server.engines.contract import Database
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.profile import (
     ColumnProfile,
     Link,
@@ -34,7 +35,6 @@ from sql_env.server.engines.profile import (
     link_of,
     profile_table,
 )
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import QueryError, Value
 from sql_env.server.engines.schema import ForeignKey, Table
 

@@ -22,8 +22,8 @@ from sql_env.datatools.importing.inputs import (
 from sql_env.datatools.importing.secrets import Secrets
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.external.source import Converter, decimal_type, whole_number_type
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.profile import guess_foreign_keys, id_names, plain_name
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.schema import Column, Table
 from sql_env.server.engines.sqlite.writer import SnapshotWriter
 from sql_env.server.tasks.csv_file import CsvFile, CsvOptions

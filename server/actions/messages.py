@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+Tools = list[dict[str, Any]]
+
 
 class Call(NamedTuple):
     """A call of a tool with its one argument."""

@@ -15,8 +15,7 @@ from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, Field, ValidationError
 
 from sql_env.errors import UsageError
-from sql_env.server.actions.messages import ChatMessage
-from sql_env.server.chat.template import Tools
+from sql_env.server.actions.messages import ChatMessage, Tools
 
 logger = logging.getLogger(__name__)
 

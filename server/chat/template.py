@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sql_env.errors import TokenizerError
+from sql_env.server.actions.messages import Tools
 from sql_env.server.chat.codec import Codec, Packed, join, pack
 
-Tools = list[dict[str, Any]]
 Render = Callable[[list[dict[str, Any]], bool, Tools | None], str]
 """Applies the template to messages, with or without the generation prompt, declaring any tools."""
 Tokenize = Callable[[str], Sequence[int]]

@@ -17,12 +17,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from sql_env.errors import TokenizerError
-from sql_env.server.actions.messages import ChatMessage, tagged_call
+from sql_env.server.actions.messages import ChatMessage, Tools, tagged_call
 from sql_env.server.actions.table import REWORDED, declarations
 from sql_env.server.blocking import fork_safe_lock
 from sql_env.server.chat.calls import ToolChat, probe_calls
 from sql_env.server.chat.codec import BackendCodec, ByteCodec, Codec, unpack
-from sql_env.server.chat.template import Render, Tokenize, Tools, probe
+from sql_env.server.chat.template import Render, Tokenize, probe
 from sql_env.server.chat.transcript import Chat
 from sql_env.server.engines.registry import ENGINES
 from sql_env.vocabulary import TASK_KINDS

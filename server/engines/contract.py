@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sql_env.errors import DataError
-from sql_env.server.engines.changes import Changes
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits
-from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import Excerpt, QueryError, Result, Row
+from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result, Row
 from sql_env.vocabulary import EngineName
 
 if TYPE_CHECKING:

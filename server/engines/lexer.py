@@ -1,12 +1,15 @@
-"""Splits SQL into quoted text, comments and code, in time that is linear in its length.
+"""SQL as text: splitting it into quotes, comments and code in linear time, and quoting.
 
 Tokens, statements and verbs are all read from that split. Nothing is parsed, and no input is an
 error: a quote or a comment that is never closed runs to the end of the text.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
+
+from sql_env.server.engines.result import Value
 
 QUERY_VERBS = frozenset({"select", "values"})
 WRITE_VERBS = frozenset({"insert", "replace", "update", "delete", "merge"})
@@ -132,3 +135,22 @@ def verb_of(statement: str) -> str:
             return str(token)
         depth, last = depth + (token == "(") - (token == ")"), token
     return "select"
+
+
+def quote(name: str) -> str:
+    """Quote a name for our own queries. `Engine.name_text` gives the form that people read."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def quote_all(names: Iterable[str]) -> str:
+    return ", ".join(map(quote, names))
+
+
+def sql_literal(value: Value) -> str:
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''") + "'"
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
+    if isinstance(value, float) and math.isinf(value):
+        return "1e999" if value > 0 else "-1e999"
+    return "NULL" if value is None else repr(value)

@@ -54,6 +54,14 @@ def check_length(sql: str, limits: Limits, budget: Budget) -> None:
         raise QueryError("limit", message + budget.advice("max_sql_chars"))
 
 
+def check_size(rows: int, size: int, limits: Limits) -> None:
+    """Raise QueryError if a write has changed too many rows, or too many bytes."""
+    if rows > limits.max_result_rows:
+        raise QueryError("limit", f"The write changes over {limits.max_result_rows:,} rows.")
+    if size > limits.max_result_bytes:
+        raise QueryError("limit", f"The write changes over {limits.max_result_bytes:,} bytes.")
+
+
 def count_timeout() -> None:
     _timeouts.set(_timeouts.get() + 1)
 

@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 import inflection
 
 from sql_env.server.engines.contract import Database
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.result import QueryError, Row, Value
 from sql_env.server.engines.schema import Column, ColumnRef, ForeignKey, Table
 

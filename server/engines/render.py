@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from sql_env.server.engines.changes import Change, Changes
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.result import Result, Row, Value
+from sql_env.server.engines.result import Change, Changes, Result, Row, Value
 from sql_env.server.engines.schema import Column, ForeignKey, Table
 
 JsonValue = int | float | str | None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import quote
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Inspector

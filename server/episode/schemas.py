@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from sql_env.options import ResetOptions
 from sql_env.server.actions.names import name_words
 from sql_env.server.blocking import may_block
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.render import SchemaWriter, counted
 from sql_env.server.engines.result import QueryError, Value
 from sql_env.server.engines.schema import Table

@@ -14,8 +14,8 @@ from sql_env.models import SQLAction, SQLObservation, SQLState
 from sql_env.options import ResetOptions, ScoreOptions
 from sql_env.server import blocking
 from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.episode.draw import TaskInfo, task_info
 from sql_env.server.episode.resources import Resources
-from sql_env.server.episode.task_api import TaskInfo, task_info
 from sql_env.server.host.base import HostHealth, find_shortages
 from sql_env.server.host.episodes import departure_of
 from sql_env.server.host.gate import ADMITTED

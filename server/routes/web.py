@@ -19,10 +19,10 @@ from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import Table
 from sql_env.server.episode.checks import Check, checks_of
+from sql_env.server.episode.draw import TaskInfo, task_info
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode, loss_mask_of, tokens_of
 from sql_env.server.episode.steps import observation_of
-from sql_env.server.episode.task_api import TaskInfo, task_info
 from sql_env.server.grading.compare.miss import Explanation, explanation_of
 from sql_env.server.host.gate import KeylessPages
 from sql_env.server.kinds import kind_of

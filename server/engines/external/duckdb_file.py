@@ -8,7 +8,7 @@ from typing import Any
 from sql_env.errors import DataError
 from sql_env.server.engines.external.source import decimal_type, whole_number_type
 from sql_env.server.engines.external.stand_ins import Flow, query_flows, table_flows
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.schema import Column, ForeignKey, Table
 
 DUCKDB = "duckdb"

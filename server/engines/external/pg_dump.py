@@ -18,9 +18,9 @@ from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.contract import snapshot_mark
 from sql_env.server.engines.external.server import create_engine, failure
 from sql_env.server.engines.external.stand_ins import StandIns
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.postgres.programs import find_programs
 from sql_env.server.engines.postgres.statements import Lines, read_statements
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.schema import ColumnRef
 
 logger = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from sql_env.server.engines.external.source import (
     whole_number_type,
 )
 from sql_env.server.engines.external.stand_ins import Flow, query_flows, table_flows, trigger_flows
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.schema import Column, Table, reflect_table, with_partition_keys
 
 _MYSQL = ("mysql", "mariadb")

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sql_env.errors import DataError
 from sql_env.server.engines.external import server
 from sql_env.server.engines.external.stand_ins import Chooser, Flow, StandIns
-from sql_env.server.engines.quoting import quote, quote_all
+from sql_env.server.engines.lexer import quote, quote_all
 from sql_env.server.engines.schema import Column, ColumnRef, Table
 from sql_env.server.engines.sqlite.connection import add_missing_collations
 from sql_env.server.engines.sqlite.survey import read_schema, sqlalchemy_engine

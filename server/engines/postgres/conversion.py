@@ -16,12 +16,12 @@ from sqlglot import exp
 from sql_env.errors import DataError
 from sql_env.server.blocking import stop_if_abandoned
 from sql_env.server.engines.contract import Engine, Source, check_version, file_version
+from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.scope import ColumnType, Schema, column_types
 from sql_env.server.engines.postgres.translation import DialectTranslator, parse
 from sql_env.server.engines.postgres.wire import cell_text
-from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import ForeignKey, Table
 from sql_env.server.engines.sqlite.connection import connect

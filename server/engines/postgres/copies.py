@@ -21,6 +21,7 @@ from typing import Protocol
 import psycopg
 
 from sql_env.errors import DataError
+from sql_env.server.engines.lexer import quote, quote_all, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres import writes
 from sql_env.server.engines.postgres.cluster import (
@@ -41,7 +42,6 @@ from sql_env.server.engines.postgres.relations import (
     read_schemas,
     tag_of,
 )
-from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 from sql_env.server.engines.schema import Table
 
 # The agent may not use this schema, so only the views can call these. Unlike unnest(), this one

@@ -17,7 +17,6 @@ from typing import TypeVar
 from psycopg import errors
 
 from sql_env.server.blocking import may_block
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import (
     SCRATCH_ROWS,
     Database,
@@ -50,7 +49,7 @@ from sql_env.server.engines.postgres.relations import (
 from sql_env.server.engines.postgres.statements import as_query, as_writes
 from sql_env.server.engines.postgres.wire import ServerQueryError, array_text, record_text
 from sql_env.server.engines.postgres.writes import ChangeCollector
-from sql_env.server.engines.result import Excerpt, QueryError, Result, Row
+from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result, Row
 from sql_env.server.engines.schema import ColumnRef, Table
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from sql_env.errors import DataError
 from sql_env.server.engines.contract import Database, Engine, Source, first_bytes, snapshot_time_in
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW, Limits
 from sql_env.server.engines.postgres.programs import find_clock_library, find_programs
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.sqlite.connection import HEADER
 from sql_env.server.engines.sqlite.engine import SQLite
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import psycopg
 
+from sql_env.server.engines.lexer import quote, quote_all, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.statements import statements_in
 from sql_env.server.engines.postgres.wire import TypeId
-from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import (
     Column,

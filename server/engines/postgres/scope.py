@@ -13,7 +13,7 @@ import apsw
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.schema import Table
 
 _KIND_OF_CELL = """CASE

@@ -10,13 +10,12 @@ from typing import cast
 from psycopg.pq import DiagnosticField
 from psycopg.pq.abc import PGresult
 
-from sql_env.server.engines.changes import Change, Changes, check_size, joined
-from sql_env.server.engines.limits import Limits
+from sql_env.server.engines.lexer import quote, quote_all, sql_literal
+from sql_env.server.engines.limits import Limits, check_size
 from sql_env.server.engines.postgres.cluster import AGENT, Session
 from sql_env.server.engines.postgres.relations import OURS, Relation, tag_of
 from sql_env.server.engines.postgres.wire import decoder_of, field_of, read_record
-from sql_env.server.engines.quoting import quote, quote_all, sql_literal
-from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.result import Change, Changes, QueryError, joined
 
 _WRITING = "SE000"
 """The code of a notice whose message is the size of a row that is about to be stored."""

@@ -21,8 +21,8 @@ import apsw
 
 from sql_env.errors import DataError
 from sql_env.server.engines.contract import SNAPSHOT_LABEL, Source, log_version
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.result import Value
 
 HEADER = b"SQLite format 3\0"

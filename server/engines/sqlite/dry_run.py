@@ -10,10 +10,19 @@ from typing import cast
 
 import apsw
 
-from sql_env.server.engines.changes import Change, Changes, check_size, joined
-from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import NO_WRITE, ONLY_ROWS, READ_ONLY, QueryError, Row, row_bytes
+from sql_env.server.engines.lexer import quote
+from sql_env.server.engines.limits import Limits, check_size
+from sql_env.server.engines.result import (
+    NO_WRITE,
+    ONLY_ROWS,
+    READ_ONLY,
+    Change,
+    Changes,
+    QueryError,
+    Row,
+    joined,
+    row_bytes,
+)
 from sql_env.server.engines.sqlite.connection import virtual_tables
 from sql_env.server.engines.sqlite.statement import refusal, run_statement
 

@@ -14,7 +14,6 @@ import apsw
 
 from sql_env.errors import DataError
 from sql_env.server.blocking import may_block
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import (
     Database,
     Engine,
@@ -25,9 +24,9 @@ from sql_env.server.engines.contract import (
     first_bytes,
     snapshot_time_in,
 )
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits, check_length
-from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import Excerpt, QueryError, Result, Row
+from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result, Row
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.sqlite import quick, sandbox, survey
 from sql_env.server.engines.sqlite.connection import (

@@ -16,10 +16,9 @@ from itertools import islice
 
 import apsw
 
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
 from sql_env.server.engines.limits import Budget, Limits
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import Changes, QueryError, Result, Row
 from sql_env.server.engines.sqlite.connection import (
     DATE_FUNCTIONS,
     SwappableDatabaseFile,

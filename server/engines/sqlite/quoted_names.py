@@ -8,8 +8,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from sql_env.server.engines.lexer import SQLITE
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import SQLITE, quote
 
 _EQUALITIES = frozenset({"=", "==", "!=", "<>"})
 _BEFORE_A_VALUE = _EQUALITIES | {"<", "<=", ">", ">=", ">>", "like", "glob", "regexp", "match"}

@@ -6,9 +6,8 @@ import time
 from functools import cache
 
 from sql_env.server.blocking import is_serving, may_block, stop_if_abandoned, usable_cores
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.limits import Limits, count_timeout
-from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.engines.result import Changes, QueryError, Result
 from sql_env.server.engines.sqlite.worker import SandboxJob
 from sql_env.server.processes import Child, ChildEndedError, ChildPool, spare_descriptors
 

@@ -8,7 +8,6 @@ from itertools import islice
 
 import apsw
 
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import (
     SCRATCH_ROWS,
     Database,
@@ -16,9 +15,9 @@ from sql_env.server.engines.contract import (
     TableRows,
     scratch_value_bytes,
 )
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import Limits
-from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import QueryError, Result, Row
+from sql_env.server.engines.result import Changes, QueryError, Result, Row
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.sqlite.connection import (
     StoppedAt,

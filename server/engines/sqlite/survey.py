@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import apsw
 
-from sql_env.server.engines.quoting import quote
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import Table, reflect_table
 from sql_env.server.engines.sqlite.connection import in_memory

@@ -15,10 +15,9 @@ import apsw
 
 from sql_env.errors import DataError
 from sql_env.server.child import serve
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Source
 from sql_env.server.engines.limits import Budget, Limits
-from sql_env.server.engines.result import Excerpt, QueryError, Result, Row, row_bytes
+from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result, Row, row_bytes
 from sql_env.server.engines.sqlite.connection import StoppedAt, connect
 from sql_env.server.engines.sqlite.dry_run import DryRun
 from sql_env.server.engines.sqlite.statement import (

@@ -11,7 +11,7 @@ import sqlalchemy
 
 from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.contract import snapshot_mark
-from sql_env.server.engines.quoting import quote, quote_all
+from sql_env.server.engines.lexer import quote, quote_all
 from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.sqlite.connection import SNAPSHOT_INDEXES, connect

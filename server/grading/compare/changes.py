@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sql_env.server.engines.changes import Changes, net_of
-from sql_env.server.engines.result import Value
+from sql_env.server.engines.result import Changes, Value, net_of
 from sql_env.server.grading.compare.credit import Overlap
 from sql_env.server.grading.compare.values import Canon, round_cell
 from sql_env.vocabulary import Miss

@@ -13,8 +13,7 @@ from itertools import chain
 from operator import add, itemgetter
 from typing import TypeVar, cast
 
-from sql_env.server.engines.changes import Changes, net_of
-from sql_env.server.engines.result import Result, Row, Value
+from sql_env.server.engines.result import Changes, Result, Row, Value, net_of
 
 T = TypeVar("T")
 Cells = Sequence[Value]

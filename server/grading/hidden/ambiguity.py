@@ -11,9 +11,8 @@ from itertools import permutations
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database, ScratchDatabase
-from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.engines.result import Changes, QueryError, Result
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.expected import Expected
 from sql_env.server.grading.compare.gold import Gold

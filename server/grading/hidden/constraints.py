@@ -13,8 +13,8 @@ from itertools import combinations, filterfalse, islice, product
 from math import prod
 from typing import Self
 
+from sql_env.server.engines.lexer import quote, quote_all, sql_literal
 from sql_env.server.engines.profile import Link, plain_name, sounds_like_key
-from sql_env.server.engines.quoting import quote, quote_all, sql_literal
 from sql_env.server.engines.result import QueryError, Row, Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.boundaries import BoundaryValues

@@ -11,6 +11,7 @@ from itertools import chain, islice
 from math import prod
 
 from sql_env.server.engines.contract import Database
+from sql_env.server.engines.lexer import quote, quote_all
 from sql_env.server.engines.profile import (
     SAMPLE_ROWS,
     VALUE_CHARS,
@@ -21,7 +22,6 @@ from sql_env.server.engines.profile import (
     link_of,
     profile_table,
 )
-from sql_env.server.engines.quoting import quote, quote_all
 from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import ColumnRef, Table
 from sql_env.server.grading.compare.values import places_of

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
-from sql_env.server.engines.quoting import sql_literal
+from sql_env.server.engines.lexer import sql_literal
 from sql_env.server.engines.result import Value
 from sql_env.server.grading.hidden.cells import day_of, number
 from sql_env.server.grading.hidden.constraints import looks_unique

@@ -16,10 +16,9 @@ from sqlglot import exp
 from sqlglot.errors import SqlglotError
 
 from sql_env.server.engines import syntax
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database, Engine
-from sql_env.server.engines.quoting import quote
-from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.engines.lexer import quote
+from sql_env.server.engines.result import Changes, QueryError, Result
 from sql_env.server.engines.schema import Table
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.gold import Gold

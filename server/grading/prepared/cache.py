@@ -27,9 +27,8 @@ from typing import Any, NamedTuple, TypeVar
 import sqlglot
 
 from sql_env.server.blocking import fork_safe_lock, may_block, stop_if_abandoned
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.limits import Budget
-from sql_env.server.engines.result import Result, Row
+from sql_env.server.engines.result import Changes, Result, Row
 from sql_env.server.engines.schema import Column, ForeignKey, Table
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.expected import Expected, Ties

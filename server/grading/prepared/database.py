@@ -13,8 +13,8 @@ from sql_env.errors import DataError
 from sql_env.server import blocking
 from sql_env.server.engines import render
 from sql_env.server.engines.contract import Database, Source, Version
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW, Limits, timeouts
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import Result

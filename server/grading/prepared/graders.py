@@ -7,10 +7,9 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from sql_env.options import Grading
-from sql_env.server.engines.changes import Changes
 from sql_env.server.engines.contract import Database
 from sql_env.server.engines.limits import Budget
-from sql_env.server.engines.result import Excerpt, QueryError, Result, Row
+from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result, Row
 from sql_env.server.grading.compare import changes
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.columns import bird_accepts, spider_accepts

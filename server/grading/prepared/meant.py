@@ -13,8 +13,8 @@ from typing import Literal
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
+from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.profile import SAMPLE_ROWS
-from sql_env.server.engines.quoting import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.compare.gold import Gold

@@ -11,8 +11,8 @@ from pathlib import Path
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW
-from sql_env.server.engines.quoting import quote
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import ColumnRef

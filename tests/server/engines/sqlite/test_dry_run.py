@@ -9,10 +9,9 @@ from random import Random
 import apsw
 import pytest
 
-from sql_env.server.engines.changes import net_of
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.engines.result import QueryError
+from sql_env.server.engines.result import QueryError, net_of
 from sql_env.server.engines.sqlite import quick
 
 SHOP = """
