@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import re
+import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -210,6 +211,12 @@ class ChatClient:
         self._endpoint = endpoint
         self._length_field = "max_tokens"
         self._drops_temperature = False
+        url = httpx2.URL(endpoint.base_url)
+        is_local = url.host in LOOPBACK_HOSTS
+        # Loading certificates takes a tenth of a second. Plain HTTP to this machine trusts none.
+        verify = (
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_local and url.scheme == "http" else True
+        )
         self._openai = openai.AsyncOpenAI(
             base_url=endpoint.base_url,
             api_key="unused",  # Given none, the library would read OPENAI_API_KEY.
@@ -218,7 +225,8 @@ class ChatClient:
             max_retries=0,
             http_client=httpx2.AsyncClient(
                 limits=httpx2.Limits(max_connections=None),
-                trust_env=httpx2.URL(endpoint.base_url).host not in LOOPBACK_HOSTS,
+                trust_env=not is_local,
+                verify=verify,
             ),
         )
         # The library fills headers from OPENAI_* variables, which may be another service's secrets.
