@@ -69,7 +69,7 @@ def _with_clock(prepared: PreparedTasks, task: Task, now: datetime | None = None
     turns: list[Task | FollowUp] = [task, *task.follow_ups]
     golds = tuple([gold for turn in turns for gold in (turn.gold, *turn.alternatives)])
     opened = prepared.open(task.database)
-    if not any(map(_MAY_READ_CLOCK.search, (*golds, *opened.views.values()))):
+    if not any(map(_may_read_clock, (*golds, *opened.views.values()))):
         return task
 
     def timed() -> Task:
@@ -77,6 +77,11 @@ def _with_clock(prepared: PreparedTasks, task: Task, now: datetime | None = None
         return replace(task, now=parse_time(text)) if text else task
 
     return prepared.noted(task, "clock", timed)
+
+
+@lru_cache(20_000)  # Every step asks.
+def _may_read_clock(sql: str) -> bool:
+    return bool(_MAY_READ_CLOCK.search(sql))
 
 
 def _time_for(opened: OpenDatabase, golds: tuple[str, ...]) -> str:
