@@ -1,11 +1,12 @@
 """Errors, named for whose mistake they are. An agent's mistake is never one: it is observed."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M", bound="BaseModel")
 
 _PROBLEMS_SHOWN = 3
 _NAME_CHARS = 80
@@ -54,6 +55,8 @@ class ReplayError(RuntimeError):
 
 def validated(model: type[M], data: object) -> M:
     """Return the data as a model, or raise a UsageError that says in one line why it is not one."""
+    from pydantic import ValidationError  # `sql-env --help` must not wait for pydantic.
+
     try:
         return model.model_validate(data)
     except ValidationError as error:
