@@ -1,14 +1,17 @@
+import gc
 import json
 import multiprocessing
 import os
 import shutil
 import socket
 import sqlite3
+import ssl
 import subprocess
 import sys
 import threading
 import time
 from contextlib import ExitStack, closing
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -21,12 +24,31 @@ from sql_env.startup import skip_stock_web_ui
 skip_stock_web_ui()
 # TRL reports each trainer that is made to Hugging Face. The hub's client reads this on import.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Each httpx client would load every certificate again, which takes longer than most tests.
+ssl.create_default_context = cache(ssl.create_default_context)
 
 # Read on import, before `clean_environment` hides the variables. See docs/testing.md.
 TEST_DATA = os.getenv("SQL_ENV_TEST_DATA")
 FETCHED_SPIDER = spider_folder()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OLD_PETS = "SELECT name FROM pets WHERE age > 5"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """Spread the whole quick suite over the cores. Chosen tests start sooner in one process."""
+    option = config.option
+    is_whole = not option.file_or_dir and not option.keyword and option.markexpr.startswith("not")
+    is_unset = getattr(option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if is_whole and is_unset and not (option.usepdb or option.collectonly):
+        option.numprocesses, option.dist = min(os.cpu_count() or 1, 4), "worksteal"
+    return (yield)
+
+
+def pytest_collection_finish():
+    """Collect garbage as a server does, so that no collection goes through all the imports."""
+    gc.freeze()
+    gc.set_threshold(10_000, 3, 3)
 
 
 @pytest.fixture(scope="session", autouse=True)

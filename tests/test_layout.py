@@ -81,9 +81,7 @@ PAST_THE_CONTRACT = {
 @pytest.fixture(scope="module")
 def nodes():
     return [
-        (path.relative_to(ROOT).as_posix(), node)
-        for path in SOURCES
-        for node in ast.walk(ast.parse(path.read_text()))
+        (file, node) for file in NAMES for node in ast.walk(ast.parse((ROOT / file).read_text()))
     ]
 
 

@@ -81,6 +81,7 @@ def test_sglang_is_asked_on_its_own_route(model_server, suffix):
     }
 
 
+@pytest.mark.full
 def test_a_busy_server_is_asked_again(model_server):
     model_server.script((503, "busy", {}), vllm_reply())
     assert asyncio.run(vllm(model_server.url)([1])) == (ANSWER, LOGPROBS)

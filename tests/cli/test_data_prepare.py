@@ -41,6 +41,7 @@ def test_it_leaves_nothing_to_make_and_a_second_run_makes_only_what_is_missing(
     assert all(ready.hidden(one) for one in task.for_each_gold())
 
 
+@pytest.mark.full
 def test_a_database_that_cannot_be_read_is_named(prepare, make_tasks):
     file = make_tasks(SCRIPT, "SELECT n FROM t")
     database = file.with_name("db.sqlite")

@@ -32,6 +32,7 @@ def test_the_app_can_be_made_for_another_host():
         pytest.param({"SQL_ENV_TOKENIZER": "./no-such"}, "no-such", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_a_bad_setting_stops_the_server_with_its_cause(variables, cause):
     command = [sys.executable, "-Pm", "sql_env.server.app", "--port=0"]
     done = subprocess.run(

@@ -159,6 +159,7 @@ def test_a_client_names_no_file(server, http, make_database, small):
         assert response.json()["item"] == 0
 
 
+@pytest.mark.full
 def test_a_clients_gold_gets_an_agents_budget(strict_server, monkeypatch):
     monkeypatch.setenv("SQL_ENV_VM_STEPS", "100000")
     local, remote = Scorer(), Scorer(url=strict_server.url, api_key="key")
@@ -197,6 +198,7 @@ def test_a_request_that_meets_a_busy_proxy_is_sent_again(model_server, server):
         scorer.score(**ITEM)
 
 
+@pytest.mark.full
 def test_threads_copies_and_forks_give_the_same_grades(scorer, in_fork):
     items = [{"reply": reply, "task_id": n} for reply in REPLIES for n in (1, 2)]
     with ThreadPoolExecutor(4) as pool:

@@ -107,6 +107,7 @@ def test_a_search_mends_a_damaged_index(path, cache):
 
 
 @pytest.mark.parametrize("large", [100_000, 10**9], ids=["indexed", "in memory"])
+@pytest.mark.full
 def test_forks_read_while_a_thread_does(path, cache, monkeypatch, in_fork, large):
     monkeypatch.setattr(table, "LARGE_FILE_BYTES", large)
     tasks, whole, stop = load_catalogue([path]).splits["big"], tasks_of(path), threading.Event()

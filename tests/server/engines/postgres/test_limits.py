@@ -6,7 +6,6 @@ import pytest
 
 from sql_env.server import blocking
 from sql_env.server.engines.limits import Budget
-from sql_env.server.engines.postgres.wire import array_text
 from sql_env.server.engines.result import Excerpt
 
 pytestmark = pytest.mark.full
@@ -150,6 +149,8 @@ def test_a_slow_query_leaves_the_event_loop_and_stops_when_its_caller_has_gone(
 
 
 def test_a_variant_may_be_larger_than_a_sockets_buffer(open_dump):
+    from sql_env.server.engines.postgres.wire import array_text
+
     scratch = open_dump("CREATE TABLE t (body text)").empty_copy(100_000)
     rows = [(f"{n}{'x' * 100_000}",) for n in range(20)]
     assert len(array_text(body for (body,) in rows)) > 2_000_000

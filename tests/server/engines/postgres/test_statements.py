@@ -3,7 +3,6 @@ import random
 import pytest
 
 from sql_env.server.engines.postgres.statements import read_statements, statements_in
-from sql_env.server.engines.postgres.wire import decoder_of, read_record
 
 WHOLE = [
     "SELECT ';', \"a;b\"",
@@ -33,6 +32,9 @@ def test_a_script_that_ends_inside_a_quote_is_cut(script):
     assert [statement.is_cut for statement in statements_in(script)] == [True]
 
 
+@pytest.mark.full
 def test_a_record_tells_null_from_empty_text():
+    from sql_env.server.engines.postgres.wire import decoder_of, read_record
+
     decoders = [decoder_of(type_id) for type_id in (23, 25, 25, 25, 16)]
     assert read_record('(1,,"","a ""b"", \\\\c",t)', decoders) == (1, None, "", 'a "b", \\c', True)

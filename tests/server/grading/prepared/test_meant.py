@@ -117,6 +117,7 @@ def test_no_draw_demonstration_or_selection_holds_a_wrong_gold(file, tmp_path):
         assert {json.loads(line)[field] for line in out.read_text().splitlines()} == sound
 
 
+@pytest.mark.full
 def test_no_trainers_data_set_holds_a_wrong_gold_even_from_a_server(file, start_server):
     sound = [f"own/{len(WRONG) + n}" for n in range(len(SOUND))]
     for target in (target_for(data=file), target_for(url=start_server(f"--data={file}").url)):

@@ -110,6 +110,7 @@ def test_a_folder_that_cannot_be_made_keeps_nothing_and_warns_once(tmp_path, cap
     assert caplog.text.count("SQL_ENV_CACHE") == 1
 
 
+@pytest.mark.full
 def test_a_reader_sees_a_whole_value_while_two_processes_write(store, start_writer):
     start_writer("a"), start_writer("b")
     seen, deadline = [], time.monotonic() + 30

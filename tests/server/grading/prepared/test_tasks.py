@@ -248,6 +248,7 @@ def test_a_session_ends_though_no_cache_can_hold_its_tasks(tasks):
     assert served(lambda: all(map(ready.hidden, tasks[:2]))) == [True]
 
 
+@pytest.mark.full
 def test_a_preparer_that_was_killed_is_replaced(tasks):
     ready = PreparedTasks()
     assert served(lambda: ready.hidden(tasks[0]))[0]
