@@ -26,16 +26,20 @@ from sql_env.server.grading.prepared.database import OpenDatabase
 Slip = Literal["text_numbers", "misspelt", "null_minimum"]
 
 _COMPARISONS = (exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Between)
+_NUMERIC_USES = (exp.Min, exp.Max, exp.Avg, *_COMPARISONS)
 _PLACEHOLDERS = frozenset({"", "null", "none", "nan", "na", "n/a", "unknown", "-", "?", "\\n"})
 _CODE = re.compile(r"0\d")  # A number with a leading zero is a code, and sorts as text.
+_DATE_DIGITS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(\d\d)*")  # As in 20240131.
+_AROUND_A_NUMBER = (exp.Alias, exp.Paren, exp.Neg, exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Round)
 _NULLS_FIRST = re.compile(r"\bNULLS\s+FIRST\b", re.IGNORECASE)
 
 
 def proofread(
     opened: OpenDatabase, sql: str, as_written: str
-) -> tuple[list[tuple[Slip, str]], str | None]:
-    """Return the gold's slips, each with a sentence, and its SQL with those repaired that can be.
+) -> tuple[list[tuple[Slip, str]], tuple[str, str] | None]:
+    """Return the gold's slips, each with a sentence, and its SQL before and after their repair.
 
+    Both texts are written from the trees, so that only the repair sets them apart.
     `as_written` is the gold before any translation, which spells out where NULLs sort.
     """
     engine = opened.database.engine
@@ -46,8 +50,13 @@ def proofread(
         proofreader.cast_numbers(tree)
         if not _NULLS_FIRST.search(as_written):
             proofreader.pass_over_nulls(tree)
-    meant = ";\n".join(syntax.text(tree, engine) for tree in trees) if proofreader.edits else None
-    return list(proofreader.slips), meant
+    if not proofreader.edits or proofreader.is_beyond_repair:
+        return list(proofreader.slips), None
+    before, after = (
+        ";\n".join(syntax.text(tree, engine) for tree in each)
+        for each in (syntax.statements(sql, engine), trees)
+    )
+    return list(proofreader.slips), (before, after)
 
 
 class _Proofreader:
@@ -56,6 +65,7 @@ class _Proofreader:
     def __init__(self, opened: OpenDatabase, trees: list[exp.Expr]) -> None:
         self.slips: dict[tuple[Slip, str], None] = {}
         self.edits = 0
+        self.is_beyond_repair = False
         self._database, self._facts = opened.database, opened.facts
         self._names = Names.for_trees(self._facts, trees)
         # An alias such as `lower(name) AS name` hides the stored column.
@@ -74,7 +84,8 @@ class _Proofreader:
 
     def _respell_value(self, place: ColumnRef, node: exp.Expr) -> None:
         value = self._names.constant(node) if isinstance(node, exp.Literal | exp.Column) else None
-        if not isinstance(value, str) or value in self._facts.column(place).values:
+        values = self._facts.column(place).values
+        if not isinstance(value, str) or not value.strip() or value in values:
             return
         column, table = self._quoted(place)
         text, literal = f"CAST({column} AS TEXT)", sql_literal(value)
@@ -111,7 +122,7 @@ class _Proofreader:
         """Repair the order of numbers stored as text, and pass over words for a missing one."""
         for node, key in list(self._used_as_numbers(tree)):
             place = self._place(key)
-            if place is None or not self._holds_numbers(place):
+            if place is None or not self._holds_numbers(place) or self._tests_a_prefix(node, place):
                 continue
             values = self._facts.column(place).values
             is_text = all(isinstance(value, str) for value in values)
@@ -124,7 +135,9 @@ class _Proofreader:
             else:
                 continue
             self.slips["text_numbers", f"{self._label(place)} {found}"] = None
-            if words is not None:
+            if isinstance(node.parent, exp.Min | exp.Max) and _may_meet_text(node.parent):
+                self.is_beyond_repair |= not self._has_one_width(place)
+            elif words is not None:
                 self._cast(node, key, words)
 
     def _cast(self, node: exp.Expr, key: exp.Expr, placeholders: list[str]) -> None:
@@ -140,19 +153,38 @@ class _Proofreader:
         for node in tree.walk():
             if isinstance(node, exp.Ordered):
                 yield node.this, _sort_key(node)
-            elif isinstance(node, (exp.Min, exp.Max, exp.Avg, *_COMPARISONS)) or _picks_extreme(
-                node
-            ):
+            elif isinstance(node, _NUMERIC_USES) or _picks_extreme(node):
                 operands = list(node.iter_expressions())
                 # A year that is compared with a whole date is meant as text.
                 if all(number(each.name) is not None for each in operands if each.is_string):
                     yield from ((operand, operand) for operand in operands)
 
     def _holds_numbers(self, place: ColumnRef) -> bool:
-        """Whether most of a column's values are numbers, and some are text."""
+        """Whether most of a column's values are numbers, and some are text. Dates are neither."""
         values = self._facts.column(place).values
-        numbers = sum(number(folded(value)) is not None for value in values)
-        return 2 * numbers > len(values) and any(isinstance(value, str) for value in values)
+        numbers = [value for value in values if number(folded(value)) is not None]
+        if all(_DATE_DIGITS.fullmatch(str(value)) for value in numbers):
+            return False
+        return 2 * len(numbers) > len(values) and any(isinstance(value, str) for value in values)
+
+    def _has_one_width(self, place: ColumnRef) -> bool:
+        """Whether the column is sorted alike as text and as numbers, as years are."""
+        values = [str(value) for value in self._facts.column(place).values]
+        return all(map(str.isdigit, values)) and len(set(map(len, values))) == 1
+
+    def _tests_a_prefix(self, node: exp.Expr, place: ColumnRef) -> bool:
+        """Whether a comparison asks how a code starts, as `code >= '4' AND code < '5'` does."""
+        if not isinstance(node.parent, _COMPARISONS):
+            return False
+        bounds = {each.name for each in node.parent.iter_expressions() if each.is_string}
+        if self._has_one_width(place):
+            width = len(str(self._facts.column(place).values[0]))
+            return any(len(bound) < width for bound in bounds)
+        around = node.find_ancestor(exp.And) or node.parent
+        tests = around.find_all(exp.GTE, exp.LT)
+        ends = {(type(t), number(t.right.name)) for t in tests if t.right.is_string}
+        starts = [start for kind, start in ends if kind is exp.GTE and start is not None]
+        return bool(bounds) and any((exp.LT, start + 1) in ends for start in starts)
 
     def _find_placeholders(self, place: ColumnRef) -> list[str] | None:
         """The words that stand for a missing number. None if there is other text, such as `12A`."""
@@ -225,7 +257,23 @@ def _sort_key(term: exp.Ordered) -> exp.Expr:
     return syntax.aliases(query).get(key.name.lower(), key) if is_bare else key
 
 
-def _picks_extreme(node: exp.Expr) -> bool:
+def _picks_extreme(node: exp.Expr | None) -> bool:
     """Whether it is as in `x = (SELECT max(x) ...)`, whose two sides must have one type."""
-    query = node.expression.unnest() if isinstance(node, exp.EQ) else None
-    return isinstance(query, exp.Select) and syntax.picks_extreme_row(query)
+    if not isinstance(node, exp.EQ | exp.NEQ | exp.In):
+        return False
+    sides = [side.unnest() for side in node.iter_expressions()]
+    return any(isinstance(side, exp.Column | exp.Cast) for side in sides) and any(
+        isinstance(side, exp.Select) and syntax.picks_extreme_row(side) for side in sides
+    )
+
+
+def _may_meet_text(extreme: exp.Expr) -> bool:
+    """Whether a min() or max() goes on to where a number could not take the place of its text."""
+    use = extreme.parent
+    while isinstance(use, _AROUND_A_NUMBER):
+        use = use.parent
+    if isinstance(use, exp.Select):
+        if not use.find_ancestor(exp.Select, exp.DML):
+            return False
+        use = use.parent and use.parent.parent
+    return not (isinstance(use, (exp.Ordered, *_COMPARISONS)) or _picks_extreme(use))

@@ -195,11 +195,13 @@ class PreparedTasks:
 
     def _load_meant(self, task: Task) -> Meant:
         real, opened = self.key(task).expected, self.open_for(task)
-        slips, sql = opened.cached(proofread, *_spellings(task), private=not task.trusted)
-        if sql is not None:
-            meant = replace(task, gold=sql, alternatives=(), originals=())
+        slips, texts = opened.cached(proofread, *_spellings(task), private=not task.trusted)
+        if texts is not None:
+            same, meant = (replace(task, gold=sql, alternatives=(), originals=()) for sql in texts)
             with suppress(QueryError):
                 is_wrong = not self.key(meant).expected.accepts(real.gold)
+                if is_wrong and not self.key(same).expected.accepts(real.gold):
+                    return Meant(slips)  # Writing the gold anew changed it, not the repair.
                 # A reading that changes no real result must not open a way to pass by luck.
                 if is_wrong or self.is_telling(meant):
                     return Meant(slips, meant, is_wrong)

@@ -38,6 +38,11 @@ WRONG = {
         "text_numbers",
         f"{NAMES} WHERE {POWER} = (SELECT min({POWER}) FROM cars)",
     ),
+    f"{NAMES} WHERE power IN (SELECT max(power) FROM cars)": (
+        "text_numbers",
+        f"{NAMES} WHERE {POWER} = (SELECT max({POWER}) FROM cars)",
+    ),
+    f"{NAMES} WHERE power >= '100'": ("text_numbers", f"{NAMES} WHERE {POWER} >= 100"),
     "SELECT price FROM cars WHERE name = 'panda'": (
         "misspelt",
         "SELECT price FROM cars WHERE name = 'Panda'",
@@ -137,6 +142,43 @@ def test_a_slip_that_changes_no_result_allows_both_readings_and_is_drawn(make_ta
     assert [Scorer(file).score(sql, "own/0").reward for sql in answers] == [1, 1]
 
 
+SALES = """
+CREATE TABLE sales (id INT PRIMARY KEY, team TEXT, year TEXT, day TEXT, account TEXT, note TEXT);
+WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 19)
+INSERT INTO sales SELECT i, char(65 + i % 3), 2020 + i / 4,
+    (2020 + i / 4) || '0' || (1 + i % 9) || 15,
+    substr((3 + i % 3) || '10', 1, 1 + i % 4), iif(i % 7, 'paid', ' ') FROM n;
+"""
+LATEST = "(SELECT max(year) FROM sales)"
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        f"SELECT id FROM sales WHERE year IN {LATEST}",
+        f"SELECT id FROM sales WHERE {LATEST} = year",
+        f"SELECT count(*) FROM sales WHERE year <> {LATEST}",
+        "SELECT id FROM sales WHERE (team, year) IN (SELECT team, max(year) FROM sales GROUP BY 1)",
+        "SELECT id FROM sales JOIN (SELECT max(year) AS latest FROM sales) ON year = latest",
+        "WITH m AS (SELECT max(year) AS latest FROM sales) SELECT id FROM sales, m"
+        " WHERE year = latest",
+        "SELECT min(year) || '-' || max(year) FROM sales",
+        "SELECT count(*) FROM sales WHERE day >= '2024'",
+        "SELECT count(*) FROM sales WHERE day BETWEEN 202301 AND 202307",
+        "SELECT count(*) FROM sales WHERE year < '203' AND team = 'A'",
+        "SELECT id FROM sales WHERE account >= '4' AND account < '5'",
+        "SELECT CAST(id AS NUMERIC) / 10 FROM sales WHERE year > '2021'",
+        "SELECT id FROM sales WHERE note = '' OR team = 'A'",
+        f"DELETE FROM sales WHERE year NOT IN {LATEST}",
+        "DELETE FROM sales WHERE day >= '2024'",
+    ],
+)
+def test_a_gold_that_is_right_as_text_is_not_taken_for_wrong(make_tasks, gold):
+    fields = {"version": 2, "kind": "write"} if gold.startswith("DELETE") else {}
+    found = kind_at(make_tasks(SALES, gold, **fields), "own/0").audit()
+    assert not [finding for finding in found if finding.meant]
+
+
 def test_a_write_is_read_as_it_was_meant_too(make_tasks):
     golds = "DELETE FROM cars WHERE name = 'panda'", "UPDATE cars SET name = 'panda' WHERE id < 3"
     file = make_tasks(CARS, *golds, version=2, kind="write")
@@ -147,7 +189,7 @@ def test_a_write_is_read_as_it_was_meant_too(make_tasks):
 
 def test_check_says_what_a_wrong_gold_means(file):
     said = CliRunner().invoke(app, ["data", "check", "--split=own", f"--data={file}"]).stdout
-    assert "own/4  misspelt: cars.name has no 'panda', but has 'Panda'" in said
+    assert "own/6  misspelt: cars.name has no 'panda', but has 'Panda'" in said
     assert "It means: SELECT price FROM cars WHERE name = 'Panda'" in said
     assert f"{len(WRONG)} never drawn" in said
 
