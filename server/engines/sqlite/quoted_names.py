@@ -11,8 +11,9 @@ from functools import lru_cache
 from sql_env.server.engines.lexer import SQLITE, quote
 
 _EQUALITIES = frozenset({"=", "==", "!=", "<>"})
-_BEFORE_A_VALUE = _EQUALITIES | {"<", "<=", ">", ">=", ">>", "like", "glob", "regexp", "match"}
-_BEFORE_A_VALUE |= {"is", "escape", "between", "then", "else", "values", "in"}
+_RANGES = frozenset({"<", "<=", ">", ">=", "between"})
+_BEFORE_A_VALUE = _EQUALITIES | _RANGES | {">>", "like", "glob", "regexp", "match"}
+_BEFORE_A_VALUE |= {"is", "escape", "then", "else", "values", "in"}
 _BEFORE_A_NAME = frozenset({"and", "or", "when", "case"})
 _CLAUSES = frozenset({"select", "from", "join", "on", "where", "by", "having", "set", "returning"})
 _ARITHMETIC = frozenset("+-*/%")
@@ -115,9 +116,25 @@ def _is_value(words: list[str], level: _Level) -> bool:
         return not is_like_a_name or bool(_TIME_WORD.fullmatch(word))
     if before in _ARITHMETIC or after in _ARITHMETIC:
         return level.is_value and not is_like_a_name
+    if is_like_a_name and _wants_a_column(level.function, before, rest[0]):
+        return False
     if level.is_value or (before, after) == ("when", "then"):
         return True
     if "||" in (before, after) or level.function == "concat":
         return not is_like_a_name
     # `"USA" = country` is `country = "USA"`.
-    return after in _EQUALITIES and rest[0].isidentifier() and rest[0] not in _CONSTANTS
+    is_mirrored = after in _EQUALITIES or (after in _RANGES and not is_like_a_name)
+    return (is_mirrored and _is_bare_name(rest[0])) or (after == "in" and _is_bare_name(rest[1]))
+
+
+def _wants_a_column(function: str, before: str, next_argument: str) -> bool:
+    """Say whether a string would make no sense in a place that could hold one."""
+    if function in ("sum", "total", "avg"):
+        return before in ("then", "else")
+    if function in ("printf", "format"):
+        return before == ","
+    return function == "instr" and before == "(" and next_argument.startswith("'")
+
+
+def _is_bare_name(word: str) -> bool:
+    return word.isidentifier() and word not in (*_CONSTANTS, "select", "with", "values")
