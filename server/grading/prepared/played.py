@@ -29,6 +29,7 @@ _MAY_READ_CLOCK = re.compile(
 )
 # A date such as 9999-12-31 stands for "never", and says nothing of when the data was current.
 _NEVER = datetime(2099, 1, 1, tzinfo=UTC)
+_PERIOD = re.compile(r"(19|20|99)\d\d(-\d\d)?")
 _CALL = re.compile(r"\w+(?=\()")
 _WORD = re.compile(r"\w+")
 _BETWEEN_SENTENCES = re.compile(r"(?<=[.?!])\s+")
@@ -112,7 +113,7 @@ def _compared_with(clock: exp.Expr, names: Names) -> list[ColumnRef]:
 
 
 def _newest(opened: OpenDatabase, place: ColumnRef) -> Iterator[datetime]:
-    """Yield the latest value in a column of ISO dates or of Unix times, if it is one."""
+    """Yield the latest value in a column of ISO dates, months, years or Unix times."""
     if not opened.facts.has(place):
         return
     column = opened.facts.column(place)
@@ -125,6 +126,10 @@ def _newest(opened: OpenDatabase, place: ColumnRef) -> Iterator[datetime]:
             latest = str(opened.database.run_trusted(sql).rows[0][0])
             # The clock has whole seconds, and no row may be after it.
             yield parse_time(latest) + timedelta(seconds=bool(re.search(r"\.0*[1-9]", latest)))
+        elif column.values and all(_PERIOD.fullmatch(str(value)) for value in column.values):
+            sql = f"SELECT max({name}) FROM {table} WHERE CAST({name} AS TEXT) < '{_NEVER:%Y}'"
+            year, _, month = str(opened.database.run_trusted(sql).rows[0][0]).partition("-")
+            yield parse_time(f"{year}-{month or '01'}-01")
         elif column.least is not None and column.least > 1e9:
             per_second = 1000 if column.least > 1e12 else 1
             never = int(_NEVER.timestamp()) * per_second

@@ -15,6 +15,8 @@ CREATE TABLE orders (id INTEGER PRIMARY KEY, day DATE, due DATE, seen INT, close
 INSERT INTO orders (day) VALUES {", ".join(f"('{day}')" for day in DAYS)};
 UPDATE orders SET due = date(day, '+1 year'), seen = strftime('%s', day), closed = '9999-12-31';
 UPDATE orders SET closed = '2026-02-03 04:05:06.5' WHERE id = 1;
+CREATE TABLE totals AS SELECT DISTINCT substr(day, 1, 7) AS month, 0 + substr(day, 1, 4) AS year
+    FROM orders;
 CREATE VIEW recent AS SELECT id FROM orders WHERE day >= date('now', '-30 days');
 """
 RECENT = "SELECT count(*) FROM orders WHERE day >= date('now', '-30 days')"
@@ -51,6 +53,8 @@ def test_the_last_30_days_are_those_of_the_data(make_tasks, engine):
         ("SELECT id, current_date FROM orders", "2025-01-01"),
         ("SELECT count(*) FROM recent", "2026-06-30"),
         ("SELECT due FROM orders WHERE julianday('now') - julianday(day) < 7", "2026-06-30"),
+        ("SELECT year FROM totals WHERE month = strftime('%Y-%m', 'now')", "2026-06-01"),
+        ("SELECT month FROM totals WHERE year = 0 + strftime('%Y', 'now')", "2026-01-01"),
         ("SELECT day FROM orders WHERE due < date()", "2027-06-30"),
         ("SELECT id FROM orders WHERE seen > strftime('%s', 'now', '-7 days')", "2026-06-30"),
         ("SELECT id FROM orders WHERE closed > datetime('now')", "2026-02-03 04:05:07"),
