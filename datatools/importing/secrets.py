@@ -16,11 +16,12 @@ _SECRET = re.compile(
     r"""(pass_?(words?|wd|phrase|code|hash) | (user|admin|db|smtp|hashed|encrypted)_?pass
     | (user|login|admin|hashed)pwd? | secrets? | token | credentials? | (access|refresh|api)_?tokens
     | (api|access|auth|private|secret|session|signing|encryption|licen[cs]e|activation)_?keys?
+    | (?<![a-z])(stripe|aws|openai|ssh|gpg|hmac)_?keys?
     | (secret|security)_?(answer|code) | (backup|recovery|reset|otp)_?codes?
     | (card|(?<![a-z])cc)_?(number|num|no) | credit_?card | social_?security(_?(number|num|no))?
     | (?<![a-z])(pwd?|salt|ssn|cvv|cvc|pin|t?otp|jwt|iban)
     )(_?(hash(ed)?|digest|salt|enc|encrypted|cipher(text)?|plain(text)?|raw|text|value|json|hex
-        |md5|sha|bcrypt|old|new|confirm(ation)?|number|\d))*$""",
+        |base|md5|sha|bcrypt|old|new|confirm(ation)?|number|\d))*$""",
     re.VERBOSE,
 )
 _ABOUT_A_SECRET = re.compile(r"(^|_)(has|is|can|must|needs?|requires?|uses?|show|num|count|per)_")

@@ -18,7 +18,8 @@ from sql_env.server.engines.registry import DEFAULT_ENGINE
 
 SECRET = """password Password_Hash PASSWORDHASH passwd pwd user_pass encrypted_password salt secret
 client_secret api_key apiKey APIKey api-key api_token accessToken private_key ssn SSN card_number
-creditCardNumber cvv cvv2 password_reset_token aws_secret_access_key password_sha256"""
+creditCardNumber cvv cvv2 password_reset_token aws_secret_access_key password_sha256
+secret_key_base stripe_key"""
 HARMLESS = """token_count password_changed_at secretary has_password isSecret basalt total_tokens
 price_per_token api_key_id public_key primary_key passenger pass shipping pin_code acc_no"""
 SHOP = """
