@@ -6,7 +6,7 @@ an idle session without a word. This one speaks the same messages.
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -71,6 +71,7 @@ class Session:
         self._scope, self._receive, self._send = scope, receive, send
         self._environment: HostedEnvironment | None = None
         self._backlog: list[Message] = []
+        self._arriving: asyncio.Future[Message] | None = None
         self._idle_since: float | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -85,7 +86,7 @@ class Session:
         try:
             while True:
                 self._idle_since = time.monotonic()
-                frame = self._backlog.pop(0) if self._backlog else await self._receive()
+                frame = self._backlog.pop(0) if self._backlog else await self._next_frame()
                 self._idle_since = None
                 if frame["type"] == "websocket.disconnect":
                     return
@@ -102,6 +103,8 @@ class Session:
                 await self._reply(reply)
         finally:
             self._close()
+            if self._arriving is not None:
+                self._arriving.cancel()
         await self._send({"type": "websocket.close", "code": 1000})
 
     async def answer(self, message: object) -> bytes | None:
@@ -137,10 +140,17 @@ class Session:
     def state(self) -> State:
         return self._current().state
 
+    def _next_frame(self) -> Awaitable[Message]:
+        arriving, self._arriving = self._arriving, None
+        return arriving or self._receive()
+
     async def _departure(self) -> None:
         """Return when the client has gone, keeping any messages that it sends until then."""
         while len(self._backlog) < _MAX_BACKLOG:
-            frame = await self._receive()
+            # This is cancelled when the step ends, and a cancelled receive may drop its frame.
+            self._arriving = self._arriving or asyncio.ensure_future(self._receive())
+            await asyncio.wait([self._arriving])
+            frame = await self._next_frame()
             if frame["type"] == "websocket.disconnect":
                 return
             self._backlog.append(frame)

@@ -1,3 +1,5 @@
+import asyncio
+import json
 import time
 
 import pytest
@@ -76,6 +78,27 @@ def test_each_mcp_socket_has_an_episode_of_its_own(http):
         for socket, split in [(first, "school"), (second, "ecommerce")]:
             outcome = ask(socket, call("describe"))["result"]["data"]
             assert (outcome["task_id"].partition("/")[0], outcome["steps_left"]) == (split, 9)
+
+
+def test_a_message_that_arrives_as_a_step_ends_is_not_lost():
+    slow = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200000) "
+    messages = [call("query", sql=slow + "SELECT max(i) FROM n"), call("describe")]
+    frames = [{"type": "websocket.receive", "text": json.dumps(each)} for each in messages]
+    frames = [{"type": "websocket.connect"}, *frames, {"type": "websocket.disconnect"}]
+    replies = []
+
+    async def receive():
+        frame = frames.pop(0)
+        while len(replies) < 2 - len(frames):  # It is handed over once the one before is answered.
+            await asyncio.sleep(0.01)
+        return frame
+
+    async def send(frame):
+        replies.extend(filter(None, [frame.get("text")]))
+
+    scope = {"type": "websocket", "path": "/mcp", "query_string": b"", "headers": []}
+    asyncio.run(asyncio.wait_for(create_app()(scope, receive, send), 30))
+    assert [json.loads(each)["result"]["data"]["steps_left"] for each in replies] == [9, 8]
 
 
 def test_an_mcp_socket_outlives_malformed_messages(http):
