@@ -129,6 +129,7 @@ def test_schemathesis_finds_no_fault_in_the_openapi_document(start_server, tmp_p
     )
     url = f"{start_server().url}/openapi.json"
     command = ["run", url, f"--checks={checks}", "--max-examples=25", "--seed=0", "--no-color"]
+    command.append("--request-timeout=120")  # `/tasks?drawn=true` prepares a page of tasks.
     tool = os.path.join(os.path.dirname(sys.executable), "schemathesis")
     done = subprocess.run([tool, *command], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]

@@ -244,7 +244,6 @@ def test_a_server_grades_the_run_again(play, tasks, model_server, out, start_ser
 
 @pytest.mark.full
 def test_a_ray_cluster_grades_the_run_again_and_goes_on(play, words, tasks, model_server, out):
-    pytest.importorskip("ray")
     model_server.script(f"ANSWER {OLD}", (400, "no", {}), f"ANSWER {OLD}")
     play(tasks(QUESTION, QUESTION))
     changed = tasks(QUESTION | {"query": YOUNG}, QUESTION)
