@@ -144,11 +144,7 @@ def as_published(path: Path) -> TaskFile | None:
 
 
 def as_own(path: Path) -> TaskFile:
-    """Return a file as the user's own, with the usual folders of databases that lie beside it.
-
-    In these sets `query` is the question. `test_cases` is Python, which is never run: a task is
-    graded by its `sol_sql`, or is skipped.
-    """
+    """Return a file as the user's own, with the usual folders of databases that lie beside it."""
     usual = filter(Path.is_dir, (path.parent / name for name in _DATABASE_FOLDERS))
     return TaskFile(path.stem, path, (*usual, path.parent))
 
