@@ -47,7 +47,8 @@ def interrupted(work, kind, seconds):
         else:
             assert not raised, f"{kind.__name__} was swallowed"
             return outcome
-    assert caught is raised[0]
+    # Python 3.14 rewords a TypeError that falls inside a key's hash.
+    assert caught is raised[0] or str(caught).endswith("(the alarm)")
     return None
 
 
