@@ -140,6 +140,12 @@ def branches(query: exp.Expr) -> list[exp.Select]:
     return [query] if isinstance(query, exp.Select) else []
 
 
+def without_position(key: exp.Expr, select: exp.Select) -> exp.Expr:
+    """Give a key of GROUP BY or ORDER BY itself, or the output that it names by position."""
+    position = integer(key) or 0
+    return select.selects[position - 1].unalias() if 0 < position <= len(select.selects) else key
+
+
 def without_aliases(node: exp.Expr, query: exp.Query) -> exp.Expr:
     """Copy an expression, with each of the query's aliases replaced by what it stands for."""
     named = aliases(query)

@@ -14,7 +14,7 @@ from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.cells import day_of, moved, position
 from sql_env.server.grading.hidden.draft import Draft, Record, cells_of
-from sql_env.server.grading.hidden.goals import Aim, AtThreshold, AtValue, grouped_expression
+from sql_env.server.grading.hidden.goals import Aim, AtThreshold, AtValue
 from sql_env.server.grading.hidden.names import Mention, Names
 from sql_env.server.grading.hidden.needs import Filter, Match, MoreRows, Threshold, Use
 
@@ -173,7 +173,7 @@ def _both_sides(threshold: Threshold) -> exp.Expr:
             copied.replace(exp.true())
     group = query.args.get("group")
     for key in list(group.expressions) if group else ():
-        key.replace(syntax.without_aliases(grouped_expression(key, select), select))
+        key.replace(syntax.without_aliases(syntax.without_position(key, select), select))
     query.set("expressions", [side.copy() for side in sides])
     for part in ("order", "limit", "offset", "distinct", "having"):
         query.set(part, None)

@@ -211,7 +211,7 @@ class _Constructs:
 
     def _grouping(self, node: exp.Group) -> Iterator[Need]:
         if isinstance(select := node.parent, exp.Select):
-            keys = [grouped_expression(key, select) for key in node.expressions]
+            keys = [syntax.without_position(key, select) for key in node.expressions]
             yield from self._use(Use.GROUPED, *keys)
             stored = [self._names.source_number(source) for source in syntax.sources(select)]
             if len(stored) == 1 and None not in stored:
@@ -243,12 +243,6 @@ class _Constructs:
         if syntax.picks_extreme_row(select) and syntax.bare_columns(select):
             extremes = (a for a in syntax.aggregates(select) if isinstance(a, (exp.Min, exp.Max)))
             yield from self._use(Use.EXTREME, *extremes)
-
-
-def grouped_expression(key: exp.Expr, select: exp.Select) -> exp.Expr:
-    """Give a GROUP BY key itself, or the output that it names by position."""
-    ordinal = syntax.integer(key) or 0
-    return select.selects[ordinal - 1].unalias() if 0 < ordinal <= len(select.selects) else key
 
 
 def _other_aggregates(node: exp.Expr) -> Iterator[_Change]:

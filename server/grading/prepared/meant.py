@@ -251,10 +251,9 @@ def _sort_key(term: exp.Ordered) -> exp.Expr:
     query, key = term.parent and term.parent.parent, term.this
     if not isinstance(query, exp.Select):
         return key
-    if (position := syntax.integer(key)) and position <= len(query.selects):
-        return query.selects[position - 1].unalias()
-    is_bare = isinstance(key, exp.Column) and not key.table
-    return syntax.aliases(query).get(key.name.lower(), key) if is_bare else key
+    if isinstance(key, exp.Column) and not key.table:
+        return syntax.aliases(query).get(key.name.lower(), key)
+    return syntax.without_position(key, query)
 
 
 def _picks_extreme(node: exp.Expr | None) -> bool:
