@@ -1,8 +1,10 @@
 """The sandbox process: it runs one query at a time, and the kernel ends it if one runs too long."""
 
+import ctypes
 import os
 import random
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -31,6 +33,7 @@ _CHECK_EVERY = 10_000
 _SORT_SECONDS_PER_STEP = 1e-6  # A sort is one step, however many rows the steps before it gave it.
 _MOST_COUNTED_CELLS = 3_000_000  # A gold's result may have no end.
 _MAX_PATTERN_BYTES = 1000  # LIKE costs its pattern's length times its text's
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,4 +177,7 @@ def _too_large(job: SandboxJob, count: int, size: int, rest: Iterator[Row]) -> s
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":
+        # A sandbox that is paused when its parent is killed must wake up, to notice that and end.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     serve(_reply_to)

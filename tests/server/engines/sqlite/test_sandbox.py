@@ -64,6 +64,16 @@ def test_more_long_queries_than_cores_all_finish_at_normal_priority(path, monkey
     assert psutil.STATUS_STOPPED not in {child.status() for child in started}
 
 
+# Linux wakes the paused children of a killed process, unless one such as this adopts them.
+ADOPTER = """
+import ctypes, subprocess, sys
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
+print(subprocess.Popen([sys.executable, "-c", *sys.argv[1:]]).pid, flush=True)
+sys.stdin.read()
+"""
+
+
 @pytest.mark.full
 def test_running_and_waiting_queries_end_when_their_parent_is_killed(path, eventually):
     program = f"""{OPENING}
@@ -72,14 +82,15 @@ sandbox.usable_cores = lambda: 1
 database = DEFAULT_ENGINE.open(path, Limits(vm_steps=10**12, cpu_seconds=200))
 list(ThreadPoolExecutor(3).map(database.run, [{ENDLESS!r}] * 3))
 """
-    with subprocess.Popen([sys.executable, "-c", program, path]) as parent:
-        children = psutil.Process(parent.pid).children
+    command = [sys.executable, "-c", ADOPTER, program, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as adopter:
+        parent = psutil.Process(int(adopter.stdout.readline()))
         try:
-            eventually(lambda: sum(child.cpu_times().user > 0.4 for child in children()) == 3)
-            sandboxes = children()
+            eventually(lambda: sum(c.cpu_times().user > 0.4 for c in parent.children()) == 3)
+            sandboxes = parent.children()
         finally:
             parent.kill()
-    eventually(lambda: all(map(has_ended, sandboxes)))
+        eventually(lambda: all(map(has_ended, sandboxes)))
 
 
 @pytest.mark.full
