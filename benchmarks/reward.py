@@ -27,6 +27,8 @@ from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import RULES, Rule
 
 SOURCES = ("bird", "defog", "geoquery", "pgexercises", "tpch")
+HELD_OUT = ("congress", "lahman", "northwind")
+"""The messy databases whose answers were not read while the reward was developed."""
 
 
 class Case(NamedTuple):
@@ -84,6 +86,29 @@ def _own_set(bench: Bench, name: str) -> None:
         tasks = {task.id: task for task in load_catalogue([file]).splits[name]}
     answers = records(folder / "answers.jsonl")
     bench.report([Case(tasks[f"{name}/{a['task']}"], a["sql"], a["label"]) for a in answers])
+
+
+def _messy_cases(bench: Bench, folder: Path) -> list[Case]:
+    """Read the labelled and the natural answers, for the databases under this folder."""
+    catalogue = load_catalogue([folder / "tasks.jsonl"])
+    files = (bench.folder / "messy" / f"{name}.jsonl" for name in ("answers", "natural"))
+    answers = (answer for file in files for answer in records(file))
+    return [
+        Case(catalogue.get(f"tasks/{a['id']}"), a["sql"], a.get("label", "natural"))
+        for a in answers
+    ]
+
+
+def _report_messy(bench: Bench, cases: Sequence[Case]) -> None:
+    for name, is_held_out in (("in view", False), ("held out", True)):
+        print(f"Databases {name}:")
+        bench.report(
+            [case for case in cases if (case.task.database.name in HELD_OUT) == is_held_out]
+        )
+
+
+def messy(bench: Bench) -> None:
+    _report_messy(bench, _messy_cases(bench, bench.folder / "messy"))
 
 
 def unseen(bench: Bench) -> None:
@@ -216,7 +241,7 @@ def golds(bench: Bench) -> None:
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(unseen, development, beyond_spider, spider),
+        *(messy, unseen, development, beyond_spider, spider),
         *(copies, blind, systems, golds, preparation),
     )
 }

@@ -10,6 +10,7 @@ variant, and a draft exposes a mutant if the mutant gives another result on it t
 3. Rows are drawn at random in `rows`, aimed at a mutant in `edits`, and repaired in `draft`.
 4. `ambiguity` rejects a draft on which another right query could differ from the gold.
 5. `search` tries a list of strategies, and keeps the few drafts that expose the most mutants.
+   `bench` loads each draft and runs the queries.
 
 `writes` turns a write into queries for the same stages. `cells` does arithmetic on single values.
 """

@@ -1,8 +1,7 @@
 """Search for drafts with a list of strategies, and keep the few that expose the most mutants."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from random import Random
@@ -11,10 +10,11 @@ from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, ScratchDatabase
-from sql_env.server.engines.result import QueryError, Result, Row, Value
-from sql_env.server.grading.compare.expected import Expected, is_blank, round_expected
+from sql_env.server.engines.result import QueryError, Result, Value
+from sql_env.server.grading.compare.expected import Expected, round_expected
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.hidden.ambiguity import Standard, definite_result, standard_for
+from sql_env.server.grading.hidden.bench import Bench, FairDraft
 from sql_env.server.grading.hidden.constraints import TaskEvidence, make_plan
 from sql_env.server.grading.hidden.draft import Draft, Plan
 from sql_env.server.grading.hidden.edits import Editor
@@ -34,17 +34,6 @@ _ROUNDS = 6
 _BLANKS_A_ROUND = 2
 _LOADS, _LOADS_A_MUTANT = 80, 8
 """The budget, in drafts loaded. It is not a time, so that variants never depend on the machine."""
-_YES_OR_NO = (exp.Predicate, exp.Connector, exp.Not, exp.Case, exp.If)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _FairDraft:
-    """A draft on which the gold's result is definite, and the mutants that it exposes."""
-
-    draft: Draft
-    expected: Expected
-    exposed: frozenset[Mutant]
-    is_blank: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,13 +74,13 @@ def make_variants(
         needs, mutants = find_goals(trees, names, facts)
         task = TaskEvidence(facts, rules, needs, wording, tables, reads)
         standard = replace(standard_for(gold, names, wording, facts.database, real), admits=admits)
-        bench, random = _Bench(scratch, gold, mutants), Random(f"{seed} {gold.sql}")
+        bench, random = Bench(scratch, gold, mutants), Random(f"{seed} {gold.sql}")
         editor = Editor(queries, names, bench.rows)
         search = _run_strategies(_Search(bench, editor, random, standard, make_plan(task)), task)
         return tuple(_finished(search, _best(search.found, real)))
 
 
-def gives_one_result(found: Sequence[Variant | _FairDraft], decimals: int | None = None) -> bool:
+def gives_one_result(found: Sequence[Variant | FairDraft], decimals: int | None = None) -> bool:
     """Whether one constant would pass them all, as it would if there were none."""
     results = [each.expected for each in found]
     if decimals is not None:
@@ -117,23 +106,23 @@ def _queries_of(gold: Gold, facts: Facts) -> tuple[list[exp.Query], dict[str, ex
 class _Search:
     """The state of a search. A strategy takes one, and gives one with more drafts."""
 
-    bench: "_Bench"
+    bench: Bench
     editor: Editor
     random: Random
     standard: Standard
     plan: Plan
-    drafts: tuple[_FairDraft, ...] = ()
+    drafts: tuple[FairDraft, ...] = ()
     """The drafts that were found under this plan."""
-    earlier: tuple[_FairDraft, ...] = ()
+    earlier: tuple[FairDraft, ...] = ()
 
     @property
-    def found(self) -> tuple[_FairDraft, ...]:
+    def found(self) -> tuple[FairDraft, ...]:
         return self.earlier + self.drafts
 
-    def adding(self, drafts: Iterable[_FairDraft]) -> "_Search":
+    def adding(self, drafts: Iterable[FairDraft]) -> "_Search":
         return replace(self, drafts=(*self.drafts, *drafts))
 
-    def judged(self, draft: Draft, *, even_blank: bool = False) -> _FairDraft | None:
+    def judged(self, draft: Draft, *, even_blank: bool = False) -> FairDraft | None:
         return self.bench.judged(draft, self.standard, even_blank=even_blank)
 
     def draw(self, recipe: Recipe) -> Draft:
@@ -284,11 +273,11 @@ class _EditedDraft:
             yield from self._search.editor.edits(self.draft, mutant.aim)
 
 
-def _best(candidates: Sequence[_FairDraft], real: Result) -> list[_FairDraft]:
+def _best(candidates: Sequence[FairDraft], real: Result) -> list[FairDraft]:
     """Choose a few drafts that expose the most mutants, and on which the gold's result varies."""
-    chosen: list[_FairDraft] = []
+    chosen: list[FairDraft] = []
 
-    def worth(candidate: _FairDraft) -> tuple[bool, int, bool, int]:
+    def worth(candidate: FairDraft) -> tuple[bool, int, bool, int]:
         new = candidate.exposed.difference(*(c.exposed for c in chosen))
         is_novel = all(c.expected.gold.rows != candidate.expected.gold.rows for c in chosen)
         return bool(new) and not candidate.is_blank, len(new), is_novel, len(candidate.exposed)
@@ -319,7 +308,7 @@ def _values(result: Result) -> set[Value]:
     return set(chain.from_iterable(result.rows))
 
 
-def _finished(search: _Search, chosen: Sequence[_FairDraft]) -> Iterator[Variant]:
+def _finished(search: _Search, chosen: Sequence[FairDraft]) -> Iterator[Variant]:
     """Fill the tables that the gold does not read, as an answer may, and shuffle all rows."""
     for fair, recipe in zip(chosen, cycle(RECIPES[:6]), strict=False):
         plan = fair.draft.plan
@@ -350,102 +339,3 @@ def _referring_to(tables: Sequence[str], plan: Plan) -> list[str]:
     for name in found:  # The list grows as it is read.
         found += {link.child for link in plan.links if link.parent == name}.difference(found)
     return found
-
-
-class _Bench:
-    """Runs the gold and its mutants on drafts. It counts the drafts loaded, which is the budget."""
-
-    def __init__(self, scratch: ScratchDatabase, gold: Gold, mutants: Sequence[Mutant]) -> None:
-        self.scratch = scratch
-        self.gold = gold
-        self.mutants = mutants
-        self.loads = 0
-        self._broken: set[Mutant] = set()
-        """Mutants that are not valid SQL, or that run away."""
-
-    def survivors(self, drafts: Iterable[_FairDraft]) -> list[Mutant]:
-        """List the mutants that run, and that none of these drafts exposes."""
-        exposed = self._broken.union(*(draft.exposed for draft in drafts))
-        return [mutant for mutant in self.mutants if mutant not in exposed]
-
-    @contextmanager
-    def holding(self, draft: Draft) -> Iterator[None]:
-        """Load a draft. It loses the rows that the engine rejects, and their children."""
-        self.loads += 1
-        while True:
-            with self.scratch.holding(draft.rows()) as has_all:
-                if has_all:
-                    yield
-                    return
-                tables = draft.plan.facts.tables
-                held = {
-                    name: self.scratch.run(tables[name].all_rows_sql)
-                    for name, rows in draft.tables.items()
-                    if rows
-                }
-            fewer = [name for name in held if len(held[name].rows) < len(draft.tables[name])]
-            if not fewer:
-                raise QueryError("sql", "The rows cannot be held.")
-            for name in fewer:
-                columns = tables[name].columns
-                draft.tables[name] = [
-                    dict(zip(columns, row, strict=True)) for row in held[name].rows
-                ]
-            draft.drop_orphans(fewer)
-
-    def finds_nothing(self, expected: Expected) -> bool:
-        """Whether the result is blank. To a yes/no question, 0 is an answer like any other."""
-        tree, result = self.gold.tree, expected.gold
-        outputs = [output.unalias().unnest() for output in tree.selects] if tree else []
-        is_yes_or_no = len(outputs) == 1 and isinstance(outputs[0], _YES_OR_NO)
-        return is_blank(result) and not (is_yes_or_no and result.rows == [(0,)])
-
-    def judged(
-        self, draft: Draft, standard: Standard, *, even_blank: bool = False
-    ) -> _FairDraft | None:
-        """None if the draft is unfair. Mutants are not usually run where the gold finds nothing."""
-        with suppress(QueryError), self.holding(draft):
-            if (expected := definite_result(self.gold, self.scratch, standard)) is not None:
-                blank = self.finds_nothing(expected)
-                exposed = self.exposed(expected, self.mutants if even_blank or not blank else ())
-                return _FairDraft(draft, expected, frozenset(exposed), blank)
-        return None
-
-    def exposes_any(self, draft: Draft, mutants: Iterable[Mutant]) -> bool:
-        """Whether a draft exposes a mutant, which is quicker to ask than whether it is fair."""
-        with suppress(QueryError), self.holding(draft):
-            return any(self.exposed(self.result(), mutants))
-        return False
-
-    def rows(self, draft: Draft, sql: str) -> list[Row]:
-        """Give a query's rows on a draft, or none if it fails."""
-        try:
-            with self.holding(draft):
-                return self.scratch.run(sql).rows
-        except QueryError:
-            return []
-
-    def result(self) -> Expected:
-        """Run the gold on the rows held, ignoring ties."""
-        return Expected(self.scratch.run(self.gold.sql), self.gold.ordered, any_blank=True)
-
-    def exposed(self, expected: Expected, mutants: Iterable[Mutant]) -> Iterator[Mutant]:
-        """Yield the mutants that give another result than the gold on the rows held."""
-        for mutant in mutants:
-            if mutant not in self._broken:
-                try:
-                    if _differs(expected, self.scratch.run(mutant.sql)):
-                        yield mutant
-                except QueryError:
-                    self._broken.add(mutant)
-
-
-def _differs(expected: Expected, result: Result) -> bool:
-    """Compare more quickly than `accepts`, since a mutant keeps the order of the gold's columns."""
-    gold = expected.gold
-    if result.rows == gold.rows or (is_blank(gold) and is_blank(result)):
-        return False
-    is_open = expected.cuts_tie or expected.lists or expected.readings
-    if is_open or Counter(result.rows) == Counter(gold.rows):
-        return not expected.accepts(result)
-    return True
