@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from sql_env.agents.scorer import Scorer
     from sql_env.agents.served_generation import SGLangGenerate, VLLMGenerate
     from sql_env.client import SqlEnv, SQLEnvClient
+    from sql_env.grades import Grade
     from sql_env.models import SQLAction, SQLObservation, SQLState
-    from sql_env.server.scoring import Grade
     from sql_env.server.sql_environment import SQLEnvironment
 
 __all__ = [
@@ -35,7 +35,7 @@ __all__ = [
 
 _HOMES = {
     "Scorer": "sql_env.agents.scorer",
-    "Grade": "sql_env.server.scoring",
+    "Grade": "sql_env.grades",
     "rollout": "sql_env.agents.rollouts",
     "rollout_async": "sql_env.agents.rollouts",
     "Rollouts": "sql_env.agents.rollouts",

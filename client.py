@@ -18,9 +18,6 @@ from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Any, Self
 
-from openenv.core.client_types import StepResult
-from openenv.core.env_client import EnvClient
-from openenv.core.sync_client import SyncEnvClient
 from pydantic_core import from_json, to_json
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -28,6 +25,12 @@ from websockets.frames import CloseCode
 
 from sql_env.errors import RefusedError, ReplayError, ServerError, UsageError
 from sql_env.models import Message, ReturnTensors, SQLAction, SQLObservation, SQLState, converter
+from sql_env.startup import openenv_in_part
+
+with openenv_in_part():
+    from openenv.core.client_types import StepResult
+    from openenv.core.env_client import EnvClient
+    from openenv.core.sync_client import SyncEnvClient
 
 logger = logging.getLogger(__name__)
 

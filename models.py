@@ -7,7 +7,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Protocol
 
-from openenv.core.env_server.types import Action, Observation, State
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -18,17 +17,21 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from sql_env.errors import UsageError
+from sql_env.grades import RewardBreakdown, StepError
 from sql_env.options import Natural
+from sql_env.startup import openenv_in_part
 from sql_env.vocabulary import (
     ENGINE_NAMES,
     ActionType,
     BuiltInStyle,
     EngineName,
-    ErrorKind,
     Miss,
     StopReason,
     TaskKind,
 )
+
+with openenv_in_part():
+    from openenv.core.env_server.types import Action, Observation, State
 
 ReturnTensors = Literal["auto", "pt", "np"] | None
 
@@ -74,22 +77,6 @@ class SQLAction(Action):
     tokens: SampledIds | None = Field(
         default=None, description="Ids that enter the transcript untouched"
     )
-
-
-class StepError(BaseModel):
-    """An agent's mistake. It costs a step, and the episode goes on."""
-
-    kind: ErrorKind
-    message: str
-
-
-class RewardBreakdown(BaseModel):
-    """The parts of a graded query's score."""
-
-    column_score: float = Field(description="Up to 0.3")
-    row_score: float = Field(description="Up to 0.3")
-    value_score: float = Field(description="Up to 0.4")
-    total_reward: float = Field(description="Their sum")
 
 
 def _sent_if_set(description: str) -> Any:

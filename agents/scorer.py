@@ -8,15 +8,10 @@ from typing import Any
 
 from sql_env.agents.targets import RemoteTarget, target_for
 from sql_env.errors import UsageError, validated
+from sql_env.grades import Grade
 from sql_env.options import ScoreOptions
 from sql_env.server.episode.resources import Paths
-from sql_env.server.scoring import (
-    Grade,
-    Item,
-    LocalItem,
-    blaming,
-    renumbering,
-)
+from sql_env.server.scoring import Item, LocalItem, blaming, renumbering
 
 MAX_BATCH_ITEMS = 100_000
 _OPTION_NAMES = tuple(ScoreOptions.model_fields)

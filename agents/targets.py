@@ -1,7 +1,10 @@
 """One way to reach an environment, whether it is in this process or behind a URL.
 
-A target lists its `tasks`, can `score` replies, and plays episodes through `connect`.
+A target lists its `tasks`, can `score` replies, and plays episodes through `connect`. OpenEnv and
+httpx are imported where they are used, since scoring in this process needs neither.
 """
+
+from __future__ import annotations
 
 import asyncio
 import logging
@@ -15,23 +18,25 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import httpx
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
-from sql_env.client import SQLEnvClient
 from sql_env.errors import NotFoundError, RefusedError, ServerError, UsageError
-from sql_env.models import Connection, SQLAction, SQLObservation
+from sql_env.grades import Grade, Grades
 from sql_env.options import ScoreOptions
-from sql_env.server.chat.endpoint import LOOPBACK_HOSTS
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
-from sql_env.server.scoring import Grade, Grades, Item, blaming, grade_all, renumbering
-from sql_env.server.sql_environment import SQLEnvironment
+from sql_env.server.scoring import Item, blaming, grade_all, renumbering
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import BUILT_IN_STYLES, EngineName
+
+if TYPE_CHECKING:
+    import httpx
+
+    from sql_env.client import SQLEnvClient
+    from sql_env.models import Connection, SQLAction, SQLObservation
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +59,7 @@ def target_for(
     tokenizer: object = None,
     system_prompt: str | None = None,
     styles: Paths | None = None,
-) -> "Target":
+) -> Target:
     """Return the server at `url`, or else an environment in this process."""
     if url is None:
         return LocalTarget(data, tokenizer, system_prompt, styles)
@@ -101,6 +106,8 @@ class LocalTarget:
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Connection]:
         """Open a connection. Each episode that is played at the same time needs its own."""
+        from sql_env.server.sql_environment import SQLEnvironment
+
         env = SQLEnvironment(
             self.system_prompt, self.tokenizer, self.data, styles=self.styles, return_tensors=None
         )
@@ -172,6 +179,8 @@ class RemoteTarget:
 
     def check(self) -> None:
         """Refuse a URL that no server can have."""
+        import httpx
+
         try:
             address = httpx.URL(self._http_url)
         except httpx.InvalidURL as error:
@@ -181,6 +190,8 @@ class RemoteTarget:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Connection]:
+        from sql_env.client import SQLEnvClient
+
         async with SQLEnvClient(self.url, api_key=self.api_key, return_tensors=None) as client:
             yield _RemoteConnection(client)
 
@@ -230,6 +241,8 @@ class RemoteTarget:
             yield from self._get("/tasks", _Page, **filters, offset=offset).tasks
 
     def _get(self, route: str, model: type[Model], **params: Any) -> Model:
+        import httpx
+
         try:
             response = self._send("GET", route, 600 if params.get("drawn") else 60, params=params)
             return _read(response, model)
@@ -255,6 +268,8 @@ class RemoteTarget:
 
     def _post_score(self, body: bytes) -> httpx.Response:
         """Send the request again if it is lost, which is safe since scoring changes nothing."""
+        import httpx
+
         url, give_up, pause = self._http_url, None, 0.05
         while True:
             try:
@@ -279,6 +294,10 @@ class RemoteTarget:
             pause = min(2 * pause, 2.0)
 
     def _send(self, method: str, route: str, timeout_s: float, **request: Any) -> httpx.Response:
+        import httpx
+
+        from sql_env.server.chat.endpoint import LOOPBACK_HOSTS
+
         url = httpx.URL(self._http_url + route)
         return _http_client(os.getpid(), use_proxy=url.host not in LOOPBACK_HOSTS).request(
             method,
@@ -305,6 +324,8 @@ def _grading_engines(chosen: EngineName | None, usual: Sequence[str]) -> Sequenc
 @cache
 def _http_client(process_id: int, *, use_proxy: bool) -> httpx.Client:
     """Share one client in a process. A fork must not read replies from its parent's sockets."""
+    import httpx
+
     return httpx.Client(trust_env=use_proxy, limits=httpx.Limits(max_connections=None))
 
 

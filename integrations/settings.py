@@ -7,13 +7,14 @@ from copy import copy
 from dataclasses import asdict, is_dataclass
 from functools import lru_cache
 from inspect import signature
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sql_env.agents.rollouts import training_options
 from sql_env.agents.targets import ListedTask, Target, target_for
 from sql_env.errors import NotFoundError, UsageError
-from sql_env.models import SQLObservation
 from sql_env.vocabulary import EngineName
+
+if TYPE_CHECKING:
+    from sql_env.models import SQLObservation
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,8 @@ def options_of_row(
 
     `most_turns` is the trainer's own limit, if it has one. The lower of it and `max_steps` holds.
     """
+    from sql_env.agents.rollouts import training_options  # A reward function needs no OpenEnv.
+
     info = row.get("extra_info") or {}
     task_id = row.get("task_id") or info.get("task_id")
     if not task_id:
@@ -70,7 +73,7 @@ def options_of_row(
     return options
 
 
-def steps_within(most_turns: int | None, first: SQLObservation) -> int:
+def steps_within(most_turns: int | None, first: "SQLObservation") -> int:
     """Find the `max_steps` with which a whole episode fits in a trainer's limit on replies.
 
     A dialogue has that many steps for each question, which only its first observation tells.

@@ -54,6 +54,7 @@ def main() -> None:
     try:
         settings = Settings.from_flags(flags)
         resources = load_resources(settings)
+        tokenizer = resources.chat.name
         # Asking an engine for its version says what it lacks, before any client has to find out.
         engines = ", ".join(f"{engine.name} {engine.version}" for engine in resources.engines())
     except (UsageError, DataError, TokenizerError) as error:
@@ -61,7 +62,7 @@ def main() -> None:
 
     catalogue = resources.catalogue
     splits = ", ".join(f"{name} ({len(tasks)})" for name, tasks in catalogue.splits.items())
-    lines = [f"Tasks: {splits}", catalogue.spider_hint, f"Tokenizer: {resources.chat.name}"]
+    lines = [f"Tasks: {splits}", catalogue.spider_hint, f"Tokenizer: {tokenizer}"]
     lines += [f"Engines: {engines}"] * (len(resources.engines()) > 1)
     print(*filter(None, lines), sep="\n", file=sys.stderr)
     serve("sql_env.server.app:_worker_app", settings)

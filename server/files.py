@@ -117,6 +117,8 @@ def file_encoding(path: Path) -> str:
 
 def guess_encoding(data: bytes) -> str:
     """Choose among UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    if data.isascii() and b"\0" not in data:  # chardet's first call takes a tenth of a second.
+        return "utf-8"
     found = chardet.detect(
         data.translate(_MASK_ASCII), max_bytes=_BLOCK_BYTES, include_encodings=_ENCODINGS
     )

@@ -18,23 +18,22 @@ from pydantic import (
 )
 
 from sql_env.errors import DataError, NotFoundError, UsageError
-from sql_env.models import RewardBreakdown, StepError
+from sql_env.grades import Grade, StepError
 from sql_env.options import Name, Natural, ResetOptions, ScoreOptions, Time
 from sql_env.server import blocking
 from sql_env.server.actions.reading import final_query, typed_command
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import task_named, unplayable
-from sql_env.server.episode.perform import Performer
+from sql_env.server.episode.perform import Performer, breakdown_of
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import SeenData
-from sql_env.server.episode.steps import breakdown_of
 from sql_env.server.files import without_surrogates
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.fields import MAX_ALTERNATIVES
 from sql_env.server.tasks.task import DatabaseRef, Task
-from sql_env.vocabulary import DIFFICULTIES, EngineName, Miss
+from sql_env.vocabulary import DIFFICULTIES, EngineName
 
 MAX_REQUEST_ITEMS = 1024
 """The most items in one `POST /score`."""
@@ -103,28 +102,6 @@ class LocalItem(Item):
     """An item of a caller in this process, who may also name a database's file."""
 
     db: Path | None = None
-
-
-class Grade(BaseModel):
-    """What an exam gives for an answer."""
-
-    model_config = ConfigDict(frozen=True)
-
-    reward: float = Field(description="From 0 to 1")
-    correct: bool
-    reward_breakdown: RewardBreakdown
-    miss: Miss | None = Field(description="Why an answer that ran is wrong")
-    error: StepError | None = Field(description="Why the answer did not run")
-    sql: str | None = Field(description="The query that was graded, if the reply holds one")
-    result_key: str | None = Field(
-        description="Equal for answers with equal results on the real database"
-    )
-
-
-class Grades(BaseModel):
-    """A grade for each item, in order."""
-
-    grades: list[Grade]
 
 
 @contextmanager

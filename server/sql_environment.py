@@ -7,9 +7,6 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, Self
 
-from openenv.core.env_server.interfaces import Environment
-from openenv.core.env_server.types import EnvironmentMetadata
-
 from sql_env.errors import UsageError, validated
 from sql_env.models import ReturnTensors, SQLAction, SQLObservation, SQLState, converter
 from sql_env.options import ResetOptions
@@ -20,12 +17,18 @@ from sql_env.server.episode.conversation import Conversation, Move
 from sql_env.server.episode.draw import MOST_LISTED_BY_A_SERVER, TaskApi, choose_task
 from sql_env.server.episode.perform import Outcome, Performer, mistake
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
+from sql_env.server.episode.rubric import SQLRubric
 from sql_env.server.episode.schemas import show_schema
 from sql_env.server.episode.state import Episode, SeenData
 from sql_env.server.episode.steps import observation_of, record, state_of
 from sql_env.server.files import without_surrogates
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import Task
+from sql_env.startup import openenv_in_part
+
+with openenv_in_part():
+    from openenv.core.env_server.interfaces import Environment
+    from openenv.core.env_server.types import EnvironmentMetadata
 
 
 class SQLMetadata(EnvironmentMetadata):
@@ -68,9 +71,6 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         styles: Paths | None = None,
         return_tensors: ReturnTensors = "auto",
     ) -> None:
-        # OpenEnv's rubrics import the OpenAI client, which a server would load for nothing.
-        from sql_env.server.episode.rubric import SQLRubric
-
         resources = load_resources(settings_for(data, styles), tokenizer)
         self._set_up(resources, system_prompt, return_tensors)
         self.rubric = SQLRubric()
@@ -166,6 +166,7 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
     ) -> None:
         super().__init__()
         self._resources = resources
+        _ = resources.chat  # A tokenizer at fault raises now, and not at the first reset.
         self._system_prompt = system_prompt and without_surrogates(system_prompt)
         self._convert = converter(return_tensors)
         self.episode = None

@@ -34,7 +34,8 @@ LAYERS = [
     "data",
     "server.engines",
     "server.files server.child server.processes server.blocking",
-    "models startup",
+    "models",
+    "grades startup",
     "options",
     "errors vocabulary",
 ]

@@ -48,11 +48,11 @@ def load_chat(tokenizer: str | Path | object | None) -> Chat:
 
     Raises `TokenizerError` if the tokenizer does not load or cannot give exact tokens.
     """
-    if tokenizer is None:
-        return _built_in()
     if isinstance(tokenizer, Chat):
         return tokenizer
     with _loading:
+        if tokenizer is None:
+            return _built_in()
         if isinstance(tokenizer, str | Path):
             return _named(str(tokenizer))
         return _given(tokenizer)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from sql_env.models import StepError
+from sql_env.grades import RewardBreakdown, StepError
 from sql_env.options import ResetOptions
 from sql_env.server.actions.names import asks_for_all, find_columns, find_table, nearest_table
 from sql_env.server.actions.table import Command
@@ -13,6 +13,7 @@ from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.schemas import show_schema
 from sql_env.server.episode.translator import TranslatorError
+from sql_env.server.grading.compare.credit import Score
 from sql_env.server.grading.prepared.graders import Answer
 from sql_env.server.kinds import MESSAGE_CHARS, Question, shown
 from sql_env.server.verifier import Verdict
@@ -38,6 +39,16 @@ def mistake(kind: ErrorKind, message: str) -> Outcome:
     """Make the outcome of an agent's mistake."""
     message = render.clip(message, MESSAGE_CHARS)
     return Outcome(f"Error: {message}", error=StepError(kind=kind, message=message))
+
+
+def breakdown_of(score: Score) -> RewardBreakdown:
+    """Give a score its form on the wire."""
+    return RewardBreakdown(
+        column_score=score.column,
+        row_score=score.row,
+        value_score=score.value,
+        total_reward=score.total,
+    )
 
 
 class Performer:

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,16 +39,21 @@ _pickled = lru_cache(maxsize=4)(pickle.dumps)
 _unpickled = lru_cache(maxsize=4)(pickle.loads)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Resources:
     """The tasks, their prepared answers, the tokenizer, the translator and the styles."""
 
     settings: Settings
     catalogue: Catalogue
     prepared: PreparedTasks
-    chat: Chat
     translator: Translator | None
     styles: Mapping[str, Style]
+    given_chat: Chat | None = None
+
+    @cached_property
+    def chat(self) -> Chat:
+        """The chat format. The settings' one loads on first use, as scoring has no need of it."""
+        return self.given_chat or load_chat(self.settings.tokenizer)
 
     def on_engine(
         self, task: Task, engine: EngineName | None = None, now: datetime | str | None = None
@@ -82,8 +87,8 @@ def load_resources(settings: Settings, tokenizer: object = None) -> Resources:
         if key not in _loaded or _loaded[key][0].is_stale():
             _loaded[key] = _load(settings)
         catalogue, prepared, translator = _loaded[key]
-        chat = load_chat(settings.tokenizer if tokenizer is None else tokenizer)
-    return Resources(settings, catalogue, prepared, chat, translator, load_styles(settings.styles))
+    chat = None if tokenizer is None else load_chat(tokenizer)
+    return Resources(settings, catalogue, prepared, translator, load_styles(settings.styles), chat)
 
 
 def settings_for(data: Paths | None, styles: Paths | None = None) -> Settings:

@@ -1,8 +1,10 @@
 """The reward's three parts as OpenEnv rubrics, for hooks and logging."""
 
-from openenv.core.rubrics import Rubric
-
 from sql_env.models import SQLAction, SQLObservation
+from sql_env.startup import openenv_in_part
+
+with openenv_in_part():
+    from openenv.core.rubrics.base import Rubric
 
 
 class PartRubric(Rubric):

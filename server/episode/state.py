@@ -4,10 +4,9 @@ import socket
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from sql_env.errors import DataError
-from sql_env.models import Message
 from sql_env.options import ResetOptions
 from sql_env.server.chat.transcript import Segment
 from sql_env.server.engines.contract import Version
@@ -17,6 +16,9 @@ from sql_env.server.grading.prepared.played import on_engine
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import ActionType, StopReason
+
+if TYPE_CHECKING:
+    from sql_env.models import Message
 
 _MACHINE = socket.gethostname()
 
@@ -136,7 +138,7 @@ class Episode:
         self.turn, self.turn_start, self.turn_best = self.turn + 1, self.step_count, 0.0
 
 
-def messages_of(segments: Sequence[Segment]) -> list[Message]:
+def messages_of(segments: Sequence[Segment]) -> list["Message"]:
     return [
         {"role": role, "content": content}
         for segment in segments

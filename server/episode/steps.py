@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sql_env.models import Attempt, RewardBreakdown, SQLObservation, SQLState
+from sql_env.models import Attempt, SQLObservation, SQLState
 from sql_env.server.actions.table import declarations
 from sql_env.server.engines import render
 from sql_env.server.episode.conversation import Conversation, Move
-from sql_env.server.episode.perform import Outcome
+from sql_env.server.episode.perform import Outcome, breakdown_of
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode, loss_mask_of, messages_of, tokens_of
 from sql_env.server.grading.compare.credit import Score
@@ -142,16 +142,6 @@ def _shares_of(score: Score) -> tuple[float, float, float] | None:
     if (shares := score.overlap) is None:
         return None
     return round(shares.columns, 2), round(shares.rows, 2), round(shares.cells, 2)
-
-
-def breakdown_of(score: Score) -> RewardBreakdown:
-    """Give a score its form on the wire."""
-    return RewardBreakdown(
-        column_score=score.column,
-        row_score=score.row,
-        value_score=score.value,
-        total_reward=score.total,
-    )
 
 
 def state_of(episode: Episode | None, convert: Convert) -> SQLState:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from sql_env.errors import UsageError
 from sql_env.server.actions.names import find_table
 from sql_env.server.actions.reading import parse_reply
-from sql_env.server.chat.endpoint import Endpoint, EndpointError, ask
 
 _TO_SQL = (
     "Translate the user's request into one {engine} SELECT statement. Reply with the SQL alone."
@@ -28,6 +27,8 @@ class Translator:
     def __init__(
         self, base_url: str, model: str, api_key: str | None = None, timeout_s: float = 30
     ) -> None:
+        from sql_env.server.chat.endpoint import Endpoint  # Most processes have no translator.
+
         try:
             self._endpoint = Endpoint(
                 base_url,
@@ -58,6 +59,8 @@ class Translator:
         return find_table(choice, tables)
 
     def _ask(self, instructions: str, request: str) -> str:
+        from sql_env.server.chat.endpoint import EndpointError, ask
+
         system = {"role": "system", "content": instructions}
         try:
             return ask(self._endpoint, [system, {"role": "user", "content": request}])

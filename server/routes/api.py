@@ -10,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, SkipValidation
 
 from sql_env.errors import DataError, NotFoundError, validated
+from sql_env.grades import Grades
 from sql_env.models import SQLAction, SQLObservation, SQLState
 from sql_env.options import ResetOptions, ScoreOptions
 from sql_env.server import blocking
@@ -20,7 +21,7 @@ from sql_env.server.host.base import HostHealth, find_shortages
 from sql_env.server.host.episodes import departure_of
 from sql_env.server.host.gate import ADMITTED
 from sql_env.server.host.service import Service
-from sql_env.server.scoring import MAX_REQUEST_ITEMS, Grades, Item, blaming, grade_all
+from sql_env.server.scoring import MAX_REQUEST_ITEMS, Item, blaming, grade_all
 from sql_env.server.sql_environment import SQLEnvironment
 from sql_env.server.tasks.task import DatabaseRef
 from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, EngineName

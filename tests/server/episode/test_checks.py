@@ -5,7 +5,7 @@ import pytest
 
 from sql_env import SQLEnvironment, SQLObservation
 from sql_env.server.episode.checks import checks_of
-from sql_env.server.episode.steps import breakdown_of
+from sql_env.server.episode.perform import breakdown_of
 from sql_env.server.grading.compare.credit import (
     FULL_MARKS,
     NO_MARKS,
