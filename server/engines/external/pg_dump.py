@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -18,7 +18,7 @@ from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.contract import snapshot_mark
 from sql_env.server.engines.external.server import create_engine, failure
 from sql_env.server.engines.external.stand_ins import StandIns
-from sql_env.server.engines.lexer import quote
+from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.postgres.programs import find_programs
 from sql_env.server.engines.postgres.statements import Lines, read_statements
 from sql_env.server.engines.schema import ColumnRef
@@ -36,17 +36,19 @@ WITH RECURSIVE typed (relation, number, type, is_array, domains) AS (
 SELECT nspname, relname, attname, typname, typcategory::text, is_array,
     ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = type),
     ARRAY(SELECT pg_get_constraintdef(k.oid) FROM pg_constraint k WHERE contype = 'c'
-        AND (contypid = ANY (domains) OR conrelid = relation AND number = ANY (conkey)))
+        AND (contypid = ANY (domains) OR conrelid = relation AND number = ANY (conkey))),
+    (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = relation AND adnum = number)
 FROM typed JOIN pg_type t ON t.oid = type AND typtype <> 'd' AND typcategory <> 'A'
 JOIN pg_class c ON c.oid = relation AND relkind IN ('r', 'p')
 JOIN pg_namespace n ON n.oid = relnamespace
 JOIN pg_attribute ON attrelid = relation AND attnum = number
 """
-"""Each column, with the type under its domains and arrays, its enum's labels and its checks."""
+"""Each column: the type under its domains and arrays, its enum's labels, checks and default."""
 
 _Replacer = Callable[[str], str]
 
 _NAME = re.compile(r'"((?:[^"]|"")*)"|([^\s,.()]+)')
+_CONSTANT = re.compile(r"'(?P<text>(?:[^']|'')*)'(::[^']*)?|(?P<number>[\d.]+)")
 _ITEM = re.compile(r'^\[.*?\]=|"((?:[^"\\]|\\.)*)"|([^{},]+)', re.DOTALL)
 _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v", "\\": "\\"}
 _ESCAPED = str.maketrans({character: f"\\{letter}" for letter, character in _ESCAPES.items()})
@@ -139,6 +141,8 @@ def _others(url: sa.URL, tables: Collection[tuple[str, str]]) -> list[str]:
 def _rows(url: sa.URL, sql: str) -> Sequence[sa.Row]:
     try:
         with create_engine(url).connect() as connection:
+            # With these settings, an expression is written as pg_dump writes it.
+            connection.exec_driver_sql("SET search_path = ''; SET datestyle = ISO")
             return connection.exec_driver_sql(sql).all()
     except sa.exc.SQLAlchemyError as error:
         raise failure(url, error) from None
@@ -146,22 +150,33 @@ def _rows(url: sa.URL, sql: str) -> Sequence[sa.Row]:
 
 def _hide_in_dump(path: Path, columns: Sequence[Sequence[Any]]) -> None:
     """Replace the values of `columns`, which are rows of `_COLUMN_TYPES`."""
-    stand_ins = StandIns(check for *_, checks in columns for check in checks)
-    replacers = {}
-    for schema, table, column, kind, category, is_array, labels, _ in columns:
+    stand_ins = StandIns(check for *_, checks, _ in columns for check in checks)
+    replacers, defaults = {}, {}
+    for schema, table, column, kind, category, is_array, labels, _, default in columns:
         if not (replacer := _replacer(stand_ins, kind, category, labels)):
             raise UsageError(
                 f"{table}.{column} is of the type {kind}, which has no stand-ins. "
                 "Leave its table out with --table, or show its real values with --keep"
             )
         replacers[schema, table, column] = partial(_array, replacer) if is_array else replacer
+        if default:  # A partition repeats it, so it is found by the column's name alone.
+            name = f"(?:{re.escape(column)}|{re.escape(quote(column))})"
+            stated = rf"(?:^ +|ALTER COLUMN ){name} .*?DEFAULT ({re.escape(default)})(?![\w.])"
+            new = _default(default, replacers[schema, table, column], stand_ins)
+            defaults[re.compile(stated, re.MULTILINE)] = new
     clean = path.with_name(f"clean-{path.name}")
     with (
         path.open(encoding="utf-8", newline="\n") as dump,
         clean.open("w", encoding="utf-8", newline="\n") as out,
     ):
-        lines = enumerate(dump, 1)
-        for statement in read_statements(_echoed(lines, out)):
+        lines, read = enumerate(dump, 1), list[str]()
+        for statement in read_statements(_noted(lines, read)):
+            text = "".join(read)
+            read.clear()
+            for pattern, new in defaults.items() if statement.verb != "copy" else ():
+                if found := pattern.search(text):
+                    text = text[: found.start(1)] + new + text[found.end(1) :]
+            out.write(text)
             if statement.verb == "copy":
                 names = [q.replace('""', '"') or n for q, n in _NAME.findall(statement.text)]
                 _, schema, table, *fields, _, _ = names  # COPY schema.table (fields) FROM stdin
@@ -169,12 +184,21 @@ def _hide_in_dump(path: Path, columns: Sequence[Sequence[Any]]) -> None:
                 out.writelines(
                     _replaced_rows(lines, {n: replacers[c] for n, c in places if c in replacers})
                 )
+        out.writelines(read)
     clean.replace(path)
 
 
-def _echoed(lines: Lines, out: IO[str]) -> Lines:
+def _default(sql: str, replacer: _Replacer, stand_ins: StandIns) -> str:
+    """Rewrite a hidden column's default, which may be a secret too."""
+    if not (constant := _CONSTANT.fullmatch(sql)):
+        return stand_ins.in_formula(sql)
+    value = constant["text"].replace("''", "'") if constant["text"] else constant["number"]
+    return sql_literal(replacer(value)) if value else sql
+
+
+def _noted(lines: Lines, read: list[str]) -> Lines:
     for number, line in lines:
-        out.write(line)
+        read.append(line)
         yield number, line
 
 

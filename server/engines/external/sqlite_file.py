@@ -13,13 +13,14 @@ import sqlalchemy as sa
 from sql_env.errors import DataError
 from sql_env.server.engines.external import server
 from sql_env.server.engines.external.stand_ins import Chooser, Flow, StandIns
-from sql_env.server.engines.lexer import quote, quote_all
+from sql_env.server.engines.lexer import SQLITE, code_of, quote, quote_all
 from sql_env.server.engines.schema import Column, ColumnRef, Table
 from sql_env.server.engines.sqlite.connection import add_missing_collations
 from sql_env.server.engines.sqlite.survey import read_schema, sqlalchemy_engine
 
 _FULL_TEXT = re.compile(r"CREATE VIRTUAL TABLE.*\bUSING\s+fts\d", re.IGNORECASE | re.DOTALL)
 _CONTENT = re.compile(r"""[(,]\s*content\s*=\s*["'`\[]?(\w*)""", re.IGNORECASE)
+_FORMULA = re.compile(r"[(|]")
 _FLAGS = "'0', '1', 'true', 'false', 't', 'f', 'yes', 'no', 'y', 'n'"
 _SAMPLES = "SELECT name FROM sqlite_master WHERE name GLOB 'sqlite_stat[234]'"
 
@@ -95,7 +96,7 @@ def _rewrite(
     connection.create_scalar_function("stand_in", stand_in, 2)
     connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
     connection.execute("PRAGMA journal_mode = OFF; PRAGMA foreign_keys = OFF; BEGIN").fetchall()
-    to_rebuild = []
+    to_rebuild, replaced = [], {}
     for table in tables:
         columns, sql = _hidden_in(table, hidden), definitions[table.name]
         content = _CONTENT.search(sql) if _FULL_TEXT.match(sql) else None
@@ -103,6 +104,7 @@ def _rewrite(
             connection.execute("DELETE FROM sqlite_sequence WHERE name = ?", [table.name])
         if columns and not content:
             _replace_rows(connection, table, columns)
+            replaced[table.name] = _without_defaults(connection, table, sql, columns, stand_ins)
         # A full-text index keeps the words of deleted rows, and may index another table's rows.
         if _FULL_TEXT.match(sql) and (columns or (content and content[1])):
             to_rebuild.append(quote(table.name))
@@ -110,7 +112,55 @@ def _rewrite(
         connection.execute(f"INSERT INTO {name} ({name}) VALUES ('rebuild')")
     for (samples,) in connection.execute(_SAMPLES).fetchall():
         connection.execute(f"DELETE FROM {samples!s}")
-    connection.execute("COMMIT")
+    connection.execute("PRAGMA writable_schema = ON")
+    connection.executemany(
+        "UPDATE sqlite_master SET sql = ?2 WHERE type = 'table' AND name = ?1", replaced.items()
+    )
+    connection.execute("COMMIT; PRAGMA writable_schema = RESET")
+
+
+def _without_defaults(
+    connection: apsw.Connection,
+    table: Table,
+    sql: str,
+    hidden: Sequence[Column],
+    stand_ins: StandIns,
+) -> str:
+    """Put stand-ins in a CREATE TABLE for the defaults of hidden columns, which may be secrets."""
+    listed = "SELECT name, dflt_value FROM pragma_table_xinfo(?)"
+    columns = connection.execute(listed, [table.name]).fetchall()
+    for position, start in reversed(_defaults_in(sql).items()):
+        name, default = columns[position]
+        column = next((column for column in hidden if column.name == name), None)
+        if not column or not isinstance(default, str) or default.lower().startswith("current_"):
+            continue
+        if _FORMULA.search(code_of(default)):
+            new = stand_ins.in_formula(default)
+        else:  # A table gives the value as the column stores it.
+            value = f"({default})" if sql[start] == "(" else default
+            new = connection.execute(
+                f"CREATE TEMP TABLE own ({quote(column.name)} {column.type} DEFAULT {value});"
+                "INSERT INTO temp.own DEFAULT VALUES;"
+                f"SELECT quote({_stand_in_call(column)}) FROM temp.own; DROP TABLE temp.own"
+            ).get
+        sql = sql[:start] + sql[start:].replace(default, new, 1)
+    return sql
+
+
+def _defaults_in(create_table: str) -> dict[int, int]:
+    """Map a column's position to the place in the text after its DEFAULT."""
+    found, depth, position, last = dict[int, int](), 0, 0, ""
+    for start, token in SQLITE.tokens(create_table):
+        depth += (token == "(") - (token == ")")
+        position += depth == 1 and token == ","
+        if last == "default":
+            found.setdefault(position, start)
+        last = "" if last == "set" else token.lower()  # ON DELETE SET DEFAULT states none.
+    return found
+
+
+def _stand_in_call(column: Column) -> str:
+    return f"stand_in({quote(column.name)}, {column.type == 'BOOLEAN'})"
 
 
 def _replace_rows(connection: apsw.Connection, table: Table, hidden: Sequence[Column]) -> None:
@@ -118,8 +168,7 @@ def _replace_rows(connection: apsw.Connection, table: Table, hidden: Sequence[Co
     name = f"main.{quote(table.name)}"
     has_rowid = not connection.execute("SELECT wr FROM pragma_table_list(?)", [table.name]).get
     columns = [Column("_rowid_", "")] * has_rowid + list(table.stored_columns)
-    calls = {c: f"stand_in({quote(c.name)}, {c.type == 'BOOLEAN'})" for c in hidden}
-    values = ", ".join(calls.get(c, quote(c.name)) for c in columns)
+    values = ", ".join(_stand_in_call(c) if c in hidden else quote(c.name) for c in columns)
     connection.execute(
         f"CREATE TEMP TABLE replaced AS SELECT {values} FROM {name}; DELETE FROM {name};"
         f"INSERT OR ABORT INTO {name} ({quote_all(c.name for c in columns)})"

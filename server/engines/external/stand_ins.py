@@ -22,6 +22,7 @@ import sqlglot
 from sqlglot import TokenType, exp
 from sqlglot.errors import SqlglotError
 
+from sql_env.server.engines.lexer import sql_literal
 from sql_env.server.engines.schema import ColumnRef, Table
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ _TIME = re.compile(r"((?:[01]\d|2[0-3])(?::[0-5]\d){1,2})((?:\.\d+)?(?:Z|[-+][\d
 _DIGITS = re.compile(r"[-+(]?[0-9][-0-9 ./()]*")
 _HEX = re.compile(r"[0-9a-f]{8}[-0-9a-f]*")
 _LITERAL = re.compile(r"'((?:[^']|'')*)'|\b(\d{1,40})\b")
+_QUOTED = re.compile(r"'((?:[^']|'')*)'(::reg)?")
 _WILDCARD = re.compile(r"\\[dws]|\[.*?\]|\{.*?\}|\.[*+]|[%*?+^()|]|\$$")
 _LONG = 32
 """Stand-ins of this length never meet by chance, so they need not be remembered."""
@@ -95,6 +97,13 @@ class StandIns:
         distinct = list(dict.fromkeys(labels))
         shuffled = sorted(distinct, key=lambda label: self._noise(label, 0))
         return shuffled[distinct.index(value)]
+
+    def in_formula(self, sql: str) -> str:
+        """Replace the quoted texts in an expression, but for the name of a sequence."""
+        return _QUOTED.sub(
+            lambda found: found[0] if found[2] else sql_literal(self(found[1].replace("''", "'"))),
+            sql,
+        )
 
     def address(self, text: str) -> str:
         return self._unique(("ip", text), lambda noise, _: ".".join(map(str, noise[:4])))

@@ -323,6 +323,13 @@ CREATE TABLE notes (secret text, found tsvector);
 CREATE TRIGGER indexed BEFORE INSERT ON notes
     FOR EACH ROW EXECUTE FUNCTION tsvector_update_trigger(found, 'pg_catalog.simple', secret);
 INSERT INTO notes VALUES ('hunter2');
+CREATE TABLE apps (
+    id int, "Token" text DEFAULT E'hunter2''s\nkey', pin int DEFAULT 32000, secret serial,
+    backup_codes text[] DEFAULT '{hunter2}', salt text DEFAULT 'hunter2' || 1,
+    state text DEFAULT 'new'
+) PARTITION BY RANGE (id);
+CREATE TABLE all_apps PARTITION OF apps DEFAULT;
+INSERT INTO apps DEFAULT VALUES;
 CREATE TABLE "Ältere ""A"", b.c" AS SELECT 'hunter2' AS pwd;
 CREATE MATERIALIZED VIEW words AS SELECT "Password" AS word FROM users;
 INSERT INTO users VALUES (
@@ -394,6 +401,10 @@ def test_a_postgres_snapshot_holds_no_secret_and_loads(accounts, tmp_path):
     assert list(tmp_path.iterdir()) == [out] and ENGINES["postgres"].snapshot_time(out)
     run = ENGINES["postgres"].open(out).run
     assert run("SELECT id FROM users JOIN calls ON caller = api_token").rows == [(1,), (1,)]
+    [(_, new)] = (
+        ENGINES["postgres"].open(out).write("INSERT INTO apps DEFAULT VALUES").tables["apps"]
+    )
+    assert run('SELECT "Token", pin, state FROM apps').rows == [(*new[1:3], "new")]
     sql = 'SELECT was = "Password", length(salt), backup_codes[2], cardinality(backup_codes)'
     assert run(f"{sql} FROM users JOIN audit ON who = id ORDER BY id").rows == [
         (True, 7, None, 3),

@@ -219,3 +219,38 @@ def test_a_stand_in_has_the_form_of_its_value_and_cannot_be_drawn_again():
     assert datetime.fromisoformat(hide("2024-01-02 03:04:05")) != datetime(2024, 1, 2, 3, 4, 5)
     assert json.loads(hide('{"a": ["hunter2", null]}')) == {"a": [hide("hunter2"), None]}
     assert hide(digest.hexdigest()) != StandIns([])(digest.hexdigest())
+
+
+@pytest.mark.parametrize(
+    "default",
+    [
+        "'hunter2''s'",
+        '"hunter2"',
+        "hunter2",
+        "('hunter2')",
+        "('hunter2' || 1)",
+        "73519864",
+        "(-73519864)",
+        "x'73519864'",
+    ],
+)
+@pytest.mark.parametrize("declared", ["TEXT", "", "DECIMAL(9, 0)"])
+def test_the_default_of_a_hidden_column_is_hidden(snapshot, tmp_path, default, declared):
+    (tmp_path / "apps.sql").write_text(f"""
+        CREATE TABLE apps (
+            parent REFERENCES apps ON DELETE SET DEFAULT, state DEFAULT 'new', -- default 'a', b
+            token {declared} DEFAULT {default} NOT NULL, salt DEFAULT (hex(randomblob(8)))
+        );
+        INSERT INTO apps DEFAULT VALUES;
+        ALTER TABLE apps ADD api_key TEXT DEFAULT 'hunter2-added';
+    """)
+    copy = snapshot(tmp_path / "apps.sql")
+    assert not re.search(b"hunter2|73519864", copy.path.read_bytes())
+    [old] = copy.rows("SELECT state, length(salt), api_key, token FROM apps")
+    [new] = copy.rows(
+        "INSERT INTO apps DEFAULT VALUES RETURNING state, length(salt), api_key, token"
+    )
+    assert (
+        new[:2] == ("new", 16)
+        and new[: 3 if "||" in default else 4] == old[: 3 if "||" in default else 4]
+    )
