@@ -91,6 +91,10 @@ def data_import(
     no_header: Annotated[
         bool, typer.Option("--no-header", help="The first row holds values, not names.")
     ] = False,
+    header_rows: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=10, help="How many rows the names are joined from."),
+    ] = None,
     drop_nul: Annotated[
         bool, typer.Option("--drop-nul", help="Leave out the NUL bytes in CSV files.")
     ] = False,
@@ -115,6 +119,7 @@ def data_import(
         quotes=quotes,
         skip_lines=skip_lines,
         has_header=not no_header,
+        header_rows=header_rows,
         drop_nul=drop_nul,
     )
     selection, limits = TableChoice(tuple(schema or ()), tuple(table or ())), None

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Protocol
 
@@ -37,8 +38,21 @@ class TextRows(Protocol):
     def rows(self) -> Iterator[CsvRow]: ...
 
 
+@dataclass(slots=True)
+class Formatting:
+    """What a workbook says of its cells, which their text does not show. Columns count from 0."""
+
+    header_rows: int = 1
+    merged: dict[int, list[range]] = field(default_factory=dict)
+    """By a row's number, the columns of each cell that is merged across."""
+    fractions: set[int] = field(default_factory=set)
+    """The columns that store a number with a fraction, so that their point is a decimal one."""
+    texts: dict[int, str] = field(default_factory=dict)
+    """The columns that store text which would be another value as a number, with an example."""
+
+
 class TextTable:
-    """Rows that are to be the table `name`. Messages count them in `unit`s of `place`."""
+    """Rows that are to be the table `name`. Only a sheet has `formatting`."""
 
     def __init__(
         self,
@@ -47,15 +61,20 @@ class TextTable:
         source: TextRows,
         options: CsvOptions,
         secrets: Secrets,
-        unit: str = "line",
+        formatting: Formatting | None = None,
     ) -> None:
         self.name, self.place, self._secrets = name, place, secrets
-        self._source, self._options, self._unit = source, options, unit
+        self._source, self._options, self._unit = source, options, "row" if formatting else "line"
+        self._formatting = formatting or Formatting()
+        self._header_rows = options.header_rows or self._formatting.header_rows
         self._total: CsvRow | None = None
         line, cells = source.header
+        if self._header_rows > 1:
+            below = islice(source.rows(), self._header_rows - 1)
+            cells = _joined([source.header, *below], self._formatting.merged)
         self._header = cells if options.has_header else [""] * len(cells)
         self.columns = column_names(self._header, self._at(line))
-        if options.has_header and (values := values_in(source.header)):
+        if options.has_header and (values := values_in(CsvRow(line, cells))):
             logger.warning(
                 "%s was read as the header, though %r looks like a value. "
                 "To keep it as a row, add --no-header",
@@ -104,18 +123,24 @@ class TextTable:
         if options.has_header and options.skip_lines is None and (made := unnamed - unused - {0}):
             logger.warning(
                 "%s has no name for the column that is now %r. If the header is further down, "
-                "give the --skip-lines above it",
+                "give the --skip-lines above it. If it has two rows, add --header-rows 2",
                 self._at(self._source.header.line),
                 self.columns[min(made)],
             )
 
-        chosen = {}
+        chosen, fractions = {}, self._formatting.fractions
+        written = [survey for position, survey in enumerate(surveys) if position not in fractions]
         for position, (name, survey) in enumerate(zip(self.columns, surveys, strict=True)):
             if any(is_named(wanted, self.name, name) for wanted in options.text_columns):
                 chosen[position] = TEXT
             elif position not in unused:
-                decimal = options.decimal or _decimal_mark(survey, surveys, self._source.delimiter)
+                shown = _decimal_mark(survey, written, self._source.delimiter)
+                decimal = options.decimal or ("." if position in fractions else shown)
                 chosen[position], warning = survey.decide(decimal)
+                text = None if options.decimal else self._formatting.texts.get(position)
+                if text and chosen[position].type == "REAL":
+                    why = f"its cells are text, such as {text!r}. To read it as a number"
+                    chosen[position], warning = TEXT, f"stays text, as {why}, add --decimal '.'"
                 if chosen[position] is TEXT and not warning and (word := null_words.get(position)):
                     warning = f"keeps {word} as text. If it means no value, add --null '{word}'"
                 if warning and not self._secrets.covers(self.name, name):  # It quotes a value.
@@ -146,7 +171,8 @@ class TextTable:
     def _batches(self, on_rows: OnRows) -> Iterator[tuple[list[CsvRow], list[Sequence[str]]]]:
         """Yield rows, and the same cells by column. There, a marker of NULL is an empty cell."""
         done, nulls = 0, set(self._options.nulls)
-        rows = (row for row in self._source.rows() if row != self._total)
+        below_header = islice(self._source.rows(), self._header_rows - 1, None)
+        rows = (row for row in below_header if row != self._total)
         while batch := list(islice(rows, batch_rows(len(self.columns)))):
             columns: list[Sequence[str]] = list(zip(*(row.cells for row in batch), strict=True))
             if nulls:
@@ -159,6 +185,18 @@ class TextTable:
         return f"{self.place}, {self._unit} {line}"
 
 
+def _joined(header: Sequence[CsvRow], merged: dict[int, list[range]]) -> list[str]:
+    """Join each column's names in several rows. An upper name may stand over several columns."""
+    rows = [[cell.strip() for cell in row.cells] for row in header]
+    for (line, _), cells in zip(header[:-1], rows, strict=False):
+        for n in range(1, len(cells)):
+            # Saved as CSV, a merged cell leaves only blanks to its right.
+            is_covered = not merged or any(n in span[1:] for span in merged.get(line, ()))
+            if is_covered and rows[-1][n]:
+                cells[n] = cells[n] or cells[n - 1]
+    return [" ".join(dict.fromkeys(filter(None, names))) for names in zip(*rows, strict=True)]
+
+
 def _label(row: CsvRow) -> str:
     return next((cell for cell in row.cells if any(map(str.isalpha, cell))), "")
 
@@ -167,16 +205,16 @@ def _decimal_mark(
     column: ColumnSurvey, columns: Sequence[ColumnSurvey], delimiter: str
 ) -> DecimalMark | None:
     """Say how to read 1.234 or 1,234 in a column, or None where that would be a guess."""
-    own = column.decimal_marks()
+    own, may_be_list = column.decimal_marks(), delimiter in (",", "")
     if own == {"."}:
         return "."
     if own == {","}:  # Between commas, "1,2" may as well be a list.
-        return None if delimiter == "," else ","
+        return None if may_be_list else ","
     proven = {
         mark for other in columns if len(marks := other.decimal_marks()) == 1 for mark in marks
     }
-    if proven == {","} and delimiter != ",":
-        return ","
+    if "," in proven:
+        return None if may_be_list or "." in proven else ","
     has_point = column.marked is not None and "." in column.marked.text
     # Only where the comma is the decimal mark do spreadsheets delimit with semicolons.
-    return "." if proven == {"."} or (has_point and delimiter != ";") else None
+    return "." if proven or (has_point and delimiter not in (";", "")) else None

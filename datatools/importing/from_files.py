@@ -1,11 +1,13 @@
 """Imports files that hold rows but declare no keys: CSV, Excel and Parquet."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from sql_env.datatools.importing.excel import read_sheets
 from sql_env.datatools.importing.from_csv import TextTable
@@ -31,6 +33,7 @@ from sql_env.server.tasks.records import open_parquet
 
 _Batches = Callable[..., Iterator[Any]]
 
+_PLAIN_INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
 _TYPES = {
     "boolean": "BOOLEAN",
     "integer": "INTEGER",
@@ -51,7 +54,7 @@ class _ParquetTable:
         self.name, self.place, self._path = name, str(path), path
 
     def stage(self, snapshot: SnapshotWriter, on_rows: OnRows) -> Table:
-        with _read_parquet(self._path) as (schema, batches):
+        with _read_parquet(self._path, _int96_unit(self._path)) as (schema, batches):
             fields = list(schema)
             if not fields:
                 raise DataError(f"{self.place} has no columns")
@@ -119,7 +122,8 @@ def _open(
         case Kind.EXCEL:
             found = stack.enter_context(read_sheets(path, sheets, options))
             return [
-                TextTable(table_name(s.name), s.place, s, options, secrets, "row") for s in found
+                TextTable(table_name(s.name), s.place, s, options, secrets, s.formatting)
+                for s in found
             ]
     return [TextTable(table_name(path.stem), str(path), CsvFile(path, options), options, secrets)]
 
@@ -151,26 +155,63 @@ def _primary_key(snapshot: SnapshotWriter, table: Table) -> tuple[str, ...]:
 
 
 @contextmanager
-def _read_parquet(path: Path) -> Iterator[tuple[Any, _Batches]]:
+def _read_parquet(path: Path, int96_unit: str) -> Iterator[tuple[Any, _Batches]]:
     """Yield the schema, and a function that reads the rows."""
     import pyarrow as pa
     from pyarrow import dataset, fs
 
     if path.is_file():
-        with open_parquet(path) as file:
+        with open_parquet(path, int96_unit) as file:
             yield file.schema_arrow, partial(file.iter_batches, use_threads=False)
         return
     open_dataset = partial(
-        dataset.dataset, path.absolute(), filesystem=fs.LocalFileSystem(), partitioning="hive"
+        dataset.dataset,
+        path.absolute(),
+        filesystem=fs.LocalFileSystem(),
+        format=dataset.ParquetFileFormat(coerce_int96_timestamp_unit=int96_unit),
     )
     try:
-        parts = open_dataset()
         # Left alone, pyarrow would drop a column that the first part lacks.
-        schemas = [parts.schema, *(part.physical_schema for part in parts.get_fragments())]
-        schema = pa.unify_schemas(schemas, promote_options="permissive")
-        yield schema, partial(open_dataset(schema=schema).to_batches, use_threads=False)
+        parts = list(open_dataset().get_fragments())
+        stored = [pa.schema([]), *(part.physical_schema for part in parts)]
+        schema = pa.unify_schemas(stored, promote_options="permissive")
+        keys = _partition_keys(
+            [Path(part.path).relative_to(path.absolute()) for part in parts], schema
+        )
+        schema = pa.unify_schemas([schema, keys])
+        whole = open_dataset(schema=schema, partitioning=dataset.HivePartitioning(keys))
+        yield schema, partial(whole.to_batches, use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} cannot be read as the parts of one table: {error}") from None
+
+
+def _partition_keys(parts: Sequence[Path], stored: Any) -> Any:
+    """Return the schema of the columns that folders name. pyarrow would read zip=00123 as 123."""
+    import pyarrow as pa
+
+    keys: dict[str, Any] = {}
+    for folder in (name for part in parts for name in part.parts[:-1] if "=" in name):
+        name, _, value = folder.partition("=")
+        keys.setdefault(name := unquote(name), pa.int64())
+        if name in stored.names:
+            keys[name] = stored.field(name).type
+        elif not (_PLAIN_INTEGER.fullmatch(value) or value == "__HIVE_DEFAULT_PARTITION__"):
+            keys[name] = pa.string()
+    return pa.schema(keys)
+
+
+def _int96_unit(path: Path) -> str:
+    """Read INT96 timestamps in nanoseconds, unless one is too far from 1970 for those."""
+    import pyarrow as pa
+
+    with _read_parquet(path, "ns") as (fine, _), _read_parquet(path, "us") as (coarse, batches):
+        for field in (field for field in coarse if field not in fine):
+            try:
+                for batch in batches(columns=[field.name]):
+                    batch.column(0).cast(fine.field(field.name).type)
+            except pa.ArrowInvalid:
+                return "us"
+    return "ns"
 
 
 def _values(array: Any) -> list[object]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 
 from sql_env.errors import DataError, UsageError
@@ -14,6 +14,12 @@ from sql_env.server.engines.sqlite.writer import MAX_COLUMNS
 logger = logging.getLogger(__name__)
 
 _OTHER_FORMATS = (".json", ".jsonl", ".ndjson", ".xml", ".html")
+# A table in one of these formats keeps the files of its earlier versions, which only its log tells.
+_LOGS = {
+    "_delta_log": "Delta Lake",
+    "metadata/*.metadata.json": "Apache Iceberg",
+    ".hoodie": "Apache Hudi",
+}
 _OLE_MARK = b"\xd0\xcf\x11\xe0"
 
 OnRows = Callable[[str, int], None]
@@ -71,6 +77,21 @@ def is_parquet_folder(path: Path) -> bool:
     """Tell whether a folder holds one table as parts or as folders like year=2024."""
     parts = chain(path.glob("part[-.]*.parquet"), path.glob("*=*/**/*.parquet"))
     return path.is_dir() and (path.suffix.lower() == ".parquet" or any(parts))
+
+
+def refuse_logged_table(folder: Path) -> None:
+    """Refuse a table that has a log, or one of its folders, as deleted rows would come back."""
+    table = folder.resolve()
+    inside = takewhile(
+        lambda each: "=" in each.name or each.name == "data", (table, *table.parents)
+    )
+    for place in (table, *(each.parent for each in inside)):
+        for log, name in _LOGS.items():
+            if any(place.glob(log)):
+                raise DataError(
+                    f"{place} is a table of {name}, whose files also hold the rows that it has "
+                    "deleted. Export it as plain Parquet, and import that"
+                )
 
 
 def require_extra(path: Path, package: str, extra: str) -> None:

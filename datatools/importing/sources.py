@@ -17,6 +17,7 @@ from sql_env.datatools.importing.inputs import (
     OnRows,
     is_parquet_folder,
     kind_of,
+    refuse_logged_table,
     require_extra,
 )
 from sql_env.datatools.importing.secrets import Secrets
@@ -150,7 +151,11 @@ def _resolve(source: str) -> Sequence[Path | sa.URL]:
         source = url.database or ":memory:"  # Connecting by URL would create a missing file.
     path = Path(source).expanduser()
     if path.is_dir():
-        return [path.resolve()] if is_parquet_folder(path) else _files_in(path)
+        refuse_logged_table(path)
+        found = [path.resolve()] if is_parquet_folder(path) else _files_in(path)
+        for folder in filter(Path.is_dir, found):
+            refuse_logged_table(folder)
+        return found
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if not path.is_file():

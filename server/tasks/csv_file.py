@@ -53,13 +53,21 @@ class CsvOptions:
     quotes: Quotes | None = None
     skip_lines: int | None = None
     has_header: bool = True
+    header_rows: int | None = None
     drop_nul: bool = False
+
+    @property
+    def starts_at_once(self) -> bool:
+        """Whether the options say where the table starts, so that no title is looked for."""
+        return self.skip_lines is not None or not self.has_header or (self.header_rows or 1) > 1
 
     def __post_init__(self) -> None:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise UsageError(f"--delimiter takes one character or `tab`, not {self.delimiter!r}")
         if self.delimiter == "\\" and self.quotes == "backslash":
             raise UsageError("--quotes backslash needs another --delimiter")
+        if self.header_rows and not self.has_header:
+            raise UsageError("--no-header and --header-rows contradict each other")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -158,7 +166,7 @@ class CsvFile:
         return width > 1, sum(len(row.cells) == width for row in sample), width
 
     def _find_header(self, delimiter: str, sample: list[CsvRow]) -> CsvRow:
-        if self._options.skip_lines is not None or not self._options.has_header:
+        if self._options.starts_at_once:
             return sample[0]
         if not self._has_options or self._stated_delimiter:
             return find_header(sample)

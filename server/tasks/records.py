@@ -261,8 +261,11 @@ def _plain(value: object) -> object:
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
-    """Yield a `pyarrow.parquet.ParquetFile`, whose errors become DataErrors."""
+def open_parquet(path: Path, int96_unit: str = "us") -> Iterator[Any]:
+    """Yield a `pyarrow.parquet.ParquetFile`, whose errors become DataErrors.
+
+    Spark's old INT96 timestamps are read in `int96_unit`. Nanoseconds overflow after 2262.
+    """
     if not has_pyarrow():
         raise DataError(f"{path} cannot be read. {NEEDS_EXTRA}")
     import pyarrow
@@ -271,6 +274,8 @@ def open_parquet(path: Path) -> Iterator[Any]:
     # Given a name, pyarrow would take one that looks like a URL for an address to fetch.
     with path.open("rb") as file:
         try:
-            yield ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            yield ParquetFile(
+                file, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit
+            )
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise DataError(f"{path} is not a whole Parquet file: {error}") from None

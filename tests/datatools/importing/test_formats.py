@@ -2,6 +2,8 @@
 
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
+from zipfile import ZipFile
 
 import pytest
 
@@ -223,3 +225,146 @@ def test_a_damaged_file_says_why(snapshot, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         snapshot(tmp_path / name)
+
+
+def test_timestamps_from_spark_keep_far_dates_and_nanoseconds(snapshot, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    write = partial(pq.write_table, use_deprecated_int96_timestamps=True, store_schema=False)
+    (tmp_path / "far").mkdir()
+    write(
+        pa.table({"at": [datetime(9999, 12, 31), datetime(1, 1, 1)]}),
+        tmp_path / "far/part-0.parquet",
+    )
+    write(pa.table({"at": pa.array([10], pa.timestamp("ns"))}), tmp_path / "fine.parquet")
+    copy = snapshot(tmp_path / "far", tmp_path / "far/part-0.parquet", tmp_path / "fine.parquet")
+    far = [("9999-12-31 00:00:00",), ("0001-01-01 00:00:00",)]
+    assert copy.rows("SELECT * FROM far") == copy.rows("SELECT * FROM part_0") == far
+    assert copy.rows("SELECT * FROM fine") == [("1970-01-01 00:00:00.00000001",)]
+
+
+def test_a_partition_is_a_number_only_if_that_loses_nothing(snapshot, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    keys = {"zip": ["00123", "10001", None], "id": [2**40, -1, None], "a b": ["x/y", "0x1F", "1"]}
+    pq.write_to_dataset(pa.table({"n": [0, 1, 2], **keys}), tmp_path / "t", list(keys))
+    rows = snapshot(tmp_path / "t").rows('SELECT zip, id, "a b" FROM t ORDER BY n')
+    assert rows == list(zip(*keys.values(), strict=True))
+
+
+@pytest.mark.parametrize("given", ["lake", "lake/t", "lake/t/year=2024"])
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [
+        ("_delta_log/0.json", "Delta Lake"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        (".hoodie/a", "Hudi"),
+    ],
+)
+def test_a_table_whose_log_may_delete_rows_is_refused(snapshot, tmp_path, given, log, name):
+    for file in (tmp_path / "lake/t" / each for each in (log, "year=2024/a.parquet")):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    with pytest.raises(DataError, match=f"lake/t is a table of .*{name}"):
+        snapshot(tmp_path / given)
+
+
+def rewritten(path, old, new):
+    with ZipFile(path) as book:
+        parts = {name: book.read(name).replace(old, new) for name in book.namelist()}
+    with ZipFile(path, "w") as book:
+        for name, content in parts.items():
+            book.writestr(name, content)
+    return path
+
+
+@pytest.mark.parametrize("number", [b"31", b"57", b"71"])
+def test_a_date_in_a_format_of_east_asia_or_thailand_is_a_date(snapshot, write_workbook, number):
+    book = write_workbook({"t": [["day"], [45352]]}, formats=[("A2", "0%")])
+    copy = snapshot(rewritten(book, b'numFmtId="9"', b'numFmtId="%s"' % number))
+    assert copy.rows("SELECT day FROM t") == [("2024-03-01",)]
+
+
+def test_a_strict_workbook_is_refused_by_name(snapshot, write_workbook):
+    usual = b"schemas.openxmlformats.org/officeDocument/2006/relationships"
+    book = rewritten(
+        write_workbook({"t": [["n"], [1]]}),
+        usual,
+        b"purl.oclc.org/ooxml/officeDocument/relationships",
+    )
+    with pytest.raises(DataError, match="Strict Open XML"):
+        snapshot(book)
+
+
+@pytest.mark.parametrize(
+    ("cells", "number_format", "as_numbers"),
+    [
+        (["1.10", "2.5"], "@", [1.1, 2.5]),
+        (["1.10", "1.1"], "General", [1.1, 1.1]),
+        (["1.200", "3"], "General", [1.2, 3]),
+    ],
+)
+def test_text_cells_that_may_be_no_such_number_stay_text(
+    snapshot, write_workbook, caplog, cells, number_format, as_numbers
+):
+    rows = [["text", "weight"], *([cell, 1.234] for cell in cells)]
+    book = write_workbook({"t": rows}, formats=[("A2", number_format)])
+    assert snapshot(book).rows("SELECT * FROM t") == [(cell, 1.234) for cell in cells]
+    assert ["--decimal" in message for message in caplog.messages] == [True]
+    told = snapshot(book, force=True, csv_options=CsvOptions(decimal="."))
+    assert told.rows("SELECT * FROM t") == [(number, 1.234) for number in as_numbers]
+
+
+def test_a_point_beside_decimal_commas_is_not_guessed(snapshot, write_workbook, tmp_path):
+    book = write_workbook({"t": [["amount", "units", "kg"], ["1.234,5", "1.200", 1.234]]})
+    (tmp_path / "c.csv").write_text('amount,units\n"1.234,5",1.200\n')
+    copy = snapshot(book, tmp_path / "c.csv")
+    assert copy.rows("SELECT t.units, c.units, kg FROM t, c") == [("1.200", "1.200", 1.234)]
+    told = snapshot(book, force=True, csv_options=CsvOptions(decimal=","))
+    assert told.rows("SELECT * FROM t") == [(1234.5, 1200, 1.234)]
+
+
+def test_a_header_of_two_rows_is_joined(snapshot, write_workbook, tmp_path):
+    from openpyxl import load_workbook
+
+    rows = [
+        ["region", 2023, None, 2024, None, None],
+        [None, "units", "revenue", "units", "revenue", "note"],
+        ["North", 9, 90.5, 12, 130, "new"],
+    ]
+    book = load_workbook(path := write_workbook({"t": rows}))
+    for cells in ("A1:A2", "B1:C1", "D1:E1"):
+        book["t"].merge_cells(cells)
+    book.save(path)
+    names = ["region", "2023 units", "2023 revenue", "2024 units", "2024 revenue"]
+    copy = snapshot(path)
+    assert (list(copy.types("t")), copy.rows("SELECT * FROM t")) == (
+        [*names, "note"],
+        [tuple(rows[2])],
+    )
+    assert (
+        len(
+            snapshot(path, force=True, csv_options=CsvOptions(header_rows=1)).rows(
+                "SELECT * FROM t"
+            )
+        )
+        == 2
+    )
+
+    (tmp_path / "c.csv").write_text(
+        "".join(",".join(str(c or "") for c in row[:5]) + "\n" for row in rows)
+    )
+    copy = snapshot(tmp_path / "c.csv", force=True, csv_options=CsvOptions(header_rows=2))
+    assert (list(copy.types("c")), copy.rows("SELECT * FROM c")) == (names, [tuple(rows[2][:5])])
+
+
+def test_a_merged_name_above_values_is_one_header_row(snapshot, write_workbook):
+    from openpyxl import load_workbook
+
+    rows = [["id", "name", None], [1, "Ada", "Byron"], [2, "Bo", "Berg"]]
+    book = load_workbook(path := write_workbook({"t": rows}))
+    book["t"].merge_cells("B1:C1")
+    book.save(path)
+    assert snapshot(path).rows("SELECT * FROM t") == list(map(tuple, rows[1:]))
