@@ -5,6 +5,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path, PureWindowsPath
@@ -12,14 +13,14 @@ from pathlib import Path, PureWindowsPath
 from sql_env.agents.evaluation.records import EpisodeRecord, Problem, TurnRecord
 from sql_env.errors import DataError, UsageError
 from sql_env.options import Grading
-from sql_env.server.actions.reading import typed_command
+from sql_env.server.actions.reading import final_query, final_turn, typed_command
 from sql_env.server.engines.profile import plain_name
 from sql_env.server.engines.render import counted
 from sql_env.server.engines.result import QueryError
 from sql_env.server.files import read_lines, read_start
 from sql_env.server.kinds import Question
 from sql_env.server.tasks.layouts import is_run
-from sql_env.server.tasks.records import Record, read_json_records
+from sql_env.server.tasks.records import Record, json_text, read_json_records
 from sql_env.server.tasks.split import SkippedTask, Split
 from sql_env.server.tasks.statements import as_script
 from sql_env.server.tasks.task import Task
@@ -27,7 +28,7 @@ from sql_env.vocabulary import RULES
 
 logger = logging.getLogger(__name__)
 
-_NOT_TEXT = "an answer is text, not a list or an object"
+_NOT_TEXT = "an answer is text, messages or an API's response, not another list or object"
 _BIRD_MARK = "----- bird -----"
 _NAME_AFTER_TAB = re.compile(
     r"([^\t]*)(?<!\bselect)(?<!\bfrom)(?<!\bby)(?<!\blimit)\t([\w.-]+)\s*", re.IGNORECASE
@@ -40,7 +41,7 @@ _SQL = re.compile(r"\s*(```\w*\s*)?(select|with|insert|replace|update|delete)\b"
 _PREDICTED = re.compile(r"(pred|predict|predicted|prediction|generated|final)(sqls?|query)?")
 _PLAIN = ("sql", "query", "answer", "reply", "response", "completion", "output")
 _NOT_AN_ANSWER = re.compile(
-    r"gold|^gt|truth|reference|label|target|question|evidence|prompt|faulty"
+    r"gold|^gt|truth|reference|label|target|expected|question|evidence|prompt|faulty"
 )
 _POSITIONS = ("index", "idx", "position", "questionid", "id")
 _DIALOGUE_POSITIONS = ("interactionid", "dialogueid", *_POSITIONS)
@@ -181,12 +182,25 @@ def _answer_field(path: Path, fields: Sequence[dict[str, object]], spelt: dict[s
     found = list(filter(_PREDICTED.fullmatch, spelt))
     if not found and (found := [name for name in spelt if name in _PLAIN]):
         others = (name for name in spelt if name in found or not _NOT_AN_ANSWER.search(name))
-        with_sql = [n for n in others if any(_SQL.match(str(each.get(n))) for each in fields)]
+        with_sql = [n for n in others if any(_has_sql(n, each.get(n)) for each in fields)]
         found = with_sql if len(with_sql) > 1 or len(found) > 1 else found
     if len(found) != 1:
         choices = ", ".join(spelt[name] for name in found or spelt)
         raise DataError(f"{path}: name the field that holds the answer with --field: {choices}")
     return found[0]
+
+
+def _has_sql(name: str, value: object) -> bool:
+    """Tell whether a value is SQL or, in a field that may be the answer, a reply with some."""
+    text = _as_reply(value) if name in _PLAIN else None
+    return bool(_SQL.match(str(value)) or (text and final_query(text)))
+
+
+def _as_reply(value: object) -> str | None:
+    if isinstance(value, list):
+        with suppress(RecursionError):
+            return final_turn(json.loads(json_text(value)))
+    return value if isinstance(value, str) else None
 
 
 def _keys(
@@ -230,6 +244,8 @@ def _text(values: dict[str, object], *names: str) -> str | None:
 
 
 def _from_value(path: Path, place: str, value: object) -> Answer:
+    if (reply := _as_reply(value)) is not None:
+        value = reply
     if isinstance(value, list):
         if not all(each is None or isinstance(each, str | int) for each in value):
             raise DataError(f"{path}, {place}: {_NOT_TEXT}")

@@ -1,6 +1,5 @@
 """`Scorer` as a reward function for TRL and for verl. See docs/scoring.md."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -10,7 +9,7 @@ from sql_env.agents.scorer import Scorer
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import exported_options
 from sql_env.options import ScoreOptions
-from sql_env.server.actions.reading import final_query
+from sql_env.server.actions.reading import final_turn
 from sql_env.server.actions.sql_text import starts_sql
 from sql_env.server.scoring import blaming, renumbering
 
@@ -32,6 +31,7 @@ class SQLReward:
     def __init__(self, data: Any = None, **arguments: Any) -> None:
         self._scorer = Scorer(data, **arguments)
         self._given = set(arguments)
+        self.__name__ = type(self).__name__  # TRL names its logs for this.
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float]:
         lists = {name: cells for name, cells in columns.items() if isinstance(cells, list)}
@@ -103,16 +103,4 @@ def _options_in(extra_info: object, without: set[str]) -> dict[str, Any]:
 
 
 def _reply_in(completion: Any) -> Any:
-    """Return the completion, or for a conversation the model's last turn that holds a query."""
-    if not isinstance(completion, list):
-        return completion
-    turns = [_text_of(message) for message in completion if message.get("role") == "assistant"]
-    return next(filter(final_query, reversed(turns)), turns[-1] if turns else "")
-
-
-def _text_of(message: Row) -> str:
-    """TRL parses tool calls out of a turn, so they are written back in."""
-    content = message.get("content") or ""
-    parts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
-    calls = [json.dumps(call.get("function", call)) for call in message.get("tool_calls") or ()]
-    return "\n".join([*parts, *(f"<tool_call>{call}</tool_call>" for call in calls)])
+    return (final_turn(completion) or "") if isinstance(completion, list) else completion

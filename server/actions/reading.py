@@ -10,6 +10,7 @@ from sql_env.server.actions.messages import Call, call_message, result_message, 
 from sql_env.server.actions.replies import (
     END_OF_REASONING,
     FENCE,
+    FoundCommand,
     Rank,
     Reply,
     command_for,
@@ -52,19 +53,65 @@ def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
 def final_command(text: str, *, thinking: bool = False) -> Command | None:
     """Take a whole reply's last answer, or else its last query, as an answer."""
     reply = _read(text, thinking)
+    if found := _final(reply):
+        return Command("answer", found.command.argument, form=found.command.form)
+    prose = reply.prose  # It may be joined from pieces, and then nobody wrote it.
+    return Command("answer", prose, form="bare") if is_sql(prose) and prose in text else None
+
+
+def _final(reply: Reply) -> FoundCommand | None:
     queries = [
         f
         for f in reply.found
         if f.command.action.parameter == "sql" and f.command.argument and not f.command.plain
     ]
-    answers = [f for f in queries if f.command.action.ends_episode and f.rank <= Rank.FINAL]
+    answers = list(filter(_is_answer, queries))
     blocks = [found for found in queries if found.rank <= Rank.DRAFT]
     bare = [found for found in queries if found.rank == Rank.BARE]
     in_prose = [found for found in queries if is_sql(found.command.argument)]
-    if finalists := answers or blocks or bare or in_prose:
-        return Command("answer", finalists[-1].command.argument, form=finalists[-1].command.form)
-    prose = reply.prose  # It may be joined from pieces, and then nobody wrote it.
-    return Command("answer", prose, form="bare") if is_sql(prose) and prose in text else None
+    finalists = answers or blocks or bare or in_prose
+    # Tags around what is no SQL, such as `<sql>QUERY</sql>`, may only be mentioned.
+    return max(reversed(finalists), key=lambda f: is_sql(f.command.argument), default=None)
+
+
+def _is_answer(found: FoundCommand) -> bool:
+    return found.command.action.ends_episode and found.rank <= Rank.FINAL
+
+
+def final_turn(conversation: object) -> str | None:
+    """Return the model's turn with its last answer, or else its last query, or else its last.
+
+    This reads messages, and the response objects of chat APIs. It gives None for anything else.
+    """
+
+    def weight(turn: str) -> int:
+        found = _final(Reply(turn))
+        return 2 if found and _is_answer(found) else final_query(turn) is not None
+
+    return max(reversed(_model_turns(conversation)), key=weight, default=None)
+
+
+def _model_turns(value: object) -> list[str]:
+    match value:
+        case list():
+            return [turn for each in value for turn in _model_turns(each)]
+        case {"function": {"name": str(name)} as call} | ({"name": str(name)} as call) if (
+            "role" not in call
+        ):
+            return [tagged_call(name, call.get("arguments") or call.get("input") or {})]
+        case {"role": "assistant", **message}:
+            content = message.get("content")
+            parts = [content] if isinstance(content, str) else _model_turns(content)
+            return ["\n".join([*parts, *_model_turns(message.get("tool_calls"))])]
+        case {"role": _} | {"type": "reasoning" | "function_call_output"}:
+            return [""]
+        case {"text": str(text)}:
+            return [text]
+        case {"choices": [first, *_]}:
+            return _model_turns(first)
+        case {"output": list(inner)} | {"messages": inner} | {"message": inner}:
+            return _model_turns(inner) or [""]
+    return []
 
 
 def final_query(text: str) -> str | None:

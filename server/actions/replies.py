@@ -51,7 +51,7 @@ _ARGUMENTS = (
 # A name that ends a sentence ("here is a sample") calls nothing, nor does `cursor.execute(...)`.
 _CALL = rf"""(?<![\w-]) (?=[a-z]) (?:
     (?<!\w[ ]) (?P<tool>{_TOOL}) (?:{_GLUE}){{0,10}}+ (?={_ARGUMENTS})
-  | (?:(?<!\.)|(?={_VERB}\()) (?P<function>{_TOOL}) (?=\(\s*+(?:\w++\s*+=|["')]))
+  | (?:(?<!\.)|(?={_VERB}\()) (?P<function>{_TOOL}) (?=\(\s*+(?:\w++\s*+(?:=|:\s*+["'<])|["')]))
 )"""
 _FINAL_LABEL = r"""(?ai:
     \b(?: final (?>(?:[ ](?:sql(?:ite)?|query|answer|solution|statement)){1,3})
@@ -93,6 +93,7 @@ _SPACE = re.compile(r"\s*+")
 _REST_OF_LINE = re.compile(r"[^\n<]*+")
 _NAME = re.compile(r"""[\w.$*-]*+|"[^"]*+"|'[^']*+'|`[^`]*+`|\[[^\]]*+\]""")
 _NAME_ON_NEXT_LINE = re.compile(r"\r?\n(\w++)[ ;\r]*+$", re.MULTILINE)
+_PLACEHOLDER = re.compile(r"(?i:select|sql)?\s*+(?:\.{3,}+|…)")
 _SIMPLE_TAG = re.compile(r"</?\w++>")
 _OBJECT = re.compile(r"""\{\s*+["'}]""")
 _IN_PARENTHESES = re.compile(r"\((.*)\)\s*+")
@@ -238,6 +239,8 @@ class Reply:
         if self._text[end:after].lower() not in (f"</{name}>", f"[/{name}]", ""):
             return end  # Prose that only mentions the tag.
         action, body = action_named(name) or _QUERY, self._text[start:end].strip()
+        if _PLACEHOLDER.fullmatch(body):
+            return after  # So does this.
         if action.parameter != "sql":
             if end == after and body.count(" ") > 2:
                 return start  # A sentence after a tag that is never closed is prose too.

@@ -6,9 +6,11 @@ The arguments are keys and values, in brackets (JSON, Python and their relatives
 import json
 import re
 from collections.abc import Sequence
+from xml.sax.saxutils import unescape
 
 from sql_env.server.actions.sql_text import starts_sql
 from sql_env.server.actions.table import ACTIONS, Action
+from sql_env.server.engines.lexer import code_of
 from sql_env.server.files import without_surrogates
 
 ParsedCall = tuple[Action, str]
@@ -19,6 +21,7 @@ _NAME_KEYS = ("name", "action_type", "action", "tool", "tool_name", "function", 
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input", "action_input")
 _TEXT_KEYS = ("sql", "query", "answer", "table", "table_name", "column", "action_description")
 _ASIDE = re.compile(r"th(?:ink|ought)|reason|expla|comment|(?:^|_)id$|^(?:type|role|db|database)")
+_SQL_KEY = re.compile(r"sql|query|answer|statement")
 _NAME_BREAK = re.compile(r"[\W_]|(?<=[a-z])(?=[A-Z])")
 _ONLY_TRIES = frozenset({"check", "test", "try", "validate", "verify"})
 
@@ -32,6 +35,9 @@ _END_OF_CALL = re.compile(r"</\w|<\||```|\n\n|\Z")
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})++|\\[\\/\"'nrt]")
 # Brackets with more in them than this hold data, not a call.
 _MAX_TOKENS = 500
+_MAX_ENCODINGS = 3
+_ENCODED = re.compile(r'\s*+("?)\s*+\{')
+_ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos);")
 
 TAGGED_ARGUMENT = r"""
     <[^<>/]{0,20}?(?:parameter|param|argument|arg)(?:=|[ ]name=["']?)(?P<key>\w++)[^<>]{0,40}+>
@@ -60,7 +66,7 @@ def read_call(text: str, start: int, name: str = "") -> tuple[ParsedCall | None,
     """Read the call whose arguments begin at `start`, and where it ends. They may hold `name`."""
     pairs: _Pairs | None
     if attribute := _ATTRIBUTE.match(text, start):
-        pairs, end = [(attribute["key"], attribute["value"])], attribute.end()
+        pairs, end = [(attribute["key"], _from_xml(attribute["value"]))], attribute.end()
     else:
         read = _in_brackets if text.startswith(("{", "("), start) else _in_tags
         pairs, end = read(text, start)
@@ -69,7 +75,9 @@ def read_call(text: str, start: int, name: str = "") -> tuple[ParsedCall | None,
 
 
 def _call(name: str, pairs: _Pairs) -> ParsedCall | None:
-    named = next((p for key in _NAME_KEYS for p in pairs if p[0] == key and p[1]), None)
+    names = (pair for key in _NAME_KEYS for pair in pairs if pair[0] == key and pair[1])
+    # An argument may be called `name` too, and come first.
+    named = min(names, key=lambda p: (_NAME_KEYS.index(p[0]), " " in str(p[1])), default=None)
     if named and (not name or any(key in _ARGUMENTS_KEYS for key, _ in pairs)):
         name, pairs = str(named[1]), [pair for pair in pairs if pair is not named]
         if starts_sql(name):  # As in the server's own shorthand, {"action": "SELECT ..."}.
@@ -77,7 +85,8 @@ def _call(name: str, pairs: _Pairs) -> ParsedCall | None:
     name = name or next((key for key, value in pairs if value is None and key in ACTIONS), "")
     texts = _texts(pairs)
     if action := action_named(name):
-        sql = [value for _, value in texts if action.parameter == "sql" and starts_sql(value)]
+        likeliest = sorted(texts, key=lambda pair: not _SQL_KEY.search(pair[0]))
+        sql = [value for _, value in likeliest if action.parameter == "sql" and starts_sql(value)]
         known = [value for wanted in _TEXT_KEYS for key, value in texts if key == wanted]
         return action, next(iter([*sql, *known, *(value for _, value in texts)]), "")
     # With no tool to go by, a key may say what its value is: {"final_sql": "SELECT ..."}.
@@ -90,18 +99,20 @@ def _call(name: str, pairs: _Pairs) -> ParsedCall | None:
     return max(calls, key=lambda call: (starts_sql(call[1]), call[0].ends_episode), default=None)
 
 
-def _texts(pairs: _Pairs) -> list[tuple[str, str]]:
+def _texts(pairs: _Pairs, encodings: int = 0) -> list[tuple[str, str]]:
     """Keep the pairs that could be the argument, up to those of a second call."""
     texts: list[tuple[str, str]] = []
-    has_arguments = False
+    first_argument = None
     for key, value in pairs:
         if key in _ARGUMENTS_KEYS:
-            if has_arguments:
-                break
-            has_arguments = True
-            if value and value.lstrip().startswith("{"):  # As OpenAI's API sends them.
-                inner = _in_brackets(value, 0)[0] or ()
-                texts += [(name, text) for name, text in inner if text is not None]
+            if first_argument is None:
+                first_argument = len(texts)
+            elif any(name not in _NAME_KEYS for name, _ in texts[first_argument:]):
+                break  # Otherwise the arguments are only wrapped once more.
+            # OpenAI's API sends them as JSON text, which some servers encode again.
+            if value and encodings < _MAX_ENCODINGS and (encoded := _ENCODED.match(value)):
+                text = _string(value, encoded.end(1), '"')[0] if encoded[1] else value
+                texts += _texts(_in_brackets(text or "", 0)[0] or (), encodings + 1)
                 continue
         if value is not None:
             texts.append((key, value))
@@ -161,6 +172,14 @@ def _in_tags(text: str, position: int) -> tuple[_Pairs, int]:
         value = text[tag.end() : end.start()].strip()
         if value.startswith("<![CDATA["):
             value = value.removeprefix("<![CDATA[").removesuffix("]]>")
+        else:
+            value = _from_xml(value)
         pairs.append((tag["key"] or tag["key2"] or tag["key3"], value))
         position = end.end()
     return pairs, position
+
+
+def _from_xml(text: str) -> str:
+    """Undo XML's escapes if one stands outside SQL's quotes, where it could mean nothing else."""
+    is_escaped = "&" in text and _ENTITY.search(code_of(text))
+    return unescape(text, {"&quot;": '"', "&apos;": "'"}) if is_escaped else text

@@ -132,3 +132,13 @@ def test_a_reworded_question_is_graded_where_its_place_is_sure(read_named, caplo
     ids = [f"named/{name}" for name in reversed(NAMES)]
     assert read_named(question=["Wer?", "Qui?", "Chi?"], task_id=ids) == [2, 1, 0]
     assert ["line 3: its question is not" in warning for warning in caplog.messages] == [True] * 2
+
+
+def test_a_response_object_is_an_answer_and_a_gold_beside_it_is_not(read):
+    def response(sql):
+        content = [{"type": "output_text", "text": f"Here:\n```sql\n{sql}\n```"}]
+        return {"id": "r", "output": [{"type": "message", "role": "assistant", "content": content}]}
+
+    assert read(lines({"response": response(A)}, {"response": {"output": []}})) == [A, ""]
+    with pytest.raises(DataError, match="--field: response, sql"):
+        read(lines({"response": response(B), "sql": A}, {"response": response(A), "sql": B}))

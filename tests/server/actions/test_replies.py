@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sql_env import SQLAction, SQLEnvironment
-from sql_env.server.actions.reading import final_query, parse_reply, typed_command
+from sql_env.server.actions.reading import final_query, final_turn, parse_reply, typed_command
 from sql_env.server.actions.table import Command
 
 SQL = "SELECT count(*) FROM orders WHERE status IN ('completed')"
@@ -53,6 +53,14 @@ CALLS = [
     '<VERB sql="@"/>',
     ">>>VERB\n@J",
     "<function=VERB><parameter=sql><![CDATA[@]]></parameter></function>",
+    '{"name": "VERB", "arguments": {"arguments": @J}}',
+    '{"name": "VERB", "arguments": {"name": "VERB", "arguments": @J}}',
+    json.dumps({"name": "VERB", "arguments": json.dumps(json.dumps({"sql": SQL}))}),
+    json.dumps({"name": "VERB", "arguments": json.dumps({"arguments": json.dumps({"sql": SQL})})}),
+    '<|tool_call>call:VERB(sql: "@")<tool_call|>',
+    '<|tool_call>call:VERB(sql:<|"|>@<|"|>)<tool_call|>',
+    '{"name": "VERB", "arguments": {"name": "Select cheap items", "sql_query": "@"}}',
+    '{"arguments": {"name": "Select cheap items", "sql_query": "@"}, "name": "VERB"}',
 ]
 ANSWERS = [
     '<tool_call>{"name": "submitQuery", "arguments": @J}</tool_call>',
@@ -62,6 +70,7 @@ ANSWERS = [
     "<|begin_of_box|>@<|end_of_box|>",
     "<final_answer>@</final_answer>",
     "Answer: <solution>@</solution>",
+    "It goes in <solution>...</solution>, so: <solution>@</solution>",
     "## 🎯 Final Query\n\n```sql\n@\n```\n\nOr, roughly:\n```sql\nDRAFT\n```",
     "So my final SQL query would be:\n\n@\n\nHope that helps!",
     "Thus the final answer is `@`.",
@@ -224,3 +233,41 @@ def test_a_write_is_read_whole_in_any_form(sql):
     forms += ["Here is the statement: @", "I will run this:\n\n@\n\nThis changes the rows."]
     for reply in (form.replace("@", sql) for form in forms):
         assert final_query(reply) == parse_reply(reply).argument == sql, reply
+
+
+@pytest.mark.parametrize("mention", ["...", "…", "SELECT ...", "QUERY_HERE"])
+def test_a_later_mention_of_the_tags_is_no_answer(mention):
+    assert (
+        final_query(f"<solution>{SQL}</solution> It is in <solution>{mention}</solution>.") == SQL
+    )
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("SELECT 1 &lt; 2, 'a &amp; b'", "SELECT 1 < 2, 'a & b'"),
+        ("SELECT &apos;a&apos;", "SELECT 'a'"),
+        ("SELECT 1 < 2, 'a &amp; b'", "SELECT 1 < 2, 'a &amp; b'"),
+    ],
+)
+def test_a_call_in_tags_is_unescaped_only_if_it_would_be_no_sql_otherwise(written, meant):
+    assert final_query(f"<function=answer><parameter=sql>{written}</parameter></function>") == meant
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(
+    "conversation",
+    [
+        [said(f"ANSWER {SQL}"), {"role": "tool", "content": "ok"}, said(f"```sql\n{DRAFT}\n```")],
+        [said(DRAFT), said(SQL), {"role": "user", "content": f"ANSWER {DRAFT}"}, said("Done.")],
+        {"choices": [{"message": said(SQL)}, {"message": said(DRAFT)}]},
+        {"output": [said([{"text": SQL}]), {"type": "reasoning", "content": [{"text": DRAFT}]}]},
+        {"output": [{"type": "function_call", "name": "answer", "arguments": filled("@J")}]},
+        said([{"type": "tool_use", "name": "answer", "input": {"sql": SQL}}]),
+    ],
+)
+def test_a_conversation_gives_its_last_answer_or_else_its_last_query(conversation):
+    assert final_query(final_turn(conversation)) == SQL
