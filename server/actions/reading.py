@@ -95,21 +95,19 @@ def _model_turns(value: object) -> list[str]:
     match value:
         case list():
             return [turn for each in value for turn in _model_turns(each)]
-        case {"function": {"name": str(name)} as call} | ({"name": str(name)} as call) if (
-            "role" not in call
-        ):
-            return [tagged_call(name, call.get("arguments") or call.get("input") or {})]
         case {"role": "assistant", **message}:
             content = message.get("content")
             parts = [content] if isinstance(content, str) else _model_turns(content)
             return ["\n".join([*parts, *_model_turns(message.get("tool_calls"))])]
         case {"role": _} | {"type": "reasoning" | "function_call_output"}:
             return [""]
+        case {"name": str(name), **call}:
+            return [tagged_call(name, call.get("arguments") or call.get("input") or {})]
         case {"text": str(text)}:
             return [text]
         case {"choices": [first, *_]}:
             return _model_turns(first)
-        case {"output": list(inner)} | {"messages": inner} | {"message": inner}:
+        case {"output": inner} | {"messages": inner} | {"message": inner} | {"function": inner}:
             return _model_turns(inner) or [""]
     return []
 
