@@ -100,8 +100,11 @@ def read_start(path: Path, size: int = 2**16) -> str:
     return start.decode(guess_encoding(start), errors="replace")
 
 
-def file_encoding(path: Path) -> str:
-    """Return a file's encoding. Windows-1252 gets a warning, so ask only once for a file."""
+def file_encoding(path: Path, declared: str | None = None) -> str:
+    """Return a file's encoding. Windows-1252 gets a warning, so ask only once for a file.
+
+    What the file `declared` counts unless it is in Unicode, as after an editor has saved it again.
+    """
     with path.open("rb") as file:
         start = file.read(_BLOCK_BYTES)
         for magic, what in _NOT_TEXT.items():
@@ -109,7 +112,12 @@ def file_encoding(path: Path) -> str:
                 raise DataError(f"{path} is not a text file: it is {what}")
         # The first accent may lie deep in a large file.
         blocks = chain([start], iter(partial(file.read, _BLOCK_BYTES), b""))
-        encoding = guess_encoding(next(filterfalse(bytes.isascii, blocks), start))
+        encoding = guess_encoding(block := next(filterfalse(bytes.isascii, blocks), start))
+    if declared:
+        is_unicode = encoding.lower().startswith("utf") and "\ufffd" not in block.decode(
+            encoding, "replace"
+        ).rstrip("\ufffd")
+        return encoding if is_unicode else declared
     if encoding == "Windows-1252":
         _check_windows_text(path)
     return encoding

@@ -102,7 +102,8 @@ def _model_turns(value: object) -> list[str]:
         case {"role": _} | {"type": "reasoning" | "function_call_output"}:
             return [""]
         case {"name": str(name), **call}:
-            return [tagged_call(name, call.get("arguments") or call.get("input") or {})]
+            arguments: Any = call.get("arguments") or call.get("input") or {}
+            return [tagged_call(name, arguments)]
         case {"text": str(text)}:
             return [text]
         case {"choices": [first, *_]}:

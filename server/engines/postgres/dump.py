@@ -1,7 +1,7 @@
 """Loads a plain SQL dump, as an owner who can reach no file, program or other database.
 
 That role's rights are the guard. The patterns here only pass over what a dump says about the
-server that it came from.
+server that it came from, and what needs an extension that the role cannot have.
 """
 
 import hashlib
@@ -18,11 +18,12 @@ from psycopg.pq import TransactionStatus
 from sql_env.errors import DataError
 from sql_env.server.blocking import stop_if_abandoned
 from sql_env.server.engines.contract import check_version, file_version
+from sql_env.server.engines.postgres import rewrites
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.statements import Lines, Statement, read_statements
 from sql_env.server.engines.render import clip
 from sql_env.server.engines.schema import Table
-from sql_env.server.files import file_encoding, read_dump
+from sql_env.server.files import file_encoding, read_dump, read_start
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,10 @@ _OF_ANOTHER_SERVER = re.compile(
     | (create|alter|drop|comment\ on)
         \ (role|user|group|database|tablespace|policy|publication|subscription
         |server|foreign|event\ trigger)\b
+    | create\ (or\ replace\ )?(trusted\ )?(procedural\ )?language\ plpgsql\b
+    | (drop|comment\ on)\ ((procedural\ )?language|large\ object)\b
     | comment\ on\ (extension|schema)\b
+    | select\ \*\ from\ pg_catalog\.pg_restore_\w+_stats\(
     | alter\ .*\ owner\ to\ \S+$
     | (re)?set\ (?!(session\ |local\ )?(search_path|schema|datestyle|intervalstyle|time\ ?zone
         |standard_conforming_strings|check_function_bodies|session_replication_role|xmloption
@@ -39,18 +43,43 @@ _OF_ANOTHER_SERVER = re.compile(
     | \\(restrict|unrestrict|echo|encoding|timing|set\ on_error_stop)\b""",
     re.VERBOSE,
 )
+_NOT_KEPT = {
+    "a foreign table": re.compile(r"create foreign table|import foreign schema"),
+    "a large object": re.compile(r"select pg_catalog\.(lo_(create|open|close|unlink)|lowrite)\("),
+    "a language": re.compile(r"create (or replace )?(trusted )?(procedural )?language (?!plpgsql)"),
+}
+_EXTENSION = re.compile(r'create\s+extension\s+(?:if\s+not\s+exists\s+)?"?([\w-]+)', re.IGNORECASE)
+_OF_COLUMNS = re.compile(r"(create|alter) (\w+ )?(table|domain|type)\b|insert\b|update\b")
+_FILLS_TABLE = re.compile(r"^(insert|update)\b|\b(select|values ?\(|using)")
+_OF_DATA = re.compile(r"create (\w+ )?table\b|(insert|update|delete|merge|copy|with|do|call)\b")
+_ENCODING = re.compile(
+    r"^(?:SET (?:client_encoding *(?:=|TO)|NAMES)|\\encoding) *'?([\w-]+)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_DUMPED_FROM = re.compile(r"^-- Dumped from database version (\d+)", re.MULTILINE)
+_SELF_REFERENCES = """
+SELECT format('ALTER TABLE %s ALTER CONSTRAINT %I', conrelid::regclass, conname),
+    format('%s.%I', connamespace::regnamespace, conname)
+FROM pg_constraint WHERE conrelid = confrelid AND contype = 'f'
+    AND NOT condeferrable AND conparentid = 0
+"""
 _ALL_TRIGGERS = re.compile(r"alter table .* (disable|enable) trigger all")
 _ADDS_FOREIGN_KEY = re.compile(r"alter table .* add constraint \S+ foreign key")
 _AUTHORIZATION = re.compile(r"""\s+AUTHORIZATION\s+("[^"]*"|\w+)""", re.IGNORECASE)
 _OF_ROWS = ("copy", "insert", "update", "delete", "merge", "refresh")
 _NO_RIGHT = "A dump may not touch files, run programs, draw random bytes or act as a superuser"
 _OF_TRANSACTIONS = ("begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release")
-_NOT_THERE = (
-    *(errors.UndefinedTable, errors.UndefinedObject),
-    *(errors.UndefinedFunction, errors.InvalidSchemaName),
+_LEFT_OUT = (errors.UndefinedTable, errors.InvalidSchemaName)
+_NOT_THERE = (*_LEFT_OUT, errors.UndefinedObject, errors.UndefinedFunction)
+_TOO_NEW = (
+    *_NOT_THERE,
+    errors.SyntaxError,
+    errors.FeatureNotSupported,
+    errors.InvalidParameterValue,
 )
 _UNLOGGED = re.compile(r"(create( \w+)?|select .* into|alter .* set) unlogged\b")
 _BLOCK_CHARS = 100_000
+_HEADER_BYTES = 10_000
 _SHOWN_CHARS = 50
 
 
@@ -62,6 +91,8 @@ class Dump:
         self.name, self.size = path.name, path.stat().st_size
         self._encoding: str | None = None
         self._warned: set[str] = set()
+        self._missing: dict[str, None] = {}
+        """What has been passed over, and other statements may depend on."""
 
     def fingerprint(self) -> str:
         with self._path.open("rb") as file:
@@ -79,7 +110,8 @@ class Dump:
         return sql
 
     def load(self, owner: Session, restrict: Callable[[], object], *, with_rows: bool) -> None:
-        self._encoding = self._encoding or file_encoding(self._path)  # It may warn.
+        if not self._encoding:  # Finding it may warn.
+            self._encoding = file_encoding(self._path, self._declared_encoding(owner))
         lines = enumerate(read_dump(self._path, self._encoding), 1)
         owner.execute("SELECT setseed(0)")  # Rows that random() makes are then always the same.
         for statement in self._own_statements(lines):
@@ -87,12 +119,10 @@ class Dump:
             has_rows = statement.verb == "copy" and " from stdin" in statement.code
             rows = self._copied(statement, lines) if has_rows else None
             if with_rows:
-                self._run(owner, statement, rows, may_fail=_may_be_passed_over(statement))
+                self._run(owner, statement, rows)
             elif statement.verb not in _OF_ROWS:
                 with suppress(DataError):  # It has run with the rows, and may need them.
-                    self._run(
-                        owner, statement, None, may_fail=statement.verb not in _OF_TRANSACTIONS
-                    )
+                    self._run(owner, statement, None)
             for _ in rows or ():
                 pass
             if statement.code.startswith("create extension"):
@@ -116,6 +146,10 @@ class Dump:
                 databases.add(statement.text.split()[-1].strip('";'))
                 if len(databases - {"postgres", "template1"}) > 1:
                     raise self._error(statement, "this is a second database. Dump one at a time")
+            elif lost := [what for what, start in _NOT_KEPT.items() if start.match(statement.code)]:
+                if statement.verb != "select":  # Nothing depends on a large object.
+                    self._missing[lost[0]] = None
+                self._warn(statement, f"passed over {lost[0]}, and any other")
             elif not _OF_ANOTHER_SERVER.match(statement.code):
                 if verb.startswith("\\"):
                     raise self._error(statement, f"{verb} is a command of psql. {_NO_RIGHT}")
@@ -137,38 +171,105 @@ class Dump:
                 block, size = [], 0
         raise self._error(copy, "the rows of this COPY are cut short")
 
-    def _run(
-        self, owner: Session, statement: Statement, rows: Iterator[str] | None, *, may_fail: bool
-    ) -> None:
-        """Run a statement. One that `may_fail` gets a savepoint, to keep its transaction alive."""
-        try:
-            if rows is None:
+    def _run(self, owner: Session, statement: Statement, rows: Iterator[str] | None) -> None:
+        """Run a statement. If it needs what is not here, adapt it or else pass over it."""
+        text = _as_ours(statement)
+        # A savepoint keeps the dump's transaction alive, but would slow each of a million INSERTs.
+        may_fail = statement.verb not in (_OF_TRANSACTIONS + _OF_ROWS * (not self._missing))
+        while True:
+            try:
                 with (
                     owner.transaction() if may_fail and _is_in_transaction(owner) else nullcontext()
                 ):
-                    owner.execute(_as_ours(statement).encode())
-                return
-            with owner.cursor().copy(statement.text.encode()) as copy:
-                for block in rows:
-                    copy.write(block)
-        except psycopg.Error as error:
-            if owner.broken:
-                raise
-            is_harmless = isinstance(error, _NOT_THERE) or statement.verb == "create"
-            if not (is_harmless and _may_be_passed_over(statement)):
-                raise self._error(statement, _cause(error)) from None
-            if not _is_clean_up(statement):
-                self._warn(f"{self.name}, line {statement.line}: passed over, as {_said(error)}")
+                    return _execute(owner, text, rows)
+            except psycopg.Error as error:
+                if owner.broken:
+                    raise
+                if not (adapted := self._adapted(statement, text, error)):
+                    return self._pass_over(owner, statement, error)
+                text = adapted
 
-    def _warn(self, message: str) -> None:
+    def _adapted(self, statement: Statement, text: str, error: psycopg.Error) -> str | None:
+        """Rewrite a statement so that it does without what the error is about, if it can."""
+        said, at = error.diag.message_primary or "", int(error.diag.statement_position or 0) - 1
+        if isinstance(error, errors.SyntaxError):
+            new, effect = rewrites.with_stored_columns(text), ""
+        elif not isinstance(error, _NOT_THERE):
+            return None
+        elif said.startswith("collation "):
+            new, effect = rewrites.without_collation(text, said), "such text sorts by its bytes"
+        elif not self._missing or at < 0 or not _OF_COLUMNS.match(statement.code):
+            return None
+        elif said.startswith("type "):
+            new, effect = rewrites.with_text_type(text, at), "its values are text"
+        elif said.startswith("function ") and not _FILLS_TABLE.search(statement.code):
+            new, effect = rewrites.without_call(text, at), "a table's call of it gives NULL"
+        else:
+            return None
+        if effect and new != text:
+            self._warn(statement, f"{said}, so {effect}", topic=said)
+        return new if new != text else None
+
+    def _pass_over(self, owner: Session, statement: Statement, error: psycopg.Error) -> None:
+        """Go on without a statement that has failed, or raise DataError if the data needs it."""
+        is_absent, code = isinstance(error, _NOT_THERE), statement.code
+        if is_absent and (_is_clean_up(statement) or statement.verb == "comment"):
+            return
+        if extension := _EXTENSION.match(statement.text):
+            self._missing[f"the extension {extension[1]}"] = None
+        elif code.startswith("create collation"):
+            return  # Each column that has it gets a warning.
+        elif not (is_absent and (_ADDS_FOREIGN_KEY.match(code) or self._is_dependent(code, error))):
+            raise self._error(statement, self._cause(owner, error)) from None
+        self._warn(statement, f"passed over ({_start_of(statement)}), as {_said(error)}")
+
+    def _is_dependent(self, code: str, error: psycopg.Error) -> bool:
+        """Tell whether a statement may go with what is missing, and take no table's rows along."""
+        if code.startswith(("copy", "insert into")) and not re.search(r"\bselect\b", code):
+            return bool(self._missing) and isinstance(error, errors.UndefinedTable)
+        return bool(self._missing) and not _OF_DATA.match(code)
+
+    def _cause(self, owner: Session, error: psycopg.Error) -> str:
+        """Give the server's words, with the advice that applies."""
+        parts, installed = [_said(error)], owner.info.server_version // 10_000
+        dumped = _DUMPED_FROM.search(read_start(self._path, _HEADER_BYTES))
+        if isinstance(error, errors.OutOfMemory):
+            parts.append("To admit it, raise SQL_ENV_QUERY_MEMORY_BYTES")
+        elif isinstance(error, errors.InsufficientPrivilege):
+            parts.append(_NO_RIGHT)
+        elif isinstance(error, _NOT_THERE) and self._missing:
+            parts.append(f"It may need what was passed over: {', '.join(self._missing)}")
+        elif isinstance(error, _LEFT_OUT) or (isinstance(error, _NOT_THERE) and _is_own(error)):
+            return f"{parts[0]}. If this is a dump of some schemas or tables, it needs more of them"
+        if isinstance(error, _TOO_NEW) and dumped and int(dumped[1]) > installed:
+            parts.append(
+                f"The dump is from PostgreSQL {dumped[1]}, and {installed} is installed. "
+                "Put a newer one on the PATH"
+            )
+        return ". ".join(parts)
+
+    def _declared_encoding(self, owner: Session) -> str | None:
+        """Return Python's name for the encoding that the dump states, unless that says nothing."""
+        if not (stated := _ENCODING.search(read_start(self._path, _HEADER_BYTES))):
+            return None
+        owner.pgconn.exec_(f"SET client_encoding = '{stated[1]}'".encode())
+        try:
+            return None if owner.info.encoding in ("utf-8", "ascii") else owner.info.encoding
+        except psycopg.NotSupportedError:
+            raise DataError(
+                f"{self._path} is in {stated[1]}. Dump it with --encoding=UTF8"
+            ) from None
+        finally:
+            owner.pgconn.exec_(b"SET client_encoding = 'UTF8'")
+
+    def _warn(self, statement: Statement, message: str, topic: str = "") -> None:
         """Warn once, though the dump is loaded for each of its copies."""
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning("%s", message)
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s, line %d: %s", self.name, statement.line, message)
 
     def _error(self, statement: Statement, cause: str) -> DataError:
-        start = " ".join(statement.text[:200].split())[:_SHOWN_CHARS]
-        return DataError(f"{self._path}, line {statement.line} ({start}): {cause}")
+        return DataError(f"{self._path}, line {statement.line} ({_start_of(statement)}): {cause}")
 
 
 def _is_in_transaction(owner: Session) -> bool:
@@ -180,10 +281,24 @@ def _is_clean_up(statement: Statement) -> bool:
     return statement.verb == "drop" or (statement.verb == "alter" and " drop " in statement.code)
 
 
-def _may_be_passed_over(statement: Statement) -> bool:
-    """An extension may be beyond us, and a key may refer to a table that the dump left out."""
-    is_extension = statement.code.startswith("create extension")
-    return is_extension or _is_clean_up(statement) or bool(_ADDS_FOREIGN_KEY.match(statement.code))
+def _execute(owner: Session, text: str, rows: Iterator[str] | None) -> None:
+    if rows is not None:
+        with owner.cursor().copy(text.encode()) as copy:
+            for block in rows:
+                copy.write(block)
+    elif len(batches := rewrites.in_batches(text, _BLOCK_CHARS)) == 1:
+        owner.execute(text.encode())
+    else:
+        with owner.transaction():
+            # A row may refer to a later one of its own table, which was in the same statement.
+            keys = owner.execute(_SELF_REFERENCES).fetchall()
+            for alter, _ in keys:
+                owner.execute(f"{alter} DEFERRABLE INITIALLY DEFERRED".encode())
+            for batch in batches:
+                stop_if_abandoned()
+                owner.execute(batch.encode())
+            for alter, name in keys:
+                owner.execute(f"SET CONSTRAINTS {name} IMMEDIATE; {alter} NOT DEFERRABLE".encode())
 
 
 def _as_ours(statement: Statement) -> str:
@@ -195,6 +310,8 @@ def _as_ours(statement: Statement) -> str:
     if _UNLOGGED.match(statement.code):  # Such a table would be empty after a crash.
         logged = "LOGGED" if statement.verb == "alter" else ""
         return re.sub(r"\bunlogged\b", logged, statement.text, count=1, flags=re.IGNORECASE)
+    if re.match(r"(create|alter) (or replace )?function .*(?<!not) leakproof\b", statement.code):
+        return rewrites.without_word(statement.text, "leakproof")  # Only a superuser may say so.
     if statement.code.startswith("create schema"):
         text = _AUTHORIZATION.sub("", statement.text).strip()
         is_public = text.lower().split()[2:] in (["public"], ['"public"'])
@@ -208,10 +325,10 @@ def _said(error: psycopg.Error) -> str:
     return ". ".join(clip(" ".join(part.split()), 300).rstrip(".") for part in parts if part)
 
 
-def _cause(error: psycopg.Error) -> str:
-    cause = _said(error)
-    if isinstance(error, errors.OutOfMemory):
-        return f"{cause}. To admit it, raise SQL_ENV_QUERY_MEMORY_BYTES"
-    if isinstance(error, _NOT_THERE):
-        return f"{cause}. If this is a dump of some schemas or tables, it needs more of them"
-    return f"{cause}. {_NO_RIGHT}" if isinstance(error, errors.InsufficientPrivilege) else cause
+def _is_own(error: psycopg.Error) -> bool:
+    """Tell whether a missing type or function has a schema, and so is not PostgreSQL's own."""
+    return bool(re.match(r'\w+ "?[^ (]+\.', error.diag.message_primary or ""))
+
+
+def _start_of(statement: Statement) -> str:
+    return " ".join(statement.text[:200].split())[:_SHOWN_CHARS].rstrip()

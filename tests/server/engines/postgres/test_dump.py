@@ -191,3 +191,104 @@ def test_partitions_and_views_of_every_kind_show_a_variants_rows(open_dump):
         assert not has_all
         assert (database.run(sql).rows, scratch.snapshot().run(sql).rows) == ([(6, 2)], [(24, 7)])
         assert scratch.columns_read("TABLE twice") == [("sales", "amount")]
+
+
+ELSEWHERE = r"""
+CREATE PROCEDURAL LANGUAGE plpgsql;
+CREATE EXTENSION IF NOT EXISTS no_such WITH SCHEMA public;
+CREATE EXTENSION IF NOT EXISTS moddatetime WITH SCHEMA public;
+CREATE COLLATION public.own (provider = libc, locale = 'xx_XX.UTF-8');
+CREATE FUNCTION public.twice(n int) RETURNS int LANGUAGE sql LEAKPROOF AS 'SELECT 2 * n';
+CREATE FUNCTION public.near(v public.vec) RETURNS int LANGUAGE sql AS 'SELECT 1';
+CREATE FUNCTION public.script() RETURNS int LANGUAGE plpython3u AS 'return 1';
+CREATE TABLE public.t (
+    id int, name text COLLATE pg_catalog."xx_XX.utf8" NOT NULL, nick text COLLATE public.own,
+    vec public.vec(3) DEFAULT public.zero(3, (1)), more public.vec(Point,4326)[],
+    double int GENERATED ALWAYS AS (id * 2), half int GENERATED ALWAYS AS (id / 2) VIRTUAL,
+    CONSTRAINT valid CHECK ((public.dims(vec) = 3))
+);
+CREATE VIEW public.close AS SELECT vec OPERATOR(public.<->) vec FROM public.t;
+CREATE VIEW public.closer AS TABLE public.close;
+CREATE FOREIGN TABLE public.far (n int) SERVER other;
+COMMENT ON COLUMN public.far.n IS 'Elsewhere';
+COPY public.spatial_ref_sys (srid) FROM stdin;
+1
+\.
+COPY public.t (id, name, vec) FROM stdin;
+1	é	[1,2,3]
+\.
+INSERT INTO public.t (id, name, vec) VALUES (2, 'public.vec', '[4]'::public.vec(3));
+SELECT pg_catalog.lo_create('16400');
+SELECT pg_catalog.lo_open('16400', 131072);
+SELECT pg_catalog.lowrite(0, '\x61');
+SELECT pg_catalog.lo_close(0);
+CREATE INDEX by_vec ON public.t USING hnsw (vec public.vec_ops);
+CREATE INDEX by_name ON public.t (name COLLATE "xx_XX");
+CREATE TRIGGER stamp BEFORE UPDATE ON public.t
+    FOR EACH ROW EXECUTE FUNCTION public.moddatetime('a');
+SELECT * FROM pg_catalog.pg_restore_relation_stats('version', '180000'::integer);
+"""
+
+
+@pytest.mark.parametrize("form", ["{}", "BEGIN; {} COMMIT;"])
+def test_a_dump_loads_without_its_extensions_and_names_what_is_lost(
+    form, open_dump, variant_of, caplog
+):
+    database = open_dump(form.format(ELSEWHERE))
+    for each in (database, variant_of(database)):
+        rows = each.run("SELECT name, vec, double, half, twice(id) FROM t ORDER BY name").rows
+        assert rows == [("public.vec", "[4]", 4, 1, 4), ("é", "[1,2,3]", 2, 0, 2)]
+    lost = """no_such public.own xx_XX.utf8 near script public.vec zero dims closer foreign
+        spatial_ref_sys large by_vec stamp"""
+    assert [name for name in lost.split() if name not in caplog.text] == []
+
+
+@pytest.mark.parametrize(
+    ("script", "advice"),
+    [
+        (
+            "CREATE TABLE t (n int DEFAULT newer())",
+            "from PostgreSQL 99, and [0-9]+ is installed. [^.]*$",
+        ),
+        ("CREATE TABLE t (n int) IN NEWER WORDS", "from PostgreSQL 99"),
+        ("CREATE TABLE t (n public.mood)", "it needs more of them$"),
+        ("CREATE TABLE t AS SELECT 1 / 0", "division by zero$"),
+        (
+            "CREATE EXTENSION gis; CREATE TABLE t (at spot); INSERT INTO t VALUES (make_spot(1))",
+            "make_spot.*passed over: the extension gis",
+        ),
+    ],
+)
+def test_an_error_gives_only_advice_that_applies(script, advice, open_dump):
+    with pytest.raises(DataError, match=advice):
+        open_dump(f"-- Dumped from database version 99.1\n{script}").read_schema()
+
+
+@pytest.mark.parametrize(
+    ("declared", "saved", "name"),
+    [
+        ("LATIN2", "iso8859-2", "śruba"),
+        ("WIN1251", "cp1251", "шуруп"),
+        ("SJIS", "shift_jis", "ねじ表"),
+        ("LATIN2", "utf-8", "śruba"),
+        ("LATIN2", "utf-16", "śruba"),
+        ("SQL_ASCII", "utf-8", "śruba"),
+    ],
+)
+def test_a_dump_is_read_in_the_encoding_that_it_states(declared, saved, name, open_dump, caplog):
+    script = f"SET client_encoding = '{declared}';\nCREATE TABLE t AS SELECT '{name}' AS name;"
+    assert open_dump(script.encode(saved)).run("TABLE t").rows == [(name,)]
+    assert not caplog.text
+
+
+def test_one_insert_may_hold_more_rows_than_the_server_could_parse_at_once(open_dump):
+    """Each row refers to the last, and has a text that looks like a row's end."""
+    rows = ",\n".join(f"({n}, 59999, '),(')" for n in [*range(60_000), 0])
+    database = open_dump(
+        "CREATE TABLE t (id int PRIMARY KEY, boss int REFERENCES t, note text, n serial);"
+        f"INSERT INTO t (id, boss, note) VALUES {rows} ON CONFLICT DO NOTHING",
+        query_memory_bytes=20_000_000,
+    )
+    assert database.run("SELECT count(*), max(n - id), max(note) FROM t").rows == [
+        (60_000, 1, "),(")
+    ]
