@@ -278,6 +278,7 @@ def _ungraded(splits: Iterable[Split]) -> list[tuple[str, int]]:
 
 
 def _warn_of_skips(splits: Collection[Split]) -> None:
+    splits = [split for split in splits if split.missing or split.ungraded]
     total, ungraded = sum(split.size for split in splits), _ungraded(splits)
     if missing := sorted({database.name for split in splits for database in split.missing}):
         logger.warning(

@@ -3,13 +3,14 @@
 import csv
 import logging
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sql_env.errors import DataError, UsageError
 from sql_env.server.files import NulError, file_encoding, read_lines
@@ -214,14 +215,16 @@ class CsvFile:
     ) -> Generator[CsvRow, None, None]:
         quotes = self._options.quotes
         with closing(self._lines()) as lines:
-            reader = csv.reader(
-                _with_plain_backslashes(lines, delimiter) if quotes == "backslash" else lines,
+            reading = partial(
+                csv.reader,
                 delimiter=delimiter,
                 skipinitialspace=spaced,
                 strict=strict,
                 quoting=csv.QUOTE_NONE if quotes == "none" else csv.QUOTE_MINIMAL,
                 escapechar="\\" if quotes == "backslash" else None,
             )
+            source = _with_plain_backslashes(lines, delimiter) if quotes == "backslash" else lines
+            reader = reading(source) if self._has_options else _Mending(self.path, reading, source)
             line = self._skipped + 1
             try:
                 for cells in reader:
@@ -259,6 +262,56 @@ class CsvFile:
         if not self._has_warned_of_quote:
             self._has_warned_of_quote = True
             logger.warning("%s", message)
+
+
+class _Mending:
+    """A `csv.reader` that also takes a pair of quotes inside a quoted value, not doubled.
+
+    A task file has no options to say how it is quoted, and a published one cannot be corrected.
+    """
+
+    def __init__(self, path: Path, reading: Callable[..., Any], lines: Iterator[str]) -> None:
+        self._path, self._reading, self._lines = path, reading, lines
+        self._row: list[str] = []
+        self.line_num = 0
+
+    def __iter__(self) -> Iterator[list[str]]:
+        lines = self._noted()
+        reader = self._reading(lines)
+        while True:
+            self._row.clear()
+            try:
+                if (cells := next(reader, None)) is None:
+                    return
+            except csv.Error:
+                is_open, first = "".join(self._row).count('"') % 2, self.line_num - len(self._row)
+                while is_open and (line := next(lines, "")):
+                    is_open ^= line.count('"') % 2
+                cells = next(
+                    self._reading([_doubled("".join(self._row), reader.dialect.delimiter)])
+                )
+                logger.warning(
+                    "%s, line %d: kept quotes that are not doubled", self._path, first + 1
+                )
+            yield cells
+
+    def _noted(self) -> Iterator[str]:
+        for line in self._lines:
+            self._row.append(line)
+            self.line_num += 1
+            yield line
+
+
+def _doubled(row: str, delimiter: str) -> str:
+    """Double the quotes that stand in pairs, on one line, inside a quoted value."""
+    mark = re.escape(delimiter)
+    pair = rf'"(?![{mark}\r\n])[^"\r\n]*+"'
+    value = rf'(?<![^{mark}])( *")((?:[^"]|{pair})*+)(?="(?:[{mark}\r\n]|\Z))'
+
+    def doubled(found: re.Match[str]) -> str:
+        return found[1] + re.sub(pair, lambda p: p[0] if p[0] == '""' else f'"{p[0]}"', found[2])
+
+    return re.sub(value, doubled, row)
 
 
 def _with_plain_backslashes(lines: Iterator[str], delimiter: str) -> Iterator[str]:

@@ -1,24 +1,29 @@
-"""Reads BIRD's column descriptions, which are one CSV file for each table."""
+"""Reads column descriptions: BIRD's CSV file for each table, and LiveSQLBench's one JSON file."""
 
 import csv
 import io
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+from sql_env.errors import DataError
 from sql_env.server.engines.profile import plain_name
 from sql_env.server.engines.schema import Table
 from sql_env.server.files import guess_encoding
+from sql_env.server.tasks.records import inner_record, read_json_records
 
 logger = logging.getLogger(__name__)
+
+MEANINGS_SUFFIX = "_column_meaning_base.json"
 
 _KEY = "originalcolumnname"
 # Maps each byte that `surrogateescape` sets aside to its character in Windows-1252.
 _AS_WINDOWS = dict(enumerate(bytes(range(0x80, 0x100)).decode("cp1252", "replace"), start=0xDC80))
 
 
-def read_descriptions(folder: Path, tables: Sequence[Table] = ()) -> dict[tuple[str, str], str]:
+def read_descriptions(place: Path, tables: Sequence[Table] = ()) -> dict[tuple[str, str], str]:
     """Return one line of text for each described column, by lower-cased (table, column).
 
     Descriptions are optional help, so a file that cannot be read is passed over with a warning.
@@ -26,22 +31,44 @@ def read_descriptions(folder: Path, tables: Sequence[Table] = ()) -> dict[tuple[
     """
     columns = {table.name.lower(): {c.name.lower() for c in table.columns} for table in tables}
     descriptions: dict[tuple[str, str], str] = {}
-    for path in sorted(folder.glob("*")):
-        if path.suffix.lower() != ".csv" or path.name.startswith("."):
-            continue
+    files = (
+        p for p in place.glob("*") if p.suffix.lower() == ".csv" and not p.name.startswith(".")
+    )
+    for path in [place] if place.is_file() else sorted(files):
         try:
-            texts = {column.lower(): text for column, text in _read_table(path)}
-        except (OSError, csv.Error) as error:
+            found = _read_meanings(path) if path is place else {path.stem: dict(_read_table(path))}
+        except (OSError, csv.Error, DataError, RecursionError) as error:
             logger.warning("Ignored the column descriptions in %s: %s", path, error)
             continue
-        table = path.stem.strip().lower()
-        descriptions |= {(table, column): text for column, text in texts.items()}
-        if table in columns:
-            for column in sorted(texts.keys() - columns[table]):
-                _warn_of_unknown(path, "column", column, columns[table])
-        elif tables:
-            _warn_of_unknown(path, "table", table, columns)
+        for name, described in found.items():
+            table, texts = name.strip().lower(), {c.lower(): text for c, text in described.items()}
+            descriptions |= {(table, column): text for column, text in texts.items()}
+            if table in columns:
+                for column in sorted(texts.keys() - columns[table]):
+                    _warn_of_unknown(path, "column", column, columns[table])
+            elif tables:
+                _warn_of_unknown(path, "table", table, columns)
     return descriptions
+
+
+def _read_meanings(path: Path) -> dict[str, dict[str, str]]:
+    """Read an object whose keys are `db|table|column`, by table and then by column."""
+    tables: dict[str, dict[str, str]] = defaultdict(dict)
+    for record in read_json_records(path):
+        for key, meaning in zip(record.names, record.values, strict=True):
+            *_, table, column = ["", *key.split("|")]
+            tables[table][column] = _meaning_text(meaning)
+    return tables
+
+
+def _meaning_text(meaning: object) -> str:
+    """Write a meaning as one line. That of a JSON column also has one for each of its members."""
+    if not (parts := inner_record(meaning, 0)):
+        return " ".join(str(meaning or "").split())
+    texts = zip(parts.names, map(_meaning_text, parts.values), strict=True)
+    return " ".join(
+        text if name.endswith("_meaning") else f"{name}: {text}" for name, text in texts
+    )
 
 
 def _warn_of_unknown(path: Path, kind: str, name: str, known: Collection[str]) -> None:

@@ -17,9 +17,10 @@ from typing import Annotated, NamedTuple, TypeVar, cast
 from pydantic import AliasChoices, BaseModel, Field, PlainValidator, ValidationError, ValidationInfo
 
 from sql_env.errors import DataError
-from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES, engine_called
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES, dialect_called, engine_called
 from sql_env.server.files import without_surrogates
-from sql_env.server.tasks.formats import FORMATS, Format
+from sql_env.server.tasks.formats import DIALECT_FIELDS, FORMATS, UNREAD_FIELDS, Format
+from sql_env.server.tasks.readers import other_dialect
 from sql_env.server.tasks.records import Record, as_list, inner_record, place
 from sql_env.server.tasks.statements import as_script
 from sql_env.vocabulary import (
@@ -179,8 +180,8 @@ class _Header(NamedTuple):
 class Source:
     """The state that one file's records share: their headers, and the warnings given."""
 
-    def __init__(self, path: Path, *, quiet: bool = False) -> None:
-        self.path, self._quiet = path, quiet
+    def __init__(self, path: Path, dialect: str | None = None, *, quiet: bool = False) -> None:
+        self.path, self.dialect, self._quiet = path, dialect, quiet
         self.header = lru_cache(1024)(self._header)
         self._warned: set[str] = set()
 
@@ -231,11 +232,27 @@ class Fields:
                     if field not in FIELD_VERSIONS:
                         raise
                     self._faults[field], self.values[field] = error, None
+        self.dialect = source.dialect
+        """The dialect that a published set names, as it spells it. Our `engine` outranks it."""
+        if self._formats or self.dialect:
+            self._read_published_fields()
+
+    def _read_published_fields(self) -> None:
         for row in self._formats:
             for field, value in row.fill(self.values).items() if row.fill else ():
                 if isinstance(value, str) and not self.text(field):
                     text = self.if_valid(field, self._cleaned, field, value)
                     self.values[field] = text or self.values.get(field)
+        named = filter(dialect_called, filter(None, map(self.text, DIALECT_FIELDS)))
+        self.dialect = next(named, self.dialect)
+        if self.dialect and engine_called(self.text("engine") or ""):
+            self.dialect = None
+        for field in UNREAD_FIELDS.keys() & self.values.keys():
+            ours = UNREAD_FIELDS[field]
+            is_moot = self.has(ours) or (ours, self.text("kind")) == ("ordered", "write")
+            if self.has(field) and not is_moot:
+                advice = f" Give {ours!r} in its place" * bool(ours)
+                self._source.warn(f"ignored the field {field!r}, so a grade may differ.{advice}")
 
     def validate(self, model: type[_Model]) -> _Model:
         """Return the record model, less the values that are passed over."""
@@ -285,6 +302,8 @@ class Fields:
 
     def skip_cause(self) -> str | None:
         """Say why a published set's record cannot be graded, if it cannot."""
+        if self.dialect and dialect_called(self.dialect) not in ENGINES:
+            return other_dialect(self.dialect)
         for row in self._formats:
             if row.skip and (cause := row.skip(self.values)):
                 return cause

@@ -1,33 +1,28 @@
 """The table of task formats: how each is recognised, and how its records become ours.
 
 To add a published set, write its few functions here and give it a row in `FORMATS`, at the end.
+If its records have a form of their own, its reader goes in `readers.py`.
 """
 
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 from sql_env.errors import DataError
-from sql_env.server.engines.lexer import QUERY_VERBS, WRITE_VERBS, masked, statements_in, verb_of
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.registry import POSTGRESQL, dialect_called
 from sql_env.server.files import read_start, spider_folder, visible_entries
+from sql_env.server.tasks.readers import KNOWLEDGE_SUFFIX, CriticReader, Values, dialogue_record
 from sql_env.server.tasks.records import (
     JSON_SUFFIXES,
     Record,
     Skip,
-    as_list,
-    error_at,
     is_parquet,
     member,
     parquet_columns,
-    place,
-    read_records,
 )
-from sql_env.server.tasks.statements import as_script
-from sql_env.vocabulary import MAX_DECIMALS
 
 SPIDER_SPLITS = {
     "train_spider.json": "spider-train",
@@ -37,24 +32,39 @@ SPIDER_SPLITS = {
 }
 # Copies on Hugging Face carry a date and a shard number: dev_20251106-00000-of-00001.json.
 _BIRD_FILE = re.compile(r"(train|dev|test|mini_dev)(_sqlite|_\d{8})?(-0+-of-0*1)?\.json")
+BIRD_TRANSLATION = re.compile(r"mini_dev_(?!sqlite)([a-z]+)(?:-0+-of-0*1)?\.(?:jsonl?|parquet)")
 _BIRD_FOLDERS = ("train_databases", "dev_databases", "test_databases")
 _DATABASE_FOLDERS = ("database", "databases", "test_database", *_BIRD_FOLDERS)
 
+_REWORDED_FILE = re.compile(r"(?i:spider[-_]?(dk|realistic)\.json)")
+_KAGGLE_FILE = re.compile(r"\w+_(test|fewshot)\.json")
+_DEFOG_FILE = re.compile(r"(?:questions_gen|instruct_basic|instruct_advanced)_([a-z]+)\.csv")
+
 _DIALOGUE_FILE = re.compile(r"(cosql_)?(train|dev)\.json")
-_SPLIT_OPERATOR = re.compile(r"([!<>]) +=")
-_BAR = re.compile(r"\s\|\s")
-_SPEAKERS = ("You asked", "The user replied")
 
 _CRITIC_SPLITS = {
     "sqlite-00000-of-00001.jsonl": "bird-critic",
     "train.jsonl": "six-gym-train",
     "livesqlbench_data_sqlite.jsonl": "livesqlbench",
 }
-_CRITIC_FIELDS = frozenset({"issue_sql", "selected_database", "sol_sql"})
-_KNOWLEDGE_SUFFIX = "_kb.jsonl"
-_SCHEMA_VERBS = frozenset({"create", "alter", "drop"})
-_TRANSACTION_VERBS = frozenset({"begin", "commit", "end"})  # Every write here is one already.
-_SPEED_TEST = "performance_compare_by_qep"
+_CRITIC_FIELDS = frozenset({"issue_sql", "error_sql", "selected_database", "sol_sql"})
+# LiveSQLBench's sets for PostgreSQL, and the first of BIRD-CRITIC's, name no dialect.
+_CRITIC_FOR_POSTGRESQL = re.compile(
+    r"livesqlbench_(large_\w+_)?data\.\w+|(flash|pg|postgresql)[-_]\d.*"
+)
+TEMPLATE = "_template"
+"""These sets' own scripts make working copies beside the database that they call a template."""
+
+DIALECT_FIELDS = ("dialect", "sql_dialect", "db_type")
+UNREAD_FIELDS = {
+    "conditions": "ordered",
+    "order_matters": "ordered",
+    "tolerance": "decimals",
+    "issue_sql": "faulty_query",
+    "error_sql": "faulty_query",
+    "preprocess_sql": "",
+}
+"""Fields that change how other tools grade, each with the field of ours that takes its place."""
 
 _COMPLEXITIES = {
     "simple": "easy",
@@ -75,7 +85,6 @@ _COLLECTIONS = {
 _JSON_NAME = re.compile(r'"\s*(\w{1,20})\s*"\s*:')
 _GLANCE_BYTES = 2**16
 
-Values = Mapping[str, object]
 Translate = Callable[[Record], Record | Skip]
 
 
@@ -101,10 +110,12 @@ class Format:
     """Gives our fields as text. Each counts only where the record lacks it."""
     skip: Callable[[Values], str | None] | None = None
     """Gives the reason why a record cannot be graded, if there is one."""
+    dialect_of: Callable[[str], str | None] | None = None
+    """Gives the dialect that a file's name stands for, where its records name none."""
     signature: frozenset[str] = frozenset()
     """Field names that together show a file in a folder to hold tasks that read as ours."""
     database_suffix: str = ""
-    """What follows a database's name in the name of its file."""
+    """What may follow a database's name in the name of its file."""
     uses_spiders_databases: bool = False
     has_companions: bool = False
     """Whether other files in a task file's folder add to its tasks."""
@@ -133,6 +144,13 @@ class TaskFile:
     def is_published(self) -> bool:
         return self.format is not OURS
 
+    @property
+    def dialect(self) -> str | None:
+        """The dialect that the file's name stands for, if it is a published one that does."""
+        rows = (row for row in FORMATS if row is self.format or not row.recognise)
+        names = (row.dialect_of(self.path.name) for row in rows if row.dialect_of)
+        return next((name for name in names if name and dialect_called(name)), None)
+
 
 def as_published(path: Path) -> TaskFile | None:
     """Return a file as part of the first published set that recognises it."""
@@ -158,7 +176,7 @@ def has_signature(names: Set[str]) -> bool:
     return any(row.signature and row.signature <= names for row in FORMATS)
 
 
-def json_names(path: Path, size: int) -> set[str]:
+def json_names(path: Path, size: int = _GLANCE_BYTES) -> set[str]:
     """Find the field names in the first bytes of a JSON file, in lower case."""
     return {name.lower() for name in _JSON_NAME.findall(read_start(path, size))}
 
@@ -170,12 +188,8 @@ def _foreign_names(path: Path) -> set[str]:
         if is_parquet(path) and path.is_file():
             names = {name.strip().lower() for name in parquet_columns(path)}
         elif path.suffix.lower() in JSON_SUFFIXES and path.is_file():
-            names = json_names(path, _GLANCE_BYTES)
+            names = json_names(path)
     return set() if has_signature(names) or "prompt" in names else names
-
-
-def _record(line: int, values: Values) -> Record:
-    return Record(line, tuple(values), tuple(values.values()))
 
 
 # Spider and BIRD
@@ -203,6 +217,36 @@ def _as_bird(path: Path, _: Set[str]) -> TaskFile | None:
     return None
 
 
+def _as_bird_translation(path: Path, _: Set[str]) -> TaskFile | None:
+    """Recognise Mini-Dev in another dialect. It asks about the same data as the SQLite files."""
+    return as_own(path) if dialect_called(_name_in(BIRD_TRANSLATION, path.name) or "") else None
+
+
+def _name_in(pattern: re.Pattern[str], file_name: str) -> str | None:
+    found = pattern.fullmatch(file_name)
+    return found[1] if found else None
+
+
+def _as_reworded_spider(path: Path, _: Set[str]) -> TaskFile | None:
+    if path.suffix != ".json" or not path.is_file():
+        return None
+    if _REWORDED_FILE.fullmatch(path.name):
+        return as_own(path)
+    if "spidersynquestion" not in json_names(path):
+        return None
+    known = SPIDER_SPLITS.get(path.name, "").replace("spider", "spider-syn")
+    return replace(as_own(path), split=known or path.stem)
+
+
+def _as_kaggle(path: Path, _: Set[str]) -> TaskFile | None:
+    folder = path.absolute().parent
+    databases = folder.parent / "databases"
+    is_known = _KAGGLE_FILE.fullmatch(path.name) or (databases / path.stem).is_dir()
+    if folder.name == "examples" and is_known and databases.is_dir():
+        return TaskFile(path.stem, path, (databases, path.parent))
+    return None
+
+
 # SParC and CoSQL
 
 
@@ -217,40 +261,6 @@ def _as_sparc(path: Path, names: Set[str]) -> TaskFile | None:
     return TaskFile(split, path, (*filter(Path.is_dir, usual), folder))
 
 
-def _dialogue_record(record: Record) -> Record | Skip:
-    values = dict(zip(record.names, record.values, strict=True))
-    listed = as_list(values.get("interaction"))
-    turns = [_turn(each) for each in listed or ()]
-    if listed == []:
-        return Skip("it has no turns")
-    if not all(value for turn in turns for value in turn.values()):
-        return Skip("one of its turns lacks its utterance or its query")
-    ours = {"version": 2, "kind": "dialogue", "db": values.get("database_id"), "turns": turns}
-    return _record(record.line, ours)
-
-
-def _turn(turn: object) -> dict[str, object]:
-    question, query = member(turn, "utterance"), member(turn, "query")
-    return {
-        "question": _with_speakers(question) if isinstance(question, str) else question,
-        "query": _with_whole_operators(query.strip()) if isinstance(query, str) else query,
-    }
-
-
-def _with_speakers(utterance: str) -> str:
-    """Split CoSQL's `question | clarification | reply` into lines that say who speaks."""
-    question, *exchange = (part.strip() for part in _BAR.split(utterance))
-    return "\n".join([question, *(f"{_SPEAKERS[n % 2]}: {x}" for n, x in enumerate(exchange))])
-
-
-def _with_whole_operators(query: str) -> str:
-    """Join `> =` into `>=`. The golds were rebuilt from tokens, which split these."""
-    mask = masked(query)
-    return _SPLIT_OPERATOR.sub(
-        lambda found: f"{found[1]}=" if mask[found.start()] == found[1] else found[0], query
-    )
-
-
 # BIRD-CRITIC, SIX-GYM and LiveSQLBench
 
 
@@ -259,7 +269,7 @@ def _as_critic(path: Path, names: Set[str]) -> TaskFile | None:
         return None
     folders = as_own(path).database_folders
     golds = filter(holds_only_golds, visible_entries(path.parent))
-    bases = sorted(base for each in folders for base in each.glob(f"*/*{_KNOWLEDGE_SUFFIX}"))
+    bases = sorted(base for each in folders for base in each.glob(f"*/*{KNOWLEDGE_SUFFIX}"))
     return TaskFile(_CRITIC_SPLITS.get(path.name, path.stem), path, folders, (*golds, *bases))
 
 
@@ -267,146 +277,6 @@ def holds_only_golds(path: Path) -> bool:
     """Tell whether this is the file of golds that the makers of BIRD-CRITIC send."""
     names = _foreign_names(path)
     return {"instance_id", "sol_sql"} <= names and "query" not in names
-
-
-class _CriticReader:
-    """Reads one file's records, with the golds and the knowledge bases that lie beside it.
-
-    In these sets `query` is the question. `test_cases` is Python, which is never run: a task is
-    graded by its `sol_sql`, or is skipped.
-    """
-
-    def __init__(self, file: TaskFile) -> None:
-        self._path = file.path
-        bases = [path for path in file.companions if path.name.endswith(_KNOWLEDGE_SUFFIX)]
-        self._bases = {path.name.removesuffix(_KNOWLEDGE_SUFFIX): path for path in bases}
-        self._golds = _golds_by_id([path for path in file.companions if path not in bases])
-        self._entries = cache(self._read_entries)
-
-    def __call__(self, record: Record) -> Record | Skip:
-        values = _values(record)
-        task_id = str(values.get("instance_id", "")).strip()
-        values = {**self._golds.get(task_id, {}), **values}
-        db = values.get("db_id") or values.get("selected_database")
-        if not (db and values.get("query")):
-            cause = "a task needs 'query', and 'db_id' or 'selected_database'"
-            raise error_at(self._path, record.line, cause)
-        statements = _statements(self._script(record, values, "sol_sql"))
-        if reason := _why_not_graded(values, statements):
-            return Skip(reason, task_id)
-        faulty = self._script(record, values, "issue_sql")
-        if _statements(faulty) == statements:
-            return Skip("its faulty query is the same as its gold", task_id)
-        evidence = self._evidence(str(db), values.get("external_knowledge"))
-        if evidence is None:
-            return Skip(f"it needs knowledge that is not in <db>/<db>{_KNOWLEDGE_SUFFIX}", task_id)
-        writes = verb_of(statements[0]) in WRITE_VERBS
-        ours = {
-            "version": 2,  # Their `version` is the database server's.
-            "id": task_id,
-            "kind": "write" if writes else "repair" if faulty else "question",
-            "db": db,
-            "question": values.get("query"),
-            "query": as_script(statements),
-            "faulty_query": faulty,
-            "evidence": evidence,
-            "difficulty": values.get("difficulty_tier"),
-            **({} if writes else _allowances(values.get("conditions"))),
-        }
-        return _record(record.line, ours)
-
-    def _script(self, record: Record, values: Values, name: str) -> str:
-        texts = _items(values.get(name))
-        if not all(isinstance(text, str) for text in texts):
-            cause = f"{name!r} must be text, or a list of statements"
-            raise error_at(self._path, record.line, cause)
-        return as_script(map(str, texts))
-
-    def _evidence(self, db: str, ids: object) -> str | None:
-        """Join these knowledge entries and those that they build on. None if one is missing."""
-        wanted = list(dict.fromkeys(map(str, _items(ids))))
-        entries = self._entries(db) if wanted else {}
-        if not all(each in entries for each in wanted):
-            return None
-        for each in wanted:  # The list grows meanwhile.
-            children = dict.fromkeys(map(str, _items(entries[each].get("children_knowledge"))))
-            wanted += [child for child in children if child in entries and child not in wanted]
-        return "\n".join(_entry_text(entries[each]) for each in wanted)
-
-    def _read_entries(self, db: str) -> dict[str, Values]:
-        entries = map(_values, read_records(self._bases[db])) if db in self._bases else ()
-        return {str(entry.get("id")): entry for entry in entries}
-
-
-def _statements(script: str) -> list[str]:
-    return [each for each in statements_in(script) if verb_of(each) not in _TRANSACTION_VERBS]
-
-
-def _why_not_graded(values: Values, statements: list[str]) -> str | None:
-    dialect = str(values.get("dialect", DEFAULT_ENGINE.dialect)).strip()
-    verbs = set(map(verb_of, statements))
-    if dialect.lower() != DEFAULT_ENGINE.dialect:
-        return f"it is written for {dialect[:40]!r}"
-    if _is_about_speed(values):
-        return "it is about speed, which is not graded"
-    if any(str(text).strip() for text in _items(values.get("preprocess_sql"))):
-        return "it needs its preprocess_sql to change the database first"
-    if not statements:
-        return "it has no gold. Put the file of golds that its makers send beside the tasks"
-    if verbs & _SCHEMA_VERBS:
-        return "its gold changes the schema"
-    if not verbs <= QUERY_VERBS | WRITE_VERBS:
-        return "its gold has a statement that neither queries nor writes rows"
-    if verbs & QUERY_VERBS and verbs & WRITE_VERBS:
-        return "its gold both writes and queries"
-    if verbs & QUERY_VERBS and len(statements) > 1:
-        return "its gold is several queries"
-    return None
-
-
-def _is_about_speed(values: Values) -> bool:
-    return (
-        str(values.get("efficiency")).lower() == "true"
-        or str(values.get("category")).lower() == "efficiency"
-        or _SPEED_TEST in str(values.get("test_cases"))
-    )
-
-
-def _allowances(conditions: object) -> Values:
-    """Read `order` and `decimal`, which is -1 or an empty list if a task asks for no rounding."""
-    given = [str(each).removesuffix(".0") for each in _items(member(conditions, "decimal"))]
-    places = [n for n in range(MAX_DECIMALS + 1) if str(n) in given]
-    return {"ordered": member(conditions, "order"), "decimals": min(places, default=None)}
-
-
-def _entry_text(entry: Values) -> str:
-    told = " ".join(str(entry[name]) for name in ("description", "definition") if name in entry)
-    return f"{entry['knowledge']}: {told}" if "knowledge" in entry else told
-
-
-def _golds_by_id(paths: list[Path]) -> dict[str, Values]:
-    golds: dict[str, Values] = {}
-    places: dict[str, str] = {}
-    for path in paths:
-        for record in read_records(path):
-            gold, where = _values(record), f"{path}, {place(path, record.line)}"
-            name = str(gold.get("instance_id")).strip()
-            if golds.setdefault(name, gold).get("sol_sql") != gold.get("sol_sql"):
-                raise DataError(f"{where}: {name} has another gold in {places[name]}. Keep one")
-            places.setdefault(name, where)
-    return golds
-
-
-def _values(record: Record) -> Values:
-    """Drop the empty values, since the public files leave empty what they hold back."""
-    pairs = zip(record.names, record.values, strict=True)
-    return {name: value for name, value in pairs if value not in (None, "", [], [""])}
-
-
-def _items(value: object) -> list[object]:
-    """Return a list's items, or the one value that stands in its place."""
-    listed = as_list(value)
-    return [each for each in ([value] if listed is None else listed) if each is not None]
 
 
 # Sets that have other names for our fields
@@ -427,6 +297,11 @@ def _skip_nemo(values: Values) -> str | None:
     if values.get("gold_result") and not can_run:
         return "it has no gold query that can run here"
     return None
+
+
+def _skip_unanswerable(values: Values) -> str | None:
+    is_marked = str(values["is_impossible"]).strip().lower() in ("true", "yes", "1", "1.0")
+    return "it is marked as a question that its database cannot answer" if is_marked else None
 
 
 def _fill_synsql(values: Values) -> Values:
@@ -468,7 +343,7 @@ FORMATS = (
         "SParC and CoSQL",
         recognise=_as_sparc,
         file_names=_DIALOGUE_FILE.pattern,
-        reader=lambda _: _dialogue_record,
+        reader=lambda _: dialogue_record,
         uses_spiders_databases=True,
         is_secondary=True,
     ),
@@ -476,15 +351,38 @@ FORMATS = (
         "BIRD-CRITIC, SIX-GYM and LiveSQLBench",
         recognise=_as_critic,
         file_names="|".join(map(re.escape, _CRITIC_SPLITS)),
-        reader=_CriticReader,
-        # These sets' own scripts make working copies beside the database that they call a template.
-        database_suffix="_template",
+        reader=lambda file: CriticReader(file.path, file.companions),
+        dialect_of=lambda name: POSTGRESQL.name if _CRITIC_FOR_POSTGRESQL.fullmatch(name) else None,
+        database_suffix=TEMPLATE,
         has_companions=True,
         is_secondary=True,
     ),
+    Format(
+        "Spider-Syn, Spider-DK and Spider-Realistic",
+        recognise=_as_reworded_spider,
+        file_names=_REWORDED_FILE.pattern,
+        fields=("spidersynquestion",),
+        fill=lambda values: {"question": values["spidersynquestion"]},
+        uses_spiders_databases=True,
+        is_secondary=True,
+    ),
+    Format("KaggleDBQA", recognise=_as_kaggle, file_names=_KAGGLE_FILE.pattern, is_secondary=True),
     Format("BIRD", recognise=_as_bird, file_names=_BIRD_FILE.pattern),
+    Format(
+        "BIRD Mini-Dev in other dialects",
+        recognise=_as_bird_translation,
+        dialect_of=partial(_name_in, BIRD_TRANSLATION),
+        is_secondary=True,
+    ),
     Format("Spider", recognise=_as_spider, file_names="|".join(map(re.escape, SPIDER_SPLITS))),
-    Format("defog", fields=("db_name", "instructions"), fill=_fill_defog),
+    Format(
+        "defog",
+        fields=("db_name", "instructions"),
+        fill=_fill_defog,
+        dialect_of=partial(_name_in, _DEFOG_FILE),
+    ),
+    Format("EHRSQL", fields=("is_impossible",), skip=_skip_unanswerable),
+    Format("Any set", fields=(*DIALECT_FIELDS, *UNREAD_FIELDS)),
     Format(
         "NeMo Gym",
         fields=("gt_sql", "ignore_order", "gold_result"),

@@ -11,6 +11,7 @@ from sql_env.errors import DataError
 from sql_env.server.files import Watch, read_start, spider_folder, visible_entries
 from sql_env.server.tasks.fields import field_named
 from sql_env.server.tasks.formats import (
+    BIRD_TRANSLATION,
     OURS,
     SPIDER_SPLITS,
     TaskFile,
@@ -26,7 +27,7 @@ from sql_env.server.tasks.records import JSON_SUFFIXES, is_json, is_parquet, par
 logger = logging.getLogger(__name__)
 
 # These repeat the tasks of another file, with other golds.
-_BIRD_COPIES = ("dev_tied_append.json", "mini_dev_mysql.json", "mini_dev_postgresql.json")
+_BIRD_COPIES = re.compile(rf"dev_tied_append\.json|{BIRD_TRANSLATION.pattern}")
 _TASK_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 _QUESTION_FIELD = re.compile(r'\bquestion *("|[,;\t|\r\n])', re.IGNORECASE)
 _TURNS_CELL = re.compile(r"[{,] ?'question': ")  # As pandas writes one.
@@ -78,12 +79,19 @@ def find_published_files(folder: Path, depth: int = _SEARCH_DEPTH) -> list[TaskF
 
 
 def with_spiders_databases(file: TaskFile, others: Sequence[TaskFile]) -> TaskFile:
-    """Add Spider's databases to a set that asks about them, since some copies come without."""
-    if not file.format.uses_spiders_databases:
-        return file
+    """Add Spider's databases to a set that asks about them, since some copies come without.
+
+    Other sets have databases of the same names. So a file that we do not know gets them only if it
+    has Spider's fields, and Spider is given too.
+    """
     given = [each.path.parent for each in others if each.split in SPIDER_SPLITS.values()]
-    spiders = [folder / "database" for folder in dict.fromkeys([*given, spider_folder()])]
+    if file.format.uses_spiders_databases:
+        given.append(spider_folder())
+    elif not given or file.is_published or not {"db_id", "query"} <= json_names(file.path):
+        return file
+    spiders = [folder / "database" for folder in dict.fromkeys(given)]
     *own, home = file.database_folders
+    own += [home] * (not file.is_published)
     return replace(file, database_folders=(*own, *spiders, home))
 
 
@@ -129,7 +137,9 @@ def _find_extra_files(folder: Path, watch: Watch, beside: Sequence[TaskFile]) ->
     except (DataError, OSError) as error:
         logger.warning("Passed over the other files in %s: %s", folder, error)
         return []
-    return [replace(file, is_extra=True) for file in files if file.path.name not in _BIRD_COPIES]
+    return [
+        replace(file, is_extra=True) for file in files if not _BIRD_COPIES.fullmatch(file.path.name)
+    ]
 
 
 def _text_holds_tasks(path: Path) -> bool:

@@ -23,11 +23,12 @@ from sql_env.server.engines.contract import Database, Engine
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.engines.result import QueryError
-from sql_env.server.tasks.formats import TaskFile, as_own, collection_folders
+from sql_env.server.tasks.descriptions import MEANINGS_SUFFIX
+from sql_env.server.tasks.formats import TEMPLATE, TaskFile, as_own, collection_folders
 from sql_env.server.tasks.records import error_at, place
 from sql_env.server.tasks.table import DatabaseName, TaskTable
 from sql_env.server.tasks.task import DatabaseRef, FollowUp, Task
-from sql_env.server.tasks.task_file import read_rows
+from sql_env.server.tasks.task_file import read_rows, with_lower_case_names
 from sql_env.vocabulary import DIFFICULTIES, parse_time
 
 logger = logging.getLogger(__name__)
@@ -101,6 +102,8 @@ class Split:
             fields["follow_ups"] = [FollowUp(**_frozen(turn)) for turn in later]
         if position in self._with_own_alternatives:
             del fields["alternatives"]
+        if self.file.is_published and database.is_converted:
+            fields = with_lower_case_names(fields)
         if now := fields.get("now"):
             fields["now"] = parse_time(now)
         return Task(
@@ -246,7 +249,7 @@ def _find(
     """Look for `name` as a path from the file, as a `db_id` in its folders, then as a built-in."""
     as_paths = [os.path.join(folders[-1], each) for each in (name, name.replace("\\", "/"))]
     ending = file.format.database_suffix
-    stems = [f"{name}/{name}{ending}"] * bool(ending) + [f"{name}/{name}", name]
+    stems = [f"{name}/{name}{ending}", name + ending] * bool(ending) + [f"{name}/{name}", name]
     as_ids = (
         os.path.join(folder, stem + suffix)
         for folder in folders
@@ -260,8 +263,15 @@ def _find(
         # In Hugging Face's cache each file is a link, and only the links keep their folders.
         beside = (f"{os.path.dirname(each)}/database_description" for each in (real, candidate))
         descriptions = next(filter(os.path.isdir, beside), None)
+        name = path.stem.removesuffix(
+            TEMPLATE if path.stem == path.parent.name + TEMPLATE else ending
+        )
+        if not descriptions and os.path.isfile(
+            meanings := f"{path.parent}/{name}{MEANINGS_SUFFIX}"
+        ):
+            descriptions = meanings
         return DatabaseRef(
-            name=path.stem.removesuffix(ending),
+            name=name,
             location=path if real == candidate else Path(real),
             descriptions=Path(descriptions) if descriptions else None,
             engine=engine,

@@ -18,13 +18,20 @@ class DatabaseRef:
     name: str
     location: Path | Callable[[], bytes]
     descriptions: Path | None = None
-    """A folder of BIRD's column descriptions."""
+    """A folder of BIRD's column descriptions, or LiveSQLBench's file of them."""
     engine: Engine = DEFAULT_ENGINE
     link: Path | None = field(default=None, compare=False)
     """The symbolic link through which a task named the file, and which gave it its name."""
 
     def __hash__(self) -> int:
         return hash(self.name)  # Every step looks one up, and hashing a path is slow.
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether it is the default engine's file, played on another engine."""
+        if self.engine is DEFAULT_ENGINE or not isinstance(self.location, Path):
+            return False
+        return Path(self.link or self.location).suffix in DEFAULT_ENGINE.suffixes
 
     def can_be_on(self, engine: Engine) -> bool:
         return self.engine.dialect in (engine.dialect, DEFAULT_ENGINE.dialect)

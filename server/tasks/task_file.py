@@ -5,8 +5,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from sql_env.errors import DataError
-from sql_env.server.engines.lexer import WRITE_VERBS, statements_in, verb_of
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.lexer import ANY_DIALECT, WRITE_VERBS, statements_in, verb_of
+from sql_env.server.engines.registry import DEFAULT_ENGINE, dialect_called
 from sql_env.server.tasks.fields import (
     FIELD_VERSIONS,
     MAX_ALTERNATIVES,
@@ -32,7 +32,7 @@ _difficulty_of = lru_cache(256)(derive_difficulty)  # Paraphrases share a gold.
 def read_rows(file: TaskFile) -> Iterator[Row]:
     """Yield a row for each record, or raise a DataError that names the line at fault."""
     path, index = file.path, -1
-    source = Source(path)
+    source = Source(path, file.dialect)
     fields_of = partial(Fields, source)
     kinds = KindReader(source, lambda: map(fields_of, read_records(path)))
     try:
@@ -59,6 +59,10 @@ def read_row(fields: Fields, kinds: KindReader, index: int) -> Row:
     attributes["allow_extra_columns"] = record.allow_extra_columns
     attributes["now"] = record.now
     in_engine = (record.engine, version) if record.engine else ()
+    if (
+        dialect := fields.dialect and dialect_called(fields.dialect)
+    ) and dialect != DEFAULT_ENGINE.dialect:
+        in_engine = (dialect, FIELD_VERSIONS["engine"])
     return Row(
         fields.line,
         task_id,
@@ -196,6 +200,17 @@ def _derived_difficulty(attributes: Attributes) -> Difficulty:
     if later := attributes.get("follow_ups"):
         return hardest(_difficulty_of(turn["gold"]) for turn in (attributes, *later))
     return _difficulty_of(attributes["gold"])
+
+
+def with_lower_case_names(attributes: Attributes) -> Attributes:
+    """Spell a task's quoted names as a database that has been converted does."""
+
+    def lowered(sql: str) -> str:
+        pieces = (piece for _, _, piece in ANY_DIALECT.pieces(sql))
+        return "".join(piece.lower() if piece.startswith('"') else piece for piece in pieces)
+
+    names = attributes.keys() & {"gold", "faulty_query"}
+    return attributes | {name: lowered(attributes[name]) for name in names}
 
 
 def _given(values: Mapping[str, object]) -> dict[str, Any]:

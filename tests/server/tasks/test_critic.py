@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from typer.testing import CliRunner
 
 from sql_env import SQLEnvironment
+from sql_env.cli.main import app
 from sql_env.errors import DataError, NotFoundError
 from sql_env.server.tasks import table
 from sql_env.server.tasks.catalogue import load_catalogue
@@ -91,7 +93,7 @@ def test_the_golds_and_the_knowledge_are_joined_to_their_tasks(live):
     assert first.evidence == "Big: Of pets. Size > 1\nSize: n"
     assert [(task.ordered, task.decimals) for task in (first, second, change)] == [
         (True, 2),
-        (False, None),
+        (False, 2),
         (None, None),
     ]
     assert (change.kind, change.gold, change.faulty_query) == ("write", DELETE, None)
@@ -118,7 +120,7 @@ def test_a_task_that_cannot_be_graded_keeps_its_place_and_says_why(gym, caplog, 
     write(gym, other, ISSUE | change, ISSUE | {"instance_id": "sound"})
     catalogue = load_catalogue([gym])
     assert [task.index for task in catalogue.select()] == [2]
-    assert f"Skipped 1 of 93 tasks, each because {cause}" in caplog.text
+    assert f"Skipped 1 of 3 tasks, each because {cause}" in caplog.text
     with pytest.raises(NotFoundError, match=f"TRAIN_0 was skipped because {cause}"):
         catalogue.get("six-gym-train/TRAIN_0")
 
@@ -177,3 +179,38 @@ def test_a_copy_in_parquet_loads(gym):
     path = gym.with_name("issues.parquet")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([ISSUE]), path)
     assert load_catalogue([gym.parent]).get("issues/TRAIN_0").faulty_query == FAULTY
+
+
+def test_the_earlier_name_of_the_faulty_query_is_read(gym):
+    record = {name.replace("issue_", "error_"): value for name, value in ISSUE.items()}
+    [task] = load_catalogue([write(gym, record)]).select()
+    assert (task.kind, task.faulty_query, task.decimals) == ("repair", FAULTY, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect"), [("open.jsonl", "PostgreSQL"), ("livesqlbench_data.jsonl", None)]
+)
+@pytest.mark.parametrize("dump", ["database/pets/pets_template.sql", "pets_template.sql", None])
+def test_a_task_for_postgresql_is_played_there(gym, name, dialect, dump):
+    if dump:
+        (gym.parent / "database/pets/pets_template.sqlite").unlink()
+        (gym.parent / dump).write_text('CREATE TABLE t ("N" int)')
+    record = ISSUE | {"dialect": dialect, "sol_sql": """SELECT "N", '"N"' FROM t"""}
+    [task] = load_catalogue([write(gym.with_name(name), record)]).select(name.partition(".")[0])
+    assert (task.database.name, task.database.engine.dialect) == ("pets", "postgres")
+    # Converting a SQLite file puts its names in lower case.
+    assert task.gold == f"""SELECT "{"N" if dump else "n"}", '"N"' FROM t"""
+
+
+def test_selected_tasks_keep_their_databases_name_and_column_meanings(live, tmp_path):
+    meaning = {"column_meaning": "Its  size.", "fields_meaning": {"kg": "Weight", "a": {"b": "C"}}}
+    meanings = json.dumps({"pets|T|N": meaning, "pets|t|gone": "Nothing"})
+    (tmp_path / "pets/pets_column_meaning_base.json").write_text(meanings, "utf-16")
+    send_golds(tmp_path)
+    out = tmp_path / "chosen/some.jsonl"
+    arguments = ["--data", live, "--split", "livesqlbench", "--quick", "--out", out]
+    assert not CliRunner().invoke(app, ["data", "select", *map(str, arguments)]).exit_code
+    for data, split in ((live, "livesqlbench"), (out, "some")):
+        env = SQLEnvironment(data=data, return_tensors=None)
+        env.reset(split=split, index=0, db_id="pets")
+        assert "Its size. kg: Weight a: b: C" in env.step("DESCRIBE t").messages[-1]["content"]

@@ -155,3 +155,110 @@ def test_bad_parquet_is_refused_with_its_row_or_cause(write_parquet):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(DataError, match="not a whole Parquet file"):
         tasks_at(path)
+
+
+SPIDER = {"db_id": "pets", "question": "N?", "query": GOLD}
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "dialect"),
+    [
+        ("mini_dev_postgresql.json", SPIDER, "postgres"),
+        ("mini_dev_pg-00000-of-00001.json", SPIDER, "postgres"),
+        ("mini_dev_mysql.json", SPIDER, "'mysql'"),
+        ("questions_gen_postgres.csv", SPIDER, "postgres"),
+        ("instruct_basic_tsql.csv", SPIDER, "'tsql'"),
+        ("instruct_basic_postgres.csv", SPIDER | {"db_type": "sqlite"}, "sqlite"),
+        ("tasks.json", SPIDER | {"sql_dialect": "PostgreSQL 14"}, "postgres"),
+        ("tasks.json", SPIDER | {"dialect": "SQL Server"}, "'SQL Server'"),
+        ("tasks.json", SPIDER | {"dialect": "MySQL", "engine": "sqlite"}, "sqlite"),
+        ("tasks.json", SPIDER | {"dialect": "Scots"}, "sqlite"),
+        ("mini_dev_mine.json", SPIDER, "sqlite"),
+    ],
+)
+def test_a_task_is_played_in_its_own_dialect_or_not_at_all(
+    tmp_path, write, write_database, name, record, dialect
+):
+    write_database(tmp_path / "dev_databases/pets/pets.sqlite")
+    path = write([record], name=name)
+    if path.suffix == ".csv":
+        path.write_text(f"{','.join(record)}\n{','.join(record.values())}")
+    for given in (path, tmp_path):
+        try:
+            [task] = load_catalogue([given]).select(path.stem)
+        except DataError as error:
+            assert f"1 because it is written for {dialect}" in str(error)
+        else:
+            assert task.database.engine.dialect == dialect
+
+
+@pytest.mark.parametrize("mark", [True, "True", 1])
+def test_a_question_with_no_answer_is_skipped(write, caplog, mark):
+    impossible = OURS | {"query": "null", "is_impossible": mark}
+    assert len(tasks_at(write(OURS | {"is_impossible": False}, impossible))) == 1
+    assert "Skipped 1 of 2 tasks, each because it is marked" in caplog.text
+
+
+def test_a_field_that_other_tools_grade_by_is_named(write, caplog):
+    tasks_at(write(OURS | {"preprocess_sql": [], "order_matters": True, "ordered": True}))
+    assert not caplog.text
+    tasks_at(write(*[OURS | {"preprocess_sql": ["DROP TABLE t"], "tolerance": 0.1}] * 2))
+    assert sorted(message.split("'")[1] for message in caplog.messages) == [
+        "preprocess_sql",
+        "tolerance",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "split"),
+    [
+        ("Spider-DK.json", SPIDER, "Spider-DK"),
+        ("other.json", SPIDER, "other"),
+        (
+            "dev.json",
+            {"db_id": "pets", "SpiderQuestion": "M?", "SpiderSynQuestion": "N?", "query": GOLD},
+            "spider-syn-dev",
+        ),
+    ],
+)
+def test_a_rewording_of_spider_uses_its_databases(
+    tmp_path, write, write_database, name, record, split
+):
+    database = write_database(tmp_path / "spider/database/pets/pets.sqlite")
+    write([SPIDER], name="spider/dev.json")
+    (tmp_path / "reworded").mkdir()
+    write([record], name=f"reworded/{name}")
+    [task] = load_catalogue([tmp_path / "reworded", tmp_path / "spider"]).select(split)
+    assert (task.question, task.database.location) == ("N?", database)
+    with pytest.raises(DataError, match="has its database"):  # defog has names of Spider's.
+        load_catalogue([write(RECORDS["defog"] | {"db_name": "pets"}), tmp_path / "spider"])
+
+
+@pytest.mark.parametrize("given", ["", "examples", "examples/pets_test.json"])
+def test_kaggledbqa_loads_as_it_unpacks(tmp_path, write, write_database, given):
+    database = write_database(tmp_path / "databases/pets/pets.sqlite")
+    (tmp_path / "examples").mkdir()
+    write([SPIDER], name="examples/pets_test.json")
+    [task] = load_catalogue([tmp_path / given]).select("pets_test")
+    assert task.database.location == database
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "question", ['Call it "total", then stop.', '"All" of them', 'Call it "total"', 'A\n"b, c" d']
+)
+def test_a_pair_of_quotes_that_is_not_doubled_is_kept(tmp_path, caplog, question, ending):
+    rows = f'db_name,query,question,instructions\nschool,{GOLD},"{question}","Say ""x""\nand y"\n'
+    (path := tmp_path / "defog.csv").write_text(f"{rows}school,{GOLD},Next?,\n", newline=ending)
+    first, second = tasks_at(path)
+    assert (first.question, first.evidence, second.question) == (
+        question,
+        'Say "x"\nand y',
+        "Next?",
+    )
+    assert ["line 2: kept quotes" in message for message in caplog.messages] == [True]
+    path.write_text(f'{rows}school,{GOLD},"Never closed,\nschool,{GOLD},"Next?",\n')
+    with pytest.raises(
+        DataError, match=f"line {rows.count(chr(10)) + 1}: a quoted value is not closed"
+    ):
+        tasks_at(path)
