@@ -31,6 +31,19 @@ class Script:
     replies: Sequence[str]
 
 
+_looking = [0.0]
+"""The CPU time that finding our sandboxes has taken, which is not counted."""
+
+
+def own_cpu_seconds() -> float:
+    """Ours and our sandboxes'."""
+    own = time.process_time() - _looking[0]
+    children = psutil.Process().children()
+    theirs = sum(sum(child.cpu_times()[:2]) for child in children)
+    _looking[0] = time.process_time() - own
+    return own + theirs
+
+
 def _family(process: psutil.Process) -> list[psutil.Process]:
     return [process, *process.children(recursive=True)]
 
@@ -48,6 +61,10 @@ def megabytes(process: psutil.Process) -> float:
 class Server:
     process: psutil.Process
     port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
     def cpu_seconds(self) -> float:
         """Of all its processes, those that have ended included."""

@@ -1,8 +1,7 @@
-"""What grading costs with no server: beside skyrl-gym, by size of database, by kind of task."""
+"""What grading costs with no server: by size of database, and by kind of task."""
 
 import json
 import sqlite3
-import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -11,88 +10,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from harness import TOKENIZER, megabytes, prepare
-from workload import Workload
+from harness import TOKENIZER, megabytes, own_cpu_seconds
 
-from sql_env import Scorer, SQLEnvironment
+from sql_env import SQLEnvironment
 from sql_env.data import BUILT_IN
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task import Task
 
-Turn = list[tuple[Task, str]]
-
 _LOOKS = 50
 _KIND_ROUNDS = 10
-_TURN_ANSWERS = 128
-
-_looking = [0.0]
-"""The CPU time that finding our sandboxes has taken, which is not counted."""
-
-
-def _cpu_seconds() -> float:
-    """Ours and our sandboxes'."""
-    own = time.process_time() - _looking[0]
-    children = psutil.Process().children()
-    theirs = sum(sum(child.cpu_times()[:2]) for child in children)
-    _looking[0] = time.process_time() - own
-    return own + theirs
 
 
 def _microseconds(work: Callable[[], object], times: int) -> float:
-    before = _cpu_seconds()
+    before = own_cpu_seconds()
     for _ in range(times):
         work()
-    return 1e6 * (_cpu_seconds() - before) / times
-
-
-def scorer(spider: Path) -> None:
-    """The published answers are in `predictions/`, beside Spider's folder."""
-    from skyrl_gym.envs.sql.utils import compute_score_single
-
-    prepare(spider, "spider-dev")
-    systems = [file.read_text().split("\n") for file in spider.parent.glob("predictions/*.sql")]
-    if not systems:
-        print(f"skipped: there is no {spider.parent / 'predictions'}")
-        return
-    answers = [
-        (task, sql)
-        for task in Workload(spider, "spider-dev").tasks
-        for sql in sorted({lines[task.index].strip() for lines in systems})
-    ]
-    ours, serial = Scorer(data=spider), count()
-
-    def singly(turn: Turn) -> None:
-        for task, reply in turn:
-            ours.score(reply, task.id)
-
-    def batched(turn: Turn, **options: str) -> None:
-        ours.score_many([{"reply": reply, "task_id": task.id} for task, reply in turn], **options)
-
-    def theirs(turn: Turn) -> None:
-        for task, reply in turn:
-            compute_score_single(reply, task.gold, task.database.location)
-
-    for name, score in (
-        ("score, first visit", singly),
-        ("score", singly),
-        ("score_many", batched),
-        ("score_many, binary", partial(batched, reward="binary")),
-    ):
-        spent = {score: 0.0, theirs: 0.0}
-        for start in range(0, len(answers), _TURN_ANSWERS):
-            # The comment makes each text new, so that nothing compiled earlier is of use.
-            turn = [
-                (task, f"<think>So.</think><solution>/* {next(serial)} */ {sql}</solution>")
-                for task, sql in answers[start : start + _TURN_ANSWERS]
-            ]
-            for side in spent:
-                spent[side] += _microseconds(partial(side, turn), 1) / len(answers)
-        own, other = spent.values()
-        print(
-            f"{name}, {len(answers):,} answers: {own:.0f} µs against {other:.0f} µs,"
-            f" {other / own:.2f} x as fast",
-            flush=True,
-        )
+    return 1e6 * (own_cpu_seconds() - before) / times
 
 
 def growth(spider: Path) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import resource
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -31,26 +31,6 @@ def _flags(spider: Path) -> tuple[str, ...]:
     return "--data", str(spider), "--tokenizer", TOKENIZER
 
 
-def step_cost(spider: Path) -> None:
-    prepare(spider, "spider-dev")
-    dev = Workload(spider, "spider-dev")
-    groups = [task for task in dev.tasks for _ in range(8)]
-    with serve(echo=True) as echo:
-        microseconds_a_step([echo], dev.scripts("full", dev.tasks[:200]))
-
-        def report(name: str, server: Server, scripts: Iterable[Script]) -> None:
-            ours, baseline = microseconds_a_step([server, echo], scripts)
-            ratio = f"{ours / baseline:.2f} x echo ({baseline:.0f} µs)"
-            print(f"{name}: {ours:.0f} µs a step, {ratio}", flush=True)
-
-        with serve(*_flags(spider)) as server:
-            report("first visit, store filled", server, dev.first_pass("delta"))
-            report("warm", server, dev.scripts("delta"))
-            report("warm, full view", server, dev.scripts("full"))
-        with serve(*_flags(spider)) as server:
-            report("8 rollouts a task, store filled", server, dev.scripts("delta", groups))
-
-
 def empty_store(spider: Path) -> None:
     dev = Workload(spider, "spider-dev")
     with serve(echo=True) as echo:
@@ -62,7 +42,7 @@ def empty_store(spider: Path) -> None:
             print(f"{rollouts} a task: {ours:.0f} µs a step, {ratio}", flush=True)
 
 
-def preparing(spider: Path) -> None:
+def whole_split(spider: Path) -> None:
     with TemporaryDirectory() as new:
         for run in ("first", "again"):
             before = sum(os.times()[2:4])

@@ -2,7 +2,8 @@
 
     uv run --group bench python benchmarks/speed.py $SQL_ENV_TEST_DATA/spider [SECTION ...]
 
-Everything stays on loopback and ends by itself. docs/performance.md explains each figure.
+With no section it prints the table of docs/performance.md, which explains each figure. Everything
+stays on loopback and ends by itself.
 """
 
 import argparse
@@ -16,11 +17,12 @@ from sql_env.startup import skip_stock_web_ui
 def main() -> None:
     skip_stock_web_ui()
     import in_process
+    import ratios
     import serving
 
     every = (
-        *(serving.step_cost, serving.empty_store, serving.beside_cold, serving.preparing),
-        *(in_process.scorer, in_process.growth, in_process.kinds),
+        *(*ratios.TABLE, serving.empty_store, serving.beside_cold, serving.whole_split),
+        *(in_process.growth, in_process.kinds),
         *(serving.long_episode, serving.start_up, serving.runaways, serving.sessions, serving.soak),
     )
     sections = {section.__name__: section for section in every}
@@ -31,9 +33,12 @@ def main() -> None:
     arguments = parser.parse_args()
     with TemporaryDirectory() as empty:
         os.environ["SQL_ENV_CACHE"] = arguments.cache or empty
-        for name in arguments.sections or sections:
-            print(f"\n## {name}", flush=True)
-            sections[name](arguments.spider.absolute())
+        if not arguments.sections:
+            print(ratios.HEADER)
+        for section in [sections[name] for name in arguments.sections] or ratios.TABLE:
+            if section not in ratios.TABLE:
+                print(f"\n## {section.__name__}", flush=True)
+            section(arguments.spider.absolute())
 
 
 if __name__ == "__main__":
