@@ -93,7 +93,7 @@ class Question:
 
     def is_stored(self) -> bool:
         """Whether another process would find all that `prepare` makes."""
-        return all(map(self.prepared.is_stored, self.prepared.right_readings(self.task)))
+        return all(map(self.prepared.is_stored, self.task.for_each_gold()))
 
     def is_playable(self) -> bool:
         """Whether its golds can tell a right answer from a wrong one at all."""

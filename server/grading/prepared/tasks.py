@@ -135,10 +135,12 @@ class PreparedTasks:
 
     def is_stored(self, task: Task) -> bool:
         """Whether another process would find all that it needs for the first gold."""
-        opened, gold = self.open_for(task), GoldSql.of(task)
-        needed: list[tuple[Any, ...]] = [(_run_gold, gold), (proofread, *_spellings(task))]
-        if not self.key(task).is_random:
-            needed.append((_make_variants, gold, wording_of(task), self.seed))
+        opened = self.open_for(task)
+        needed: list[tuple[Any, ...]] = [(proofread, *_spellings(task))]
+        for reading in filter(None, (task, self.meant(task).task)):
+            needed.append((_run_gold, gold := GoldSql.of(reading)))
+            if not self.key(reading).is_random:
+                needed.append((_make_variants, gold, wording_of(reading), self.seed))
         return all(opened.is_stored(*entry) for entry in needed)
 
     def _database_id(self, ref: DatabaseRef, now: datetime | None) -> _DatabaseId:

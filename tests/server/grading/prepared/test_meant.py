@@ -122,6 +122,13 @@ def test_no_draw_demonstration_or_selection_holds_a_wrong_gold(file, tmp_path):
         assert {json.loads(line)[field] for line in out.read_text().splitlines()} == sound
 
 
+def test_a_task_with_a_repaired_reading_counts_as_prepared(file):
+    result = CliRunner().invoke(
+        app, ["data", "prepare", "--split=own", f"--data={file}", "--jobs=1"]
+    )
+    assert result.exit_code == 0, result.output
+
+
 @pytest.mark.full
 def test_no_trainers_data_set_holds_a_wrong_gold_even_from_a_server(file, start_server):
     sound = [f"own/{len(WRONG) + n}" for n in range(len(SOUND))]
