@@ -46,12 +46,10 @@ class Scorer:
     ) -> None:
         self._options = validated(ScoreOptions, options)
         self._is_remote = url is not None
-        self._target = target_for(url, api_key, data)
-        if isinstance(self._target, RemoteTarget):
-            self._target = replace(
-                self._target, timeout_s=timeout_s, retry_timeout_s=retry_timeout_s
-            )
-        self._target.check()
+        self.target = target_for(url, api_key, data)
+        if isinstance(self.target, RemoteTarget):
+            self.target = replace(self.target, timeout_s=timeout_s, retry_timeout_s=retry_timeout_s)
+        self.target.check()
 
     def score(
         self,
@@ -88,7 +86,7 @@ class Scorer:
         for position, item in enumerate(given):
             with blaming(position):
                 checked.append(self._checked(item))
-        return self._target.score(checked, chosen)
+        return self.target.score(checked, chosen)
 
     def _checked(self, item: object) -> Item:
         if not isinstance(item, Mapping):

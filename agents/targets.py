@@ -15,10 +15,10 @@ import weakref
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
@@ -86,6 +86,15 @@ class ListedTask:
         return cls(task.id, task.database.name, task.question, task.kind)
 
 
+class TaskFilter(NamedTuple):
+    """Some of a split's tasks, and the engine on which they are to be played."""
+
+    split: str
+    difficulty: str | None = None
+    db_id: str | None = None
+    engine: EngineName | None = None
+
+
 @dataclass(frozen=True)
 class LocalTarget:
     """An environment in this process. The fields are the arguments of `SQLEnvironment`."""
@@ -127,12 +136,17 @@ class LocalTarget:
         """List the tasks that have these ids, each once, in order."""
         return list(dict.fromkeys(map(ListedTask.of, map(self._resources.catalogue.get, ids))))
 
-    def drawn_tasks(
-        self, split: str, difficulty: str | None, db_id: str | None, engine: EngineName | None
-    ) -> list[ListedTask]:
-        """List the matching tasks that a random draw may give."""
-        tasks = self._resources.catalogue.select(split, difficulty, db_id)
-        return [ListedTask.of(task) for task in tasks if self._resources.can_draw(task, engine)]
+    def count(self, wanted: TaskFilter, before: str | None = None) -> int:
+        """Count the matching tasks, or those that come before the task with some id."""
+        catalogue = self._resources.catalogue
+        tasks = catalogue.matching([wanted.split], wanted.difficulty, wanted.db_id)
+        return len(tasks) if before is None else tasks.count_before(catalogue.get(before))
+
+    def drawn_tasks(self, wanted: TaskFilter, start: int, stop: int) -> list[ListedTask]:
+        """List those in a range of the matching tasks that a random draw may give."""
+        resources = self._resources
+        tasks = resources.catalogue.matching([wanted.split], wanted.difficulty, wanted.db_id)
+        return [ListedTask.of(t) for t in tasks[start:stop] if resources.can_draw(t, wanted.engine)]
 
     def engine_versions(self, chosen: EngineName | None) -> dict[str, str]:
         """Return the version of each engine that may grade."""
@@ -147,6 +161,7 @@ class LocalTarget:
 class _Page(BaseModel):
     tasks: list[ListedTask]
     total: int
+    offset: int = 0
 
 
 class _Metadata(BaseModel):
@@ -214,11 +229,15 @@ class RemoteTarget:
             raise NotFoundError(f"{self.url} has no task {missing[0]!r}")
         return [found[task_id] for task_id in dict.fromkeys(ids)]
 
-    def drawn_tasks(
-        self, split: str, difficulty: str | None, db_id: str | None, engine: EngineName | None
-    ) -> list[ListedTask]:
-        filters = {"db_id": db_id, "drawn": True, "engine": engine}
-        return list(self._listed(split, difficulty, _PREPARED_PAGE, **filters))
+    def count(self, wanted: TaskFilter, before: str | None = None) -> int:
+        page = self._page(**wanted._asdict(), first=before, limit=1)
+        return page.total if before is None else page.offset
+
+    def drawn_tasks(self, wanted: TaskFilter, start: int, stop: int) -> list[ListedTask]:
+        page = partial(self._page, **wanted._asdict(), drawn=True)
+        offsets = range(start, stop, _PREPARED_PAGE)
+        pages = (page(offset=n, limit=min(_PREPARED_PAGE, stop - n)) for n in offsets)
+        return [task for each in pages for task in each.tasks]
 
     def engine_versions(self, chosen: EngineName | None) -> dict[str, str]:
         server = self._get("/metadata", _Metadata)
@@ -228,17 +247,16 @@ class RemoteTarget:
     def style_digest(self, style: str) -> None:
         """Return nothing, since a server does not show its templates."""
 
-    def _listed(
-        self, split: str, difficulty: str | None = None, limit: int = _PAGE, **filters: Any
-    ) -> Iterator[ListedTask]:
-        filters |= {"split": split, "difficulty": difficulty, "limit": limit}
-        filters = {name: value for name, value in filters.items() if value}
-        first = self._get("/tasks", _Page, **filters)
-        if not first.total:
+    def _listed(self, split: str, difficulty: str | None = None) -> Iterator[ListedTask]:
+        page = partial(self._page, split=split, difficulty=difficulty, limit=_PAGE)
+        if not (first := page()).total:
             raise NotFoundError(f"No {difficulty or 'usable'} task in {split}")
         yield from first.tasks
-        for offset in range(limit, first.total, limit):
-            yield from self._get("/tasks", _Page, **filters, offset=offset).tasks
+        for offset in range(_PAGE, first.total, _PAGE):
+            yield from page(offset=offset).tasks
+
+    def _page(self, **params: Any) -> _Page:
+        return self._get("/tasks", _Page, **{name: one for name, one in params.items() if one})
 
     def _get(self, route: str, model: type[Model], **params: Any) -> Model:
         import httpx

@@ -16,8 +16,6 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sql_env.startup import skip_stock_web_ui
-
 TASKS, DATABASES, EPISODES = 2_544_390, 16_583, 100
 COMPLEXITIES = ("Simple", "Moderate", "Complex", "Highly Complex")
 WORDS = "Join each order to the customer who placed it, and total what they spent — by city.\n"
@@ -72,7 +70,6 @@ def baseline_seconds(count: int) -> float:
 
 def serve(folder: str) -> None:
     """Runs in a process of its own, so that the peak is that of serving alone."""
-    skip_stock_web_ui()  # As the server does.
     start = time.perf_counter()
     from sql_env.server.sql_environment import SQLEnvironment
 
@@ -91,19 +88,35 @@ def serve(folder: str) -> None:
 
 
 def search(folder: str) -> None:
-    """The web page's search for words that no question has, so that it reads every task."""
-    skip_stock_web_ui()
+    """The web page's search for words that no question has, so that no match ends it early."""
     from fastapi.testclient import TestClient
 
     from sql_env.server.app import create_app
 
     with TestClient(create_app(data=[folder])) as http:
-        for text, where in (("zebra", "no task"), ("average", "every gold")):
+        for text, where in (("zebra", "no task"), ("average", "every gold"), ("zq", "no task")):
             began, start = time.perf_counter(), 0
             while start is not None:
                 query = {"split": "data", "text": text, "start": str(start)}
                 start = http.get("/web/search", params=query).json()["resume"]
-            print(f"seconds to search for a word in {where}: {time.perf_counter() - began:.1f}")
+            print(f"seconds to search for {text}, in {where}: {time.perf_counter() - began:.2f}")
+
+
+def hand_over(folder: str) -> None:
+    """What a trainer waits for. It needs the `trl` extra."""
+    import datasets  # noqa: F401  (Its import is not counted.)
+
+    from sql_env.datatools.export import trainer_rows
+    from sql_env.integrations.trl import task_dataset
+    from sql_env.server.episode.resources import load_resources, settings_for
+
+    start = time.perf_counter()
+    dataset = task_dataset("data", data=folder)
+    first = dataset[len(dataset) // 2]["task_id"]
+    print(f"seconds to open, make a data set and read {first}: {time.perf_counter() - start:.1f}")
+    resources, start = load_resources(settings_for(folder)), time.process_time()
+    count = sum(1 for _ in trainer_rows(resources, resources.catalogue.splits["data"][:5000], {}))
+    print(f"rows exported in a second: {count / (time.process_time() - start):,.0f}")
 
 
 def main(count: int) -> None:
@@ -118,6 +131,7 @@ def main(count: int) -> None:
             subprocess.run(command, env=os.environ | {"SQL_ENV_CACHE": str(cache)}, check=True)
         print(f"index, MB: {sum(f.stat().st_size for f in cache.glob('tasks/*')) // 10**6}")
         os.environ["SQL_ENV_CACHE"] = str(cache)
+        hand_over(str(folder))
         search(str(folder))
 
 

@@ -149,7 +149,8 @@ def scorer(spider: Path) -> None:
             other += _seconds(partial(theirs, turn)) / len(answers)
         _row(name, own, "skyrl-gym", other, faster=True)
 
-    golds, bird = [(task, task.gold) for task in tasks], {"verifier": "bird", "reward": "binary"}
+    golds = [(task, task.gold) for task in tasks]
+    bird: dict[str, Any] = {"verifier": "bird", "reward": "binary"}
     singly(golds)  # It reads the tasks from the store.
     report("`score`, with `bird` and `binary`", partial(singly, **bird), published)
     report("`score_many`, with `bird` and `binary`", partial(batched, **bird), published)

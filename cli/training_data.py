@@ -170,12 +170,16 @@ def data_export(
     criteria = Criteria(
         split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
     )
-    selection = Selection(resources, replace(criteria, engine=shared.engine, now=shared.now))
+    criteria = replace(criteria, engine=shared.engine, now=shared.now, may_check_later=True)
+    selection, unchecked = Selection(resources, criteria), None
+    if selection.is_unchecked:
+        unchecked = {"difficulty": difficulty or "", "db_id": db_id or ""}
+        typer.echo("These are too many to check now: the trainer passes over unfit ones", err=True)
     with (
         reported(selection, out) as tasks,
         new_file(out, force=force, suffix=".parquet", sources=selection.sources) as draft,
     ):
-        write_parquet(draft, trainer_rows(resources, tasks, played.changed()))
+        write_parquet(draft, trainer_rows(resources, tasks, played.changed(), unchecked))
 
 
 def demos(

@@ -37,19 +37,24 @@ def require_pyarrow() -> None:
 
 
 def trainer_rows(
-    resources: Resources, tasks: Iterable[Task], options: Mapping[str, Any]
+    resources: Resources,
+    tasks: Iterable[Task],
+    options: Mapping[str, Any],
+    unchecked: Mapping[str, str] | None = None,
 ) -> Iterator[dict[str, object]]:
-    """Yield a row for each task, with the messages that a reset with these options opens with."""
+    """Yield a row for each task, with the messages that a reset with these options opens with.
+
+    If the tasks are `unchecked`, that holds the filters from which a trainer replaces an unfit one.
+    """
     environment = SQLEnvironment.for_server(resources)
     # Parquet has no column for an object with no fields, or for one whose fields vary.
     options_text = json.dumps(options, sort_keys=True)
     for index, task in enumerate(tasks):
-        opening = environment.reset(**{"mode": "exam", **options}, task_id=task.id, view="text")
         yield {
             "data_source": NAME,
             "env_class": NAME,
             "agent_name": NAME,
-            "prompt": opening.messages,
+            "prompt": environment.opening_messages(task, {"mode": "exam", **options}),
             "reward_model": {"style": "rule", "ground_truth": task.id},
             "reward_spec": {"method": "rule", "ground_truth": task.id},
             "task_id": task.id,
@@ -60,6 +65,7 @@ def trainer_rows(
                 "db_id": task.database.name,
                 "difficulty": task.difficulty,
                 "options": options_text,
+                **({"unchecked": unchecked} if unchecked else {}),
             },
         }
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -16,7 +16,7 @@ from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
 from sql_env.server.kinds import kind_of
-from sql_env.server.tasks.catalogue import Catalogue
+from sql_env.server.tasks.catalogue import MOST_CHECKED_AHEAD, Catalogue
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import EngineName
 
@@ -37,6 +37,8 @@ class Criteria:
     quick: bool = False
     engine: EngineName | None = None
     now: datetime | None = None
+    may_check_later: bool = False
+    """Whether the reader of the tasks can pass over an unfit one for itself."""
 
 
 class Selection:
@@ -69,6 +71,13 @@ class Selection:
         count = sum(map(len, self._groups))
         return min(count, self._criteria.limit or count)
 
+    @cached_property
+    def is_unchecked(self) -> bool:
+        """Whether there are so many tasks that it is left to their reader to check them."""
+        criteria = self._criteria
+        may_wait = criteria.may_check_later and not (criteria.quick or criteria.run)
+        return may_wait and self.most > MOST_CHECKED_AHEAD
+
     def __iter__(self) -> Iterator[Task]:
         """Yield the tasks, or raise NotFoundError if there is none."""
         seed, streams = self._criteria.seed, []
@@ -87,11 +96,13 @@ class Selection:
         return f"Left out: {', '.join(reasons)}" if reasons else ""
 
     def _is_fit(self, task: Task) -> bool:
+        if self.is_unchecked and not task.faulty_query:  # A repair's prompt needs its gold to run.
+            return True
         played = self._resources.on_engine(task, self._criteria.engine, self._criteria.now)
         kind = kind_of(self._resources.prepared, played)
         try:
             kind.check()
-            is_fit = self._criteria.quick or kind.can_be_drawn()
+            is_fit = self._criteria.quick or self.is_unchecked or kind.can_be_drawn()
         except QueryError:
             is_fit = False
         self.left_out["with an unsound gold query"] += not is_fit

@@ -4,13 +4,14 @@ import json
 import logging
 from collections.abc import Mapping, MutableSequence
 from copy import copy
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import lru_cache
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
-from sql_env.agents.targets import ListedTask, Target, target_for
+from sql_env.agents.targets import ListedTask, Target, TaskFilter, splits_of, target_for
 from sql_env.errors import NotFoundError, UsageError
+from sql_env.server.tasks.catalogue import MOST_CHECKED_AHEAD
 from sql_env.vocabulary import EngineName
 
 if TYPE_CHECKING:
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 _MAKE_ROWS = "make the data set with `sql-env data export`"
 _OF_THE_TARGET = set(signature(target_for).parameters) - {"tokenizer"}
+_MOST_UNFIT_IN_A_ROW = 1000
+
+_passed_over: set[tuple[TaskFilter, int]] = set()
 
 
 def plain(value: Any) -> Any:
@@ -132,20 +136,64 @@ def _with_template(tokenizer: Any, template: str) -> Any:
     return tokenizer
 
 
-def trainable_tasks(
-    target: Target,
-    split: str,
-    difficulty: str | None,
-    db_id: str | None,
-    engine: EngineName | None = None,
-) -> list[ListedTask]:
-    """List the matching tasks that a random draw may give, and warn of the others."""
-    listed = [task for task in target.tasks(split, difficulty) if db_id in (None, task.db_id)]
-    if not listed:
+def trainable_tasks(target: Target, wanted: TaskFilter) -> "list[ListedTask] | FitTasks":
+    """List the matching tasks that a random draw may give, and warn of the others.
+
+    Of a large split, no task is checked until it is asked for.
+    """
+    split, difficulty, db_id, _ = wanted
+    if not (count := target.count(wanted)):
+        target.tasks(split, difficulty, 1)  # It raises if the database is not the cause.
         raise NotFoundError(f"No {difficulty or 'usable'} task in {split} is on {db_id!r}")
-    kept = target.drawn_tasks(split, difficulty, db_id, engine)
-    if not kept:
+    if count > MOST_CHECKED_AHEAD:
+        return FitTasks(target, wanted, count)
+    if not (kept := target.drawn_tasks(wanted, 0, count)):
         raise NotFoundError(f"No matching task in {split} has a sound gold query")
-    if left_out := len(listed) - len(kept):
-        logger.warning("Left out %d of %d tasks for an unsound gold query", left_out, len(listed))
+    if left_out := count - len(kept):
+        logger.warning("Left out %d of %d tasks for an unsound gold query", left_out, count)
     return kept
+
+
+@dataclass(frozen=True)
+class FitTasks:
+    """The matching tasks, in which one that a draw would pass over gives way to the next."""
+
+    target: Target
+    wanted: TaskFilter
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> ListedTask:
+        for ahead in range(min(self.count, _MOST_UNFIT_IN_A_ROW)):
+            position = (index + ahead) % self.count
+            if fit := self.target.drawn_tasks(self.wanted, position, position + 1):
+                return fit[0]
+            _count_passed_over(self.wanted, position)
+        raise NotFoundError(
+            f"{ahead + 1:,} matching tasks in a row in {self.wanted.split} have an unsound gold "
+            "query. `sql-env data check` says why"
+        )
+
+
+def is_unchecked(extra_info: object) -> bool:
+    """Tell whether a row is from an export that was too large to check its tasks."""
+    return isinstance(extra_info, Mapping) and bool(extra_info.get("unchecked"))
+
+
+def fit_task_id(target: Target, task_id: str, extra_info: Any, engine: EngineName | None) -> str:
+    """Check a row's task if its export did not, and return the id of the task to play."""
+    if not is_unchecked(extra_info):
+        return task_id
+    [split], unchecked = splits_of([task_id]), extra_info["unchecked"]
+    wanted = TaskFilter(split, unchecked["difficulty"] or None, unchecked["db_id"] or None, engine)
+    return FitTasks(target, wanted, target.count(wanted))[target.count(wanted, task_id)].task_id
+
+
+def _count_passed_over(wanted: TaskFilter, position: int) -> None:
+    """Count each task once, and warn whenever the count has doubled."""
+    if (wanted, position) not in _passed_over:
+        _passed_over.add((wanted, position))
+        if (count := len(_passed_over)).bit_count() == 1:
+            logger.warning("Tasks passed over so far for an unsound gold query: %d", count)

@@ -8,7 +8,13 @@ from skyrl_gym.envs.base_text_env import BaseTextEnv, BaseTextEnvStepOutput
 
 from sql_env.agents.targets import BlockingConnection
 from sql_env.errors import UsageError
-from sql_env.integrations.settings import options_of_row, plain, steps_within, target_and_options
+from sql_env.integrations.settings import (
+    fit_task_id,
+    options_of_row,
+    plain,
+    steps_within,
+    target_and_options,
+)
 from sql_env.models import Message, SQLObservation
 
 __all__ = ["SQLTextEnv", "register"]
@@ -48,6 +54,7 @@ class SQLTextEnv(BaseTextEnv):
         self._options = options_of_row(row, configured, self._most_turns)
         if self._options.get("max_tokens") is not None:
             raise UsageError("SkyRL keeps the tokens: set its max_input_length, not max_tokens")
+        self._extra_info = row.get("extra_info")
         self._connection: BlockingConnection | None = None
         self._last: SQLObservation | None = None
         self._solved = 0
@@ -65,7 +72,9 @@ class SQLTextEnv(BaseTextEnv):
         return first.messages, {"task_id": first.task_id}
 
     def _start(self, connection: BlockingConnection) -> SQLObservation:
-        options = {**self._options, "view": "text"}
+        task_id, engine = self._options["task_id"], self._options.get("engine")
+        task_id = fit_task_id(self._target, task_id, self._extra_info, engine)
+        options = {**self._options, "task_id": task_id, "view": "text"}
         first = connection.reset(**options)
         if first.reply_style == "tools":
             raise UsageError(

@@ -24,9 +24,10 @@ from tinker_cookbook.rl.types import (
 from tinker_cookbook.tokenizer_utils import get_tokenizer
 
 from sql_env.agents.rollouts import TokenEpisode, training_options
-from sql_env.agents.targets import Target
+from sql_env.agents.targets import ListedTask, Target, TaskFilter
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import (
+    FitTasks,
     target_and_options,
     trainable_tasks,
     with_template_variables,
@@ -59,17 +60,17 @@ class SQLDatasetBuilder(RLDatasetBuilder):
     async def __call__(self) -> tuple[RLDataset, RLDataset | None]:
         if min(self.batch_size, self.group_size) < 1:
             raise UsageError("batch_size and group_size must each be at least 1")
-        train = await asyncio.to_thread(self._task_ids, self.split)
-        random.Random(self.seed).shuffle(train)
-        test = await asyncio.to_thread(self._task_ids, self.test_split) if self.test_split else []
-        return _Dataset(self, train, self.group_size), _Dataset(self, test, 1) if test else None
+        train = await asyncio.to_thread(self._dataset, self.split, self.group_size)
+        random.Random(self.seed).shuffle(train.order)
+        if not self.test_split:
+            return train, None
+        return train, await asyncio.to_thread(self._dataset, self.test_split, 1)
 
-    def _task_ids(self, split: str) -> list[str]:
+    def _dataset(self, split: str, group_size: int) -> "_Dataset":
         target, options = self._where_and_how()
-        tasks = trainable_tasks(
-            target, split, options.get("difficulty"), options.get("db_id"), options.get("engine")
-        )
-        return [task.task_id for task in tasks]
+        wanted = TaskFilter(split, *map(options.get, ("difficulty", "db_id", "engine")))
+        tasks = trainable_tasks(target, wanted)
+        return _Dataset(self, tasks, list(range(len(tasks))), group_size)
 
     def _where_and_how(self) -> tuple[Target, dict[str, Any]]:
         if "api_key" in self.options:
@@ -85,16 +86,17 @@ class SQLDatasetBuilder(RLDatasetBuilder):
 @dataclass
 class _Dataset(RLDataset):
     builder: SQLDatasetBuilder
-    task_ids: list[str]
+    tasks: list[ListedTask] | FitTasks
+    order: list[int]
     group_size: int
 
     def __len__(self) -> int:
-        return math.ceil(len(self.task_ids) / self.builder.batch_size)
+        return math.ceil(len(self.order) / self.builder.batch_size)
 
     def get_batch(self, index: int) -> Sequence[EnvGroupBuilder]:
         size = self.builder.batch_size
-        batch = self.task_ids[index * size : (index + 1) * size]
-        return [_Group(self.builder, task_id, self.group_size) for task_id in batch]
+        batch = self.order[index * size : (index + 1) * size]
+        return [_Group(self.builder, self.tasks[n].task_id, self.group_size) for n in batch]
 
 
 @dataclass

@@ -1,18 +1,20 @@
 """Training with TRL's `GRPOTrainer`, through either of its hooks. See docs/training.md."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+import numpy
 from pydantic import ValidationError
 
 from sql_env.agents.generation import AsyncGenerate, Generate
 from sql_env.agents.rollouts import Rollouts, rollout, sampled_span
-from sql_env.agents.targets import BlockingConnection, target_for
+from sql_env.agents.targets import BlockingConnection, ListedTask, TaskFilter, target_for
 from sql_env.errors import UsageError
-from sql_env.integrations.settings import trainable_tasks, with_template_variables
+from sql_env.integrations.settings import FitTasks, trainable_tasks, with_template_variables
 from sql_env.integrations.trl_sampling import longest_transcript, sampler
 from sql_env.models import SQLAction, SQLObservation
 from sql_env.server.actions.table import BASIC_ACTIONS, Action
@@ -153,26 +155,33 @@ def task_dataset(
 
     The columns are `prompt`, `task_id`, `db_id` and `question`; the gold query is in none. A task
     that a random draw would leave out is left out. Give the `engine` too, if the episodes name one.
+    Of over 20,000 tasks, a row is made when it is read, from the first fit task at its `position`.
     """
     if find_spec("datasets") is None:
         raise UsageError("task_dataset needs `datasets`: install this package's trl extra")
     from datasets import Dataset
 
+    target = target_for(url, api_key, data)
+    tasks = trainable_tasks(target, TaskFilter(split, difficulty, db_id, engine))
+    if isinstance(tasks, list):
+        return Dataset.from_dict(_task_columns(tasks))
+    positions = Dataset.from_dict({"position": numpy.arange(len(tasks))})
+    return positions.with_transform(partial(_with_tasks, tasks))
+
+
+def _with_tasks(tasks: FitTasks, rows: _Columns) -> _Columns:
+    return rows | _task_columns([tasks[position] for position in rows["position"]])
+
+
+def _task_columns(tasks: Sequence[ListedTask]) -> _Columns:
     # The environment writes the prompt's text. TRL shows a rollout_func nothing of a row but its
     # prompt, so the message also carries the task's id, under a key that templates ignore.
-    return Dataset.from_list(
-        [
-            {
-                "prompt": [{"role": "user", "content": "", "task_id": task.task_id}],
-                "task_id": task.task_id,
-                "db_id": task.db_id,
-                "question": task.question,
-            }
-            for task in trainable_tasks(
-                target_for(url, api_key, data), split, difficulty, db_id, engine
-            )
-        ]
-    )
+    return {
+        "prompt": [[{"role": "user", "content": "", "task_id": task.task_id}] for task in tasks],
+        "task_id": [task.task_id for task in tasks],
+        "db_id": [task.db_id for task in tasks],
+        "question": [task.question for task in tasks],
+    }
 
 
 def make_rollout_func(

@@ -4,6 +4,7 @@ A YAML file names the loop and its settings. It has no `@register`, which on imp
 replace that file's entry and so drop the settings.
 """
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import aclosing
 from inspect import signature
@@ -18,6 +19,7 @@ from verl.workers.rollout.replica import TokenOutput
 from sql_env.agents.rollouts import TokenEpisode, sampled_span
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import (
+    fit_task_id,
     options_of_row,
     plain,
     steps_within,
@@ -57,6 +59,13 @@ class SQLAgentLoop(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
         config, priority = self.rollout_config, int(row.get("priority", 0))
         options = options_of_row(row, self._options, config.multi_turn.max_assistant_turns)
+        options["task_id"] = await asyncio.to_thread(
+            fit_task_id,
+            self._target,
+            options["task_id"],
+            row.get("extra_info"),
+            options.get("engine"),
+        )
         # One id for all its turns keeps an episode on the server that has its prefix cached.
         request_id = f"det-{priority}" if config.full_determinism else uuid4().hex
         # A base model's own EOS token may not be the one that ends its template's turns.

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any, Self
 
 from sql_env.errors import UsageError, validated
-from sql_env.models import ReturnTensors, SQLAction, SQLObservation, SQLState, converter
+from sql_env.models import Message, ReturnTensors, SQLAction, SQLObservation, SQLState, converter
 from sql_env.options import ResetOptions
 from sql_env.server import blocking
 from sql_env.server.actions.messages import ChatMessage
@@ -19,7 +19,7 @@ from sql_env.server.episode.perform import Outcome, Performer, mistake
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
 from sql_env.server.episode.rubric import SQLRubric
 from sql_env.server.episode.schemas import show_schema
-from sql_env.server.episode.state import Episode, SeenData
+from sql_env.server.episode.state import Episode, SeenData, messages_of
 from sql_env.server.episode.steps import observation_of, record, state_of
 from sql_env.server.files import without_surrogates
 from sql_env.server.kinds import Question, kind_of
@@ -144,6 +144,12 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         else:
             conversation = Conversation(self._resources.chat, self._resources.styles["commands"])
         return conversation.action_for(validated(ChatMessage, dict(message)))
+
+    def opening_messages(self, task: Task, options: Mapping[str, Any]) -> list[Message]:
+        """Write the messages with which a reset would open a task, whose gold is not checked."""
+        chosen = self._checked_options(options)
+        played = self._resources.on_engine(task, chosen.engine, chosen.now)
+        return messages_of(self._begin(played, chosen).segments)
 
     def get_metadata(self) -> SQLMetadata:
         usual = self._resources.engines()

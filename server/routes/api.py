@@ -92,6 +92,7 @@ def discovery_routes(service: SQLService) -> APIRouter:
         difficulty: Difficulty | None = None,
         db_id: str | None = None,
         offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+        first: Annotated[str | None, Query(description="A task's id, in place of `offset`")] = None,
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
         drawn: Annotated[bool, Query(description="Only those that a draw may give")] = False,
         engine: Annotated[EngineName | None, Query(description="On which `drawn` holds")] = None,
@@ -100,6 +101,8 @@ def discovery_routes(service: SQLService) -> APIRouter:
         if split is not None and split not in splits:
             raise NotFoundError(f"No split {split[:100]!r}. Choose from: {', '.join(splits)}")
         matches = catalogue.matching([split] if split else splits, difficulty, db_id)
+        if first is not None:
+            offset = matches.count_before(catalogue.get(first))
         page = [
             task_info(task)
             for task in matches[offset : offset + limit]

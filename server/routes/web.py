@@ -1,12 +1,13 @@
 """The web page: its files, finding it a task, and what it shows beyond an observation."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from itertools import groupby, islice
 from pathlib import PurePath
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
@@ -63,9 +64,8 @@ _FILES = {
 }
 _PAGE = _FILES.pop("index.html")
 
-# A search reads its tasks in blocks of about a millisecond's work, and one request reads only so
-# many. The page asks for the rest, so a search stops when its visitor does.
-_BLOCK_TASKS = 1000
+# A search reads its tasks in small blocks, and one request reads only so many. The page asks for
+# the rest, so a search stops when its visitor does.
 _REQUEST_BLOCKS = 100
 _PAGE_TASKS = 30
 _MOST_PASSED_OVER = 100
@@ -154,14 +154,15 @@ def search_routes(resources: Resources) -> APIRouter:
 
         named = _with_id(catalogue, f"{split}/{text}")
         tasks = [named] if named and not start else []
-        for part, offset, first, end in islice(_blocks(splits, start), _REQUEST_BLOCKS):
-            matches = (task for task in part.search(text, first, end, difficulty) if task != named)
-            async with reading:
-                tasks += await asyncio.to_thread(list, islice(matches, _PAGE_TASKS - len(tasks)))
-            if len(tasks) == _PAGE_TASKS:
-                start = offset + tasks[-1].index + 1
+        for _ in range(_REQUEST_BLOCKS):
+            if start >= total or len(tasks) == _PAGE_TASKS:
                 break
-            start = offset + end
+            part, first = _place_of(splits, start)
+            async with reading:
+                found, end = await asyncio.to_thread(part.search, text, first, difficulty)
+            matches = (cast(Task, task) for task in map(part.at, found) if task != named)
+            tasks += islice(matches, _PAGE_TASKS - len(tasks))
+            start += (tasks[-1].index + 1 if len(tasks) == _PAGE_TASKS else end) - first
         resume = start if start < total else None
         return FoundTasks(tasks=[task_info(task) for task in tasks], resume=resume, total=total)
 
@@ -174,7 +175,7 @@ def search_routes(resources: Resources) -> APIRouter:
         if not tasks:
             raise NotFoundError(f"{split} has no {difficulty or 'usable'} tasks.")
         positions = catalogue.split(split).matching(difficulty, None)
-        first = int(positions.searchsorted(catalogue.get(after).index, "right")) if after else 0
+        first = bisect_right(positions, catalogue.get(after).index) if after else 0
 
         def first_playable() -> Task:
             for ahead in range(min(len(tasks), _MOST_PASSED_OVER)):
@@ -195,13 +196,13 @@ def _with_id(catalogue: Catalogue, task_id: str) -> Task | None:
     return entry if isinstance(entry, Task) else None
 
 
-def _blocks(splits: Sequence[Split], start: int) -> Iterator[tuple[Split, int, int, int]]:
-    """Yield each block's split, that split's offset among them all, and the block's range."""
-    offset = 0
+def _place_of(splits: Sequence[Split], position: int) -> tuple[Split, int]:
+    """Turn a position among all the splits' tasks into a split and a position in it."""
     for split in splits:
-        for first in range(max(start - offset, 0), split.size, _BLOCK_TASKS):
-            yield split, offset, first, min(first + _BLOCK_TASKS, split.size)
-        offset += split.size
+        if position < split.size:
+            break
+        position -= split.size
+    return split, position
 
 
 class Setup(BaseModel):

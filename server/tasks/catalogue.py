@@ -25,6 +25,9 @@ from sql_env.vocabulary import DIFFICULTIES
 
 logger = logging.getLogger(__name__)
 
+MOST_CHECKED_AHEAD = 20_000
+"""Checking this many golds takes minutes. Of more, a trainer checks each as it meets it."""
+
 _BUILT_IN_FOLDER = Path(data.__file__).parent
 _SPIDER_HINT = "Spider is not installed. Get it with `sql-env data fetch spider`."
 _DATABASES_BESIDE = (

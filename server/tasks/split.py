@@ -5,20 +5,18 @@ Paths here are text, because pathlib would take seconds over tens of thousands o
 
 import logging
 import os
-from bisect import bisect_right
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 from pathlib import Path
-from typing import Any, cast, overload
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, overload
 
 from sql_env.data import BUILT_IN
-from sql_env.errors import DataError
+from sql_env.errors import DataError, UsageError
 from sql_env.server.engines.contract import Database, Engine
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
@@ -33,8 +31,10 @@ from sql_env.vocabulary import DIFFICULTIES, parse_time
 
 logger = logging.getLogger(__name__)
 
-Positions = NDArray[np.intp]
+Positions = Sequence[int]
+"""Positions in a split, in order."""
 
+_SEARCHED_TASKS = 1000  # Reading these takes a few milliseconds.
 _ENOUGH_TO_COMPILE = Budget(steps=1000, seconds=1, trusted=True)
 
 
@@ -74,22 +74,22 @@ class Split:
         self.size = len(self._database_codes)
         self.kinds = summary.kinds
         """The kinds of task that the file holds."""
-        counts = np.bincount(~self._database_codes[self._database_codes < 0]).tolist()
-        self.ungraded: dict[str, int] = dict(zip(summary.causes, counts, strict=True))
+        self.ungraded = summary.ungraded
         """How many tasks cannot be graded, by the cause."""
 
         found = find_databases(summary.databases, file)
-        self._by_code = [*found, *reversed(summary.causes)]  # A cause's code counts from the end.
+        self._by_code = [*found, *reversed(self.ungraded)]  # A cause's code counts from the end.
         self.databases = [each for each in found if isinstance(each, DatabaseRef)]
         self.missing = [each for each in found if isinstance(each, MissingDatabase)]
         self._codes_by_name: dict[str, list[int]] = {}
         for code, each in enumerate(found):
             if isinstance(each, DatabaseRef):
                 self._codes_by_name.setdefault(each.name, []).append(code)
-        is_found = np.array([isinstance(each, DatabaseRef) for each in self._by_code])
-        self._usable: dict[str | None, Positions] = {
-            None: np.flatnonzero(is_found[self._database_codes])
-        }
+        usable: Positions = range(self.size)
+        if self.missing or self.ungraded:
+            is_found = [isinstance(each, DatabaseRef) for each in self._by_code]
+            usable = array("i", compress(usable, map(is_found.__getitem__, self._database_codes)))
+        self._usable: dict[str | None, Positions] = {None: usable}
         self._with_own_alternatives = self._not_queries(summary.unproven)
 
     def at(self, position: int) -> Task | SkippedTask:
@@ -122,31 +122,36 @@ class Split:
 
     def skipped_on(self, database: MissingDatabase) -> SkippedTask:
         """Return the first task that needs a missing database."""
-        position = int(np.argmax(self._database_codes == self._by_code.index(database)))
+        position = self._table.summary.by_database[self._by_code.index(database)][0]
         return SkippedTask(self.at(position).id, database)
 
     def matching(self, difficulty: str | None, db_id: str | None) -> Positions:
         """Return the positions of the usable tasks that match."""
         if db_id is not None:
             codes = self._codes_by_name.get(db_id, [])
-            positions = np.flatnonzero(np.isin(self._database_codes, codes, kind="sort"))
+            by_database = self._table.summary.by_database
+            positions = sorted(chain.from_iterable(by_database[code] for code in codes))
             return self._of_difficulty(positions, difficulty)
         if difficulty not in self._usable:  # Selections of several splits share these.
             self._usable[difficulty] = self._of_difficulty(self._usable[None], difficulty)
         return self._usable[difficulty]
 
-    def search(self, text: str, first: int, end: int, difficulty: str | None) -> Iterator[Task]:
-        """Yield the usable tasks in a range whose id or first question holds each word."""
-        words, usable = text.lower().split(), self.matching(difficulty, None)
-        wanted = set(usable[slice(*usable.searchsorted([first, end]))].tolist())
-        if not wanted:
-            return
-        titles = [
-            (n, f"{self.name}/{title}".lower()) for n, title in self._table.titles(first, end)
-        ]
+    def search(self, text: str, first: int, difficulty: str | None) -> tuple[Positions, int]:
+        """Search for a moment for usable tasks whose id or first question holds each word.
+
+        Returns their positions, from `first` on, and the position from which to go on.
+        """
+        words, name = text.lower().split(), self.name.lower()
+        # The table does not know the split's name, with which each id begins.
+        parts = [word.rpartition("/")[2] for word in words if word not in name]
+        titles = self._table.titles(first, _SEARCHED_TASKS, parts)
+        end = titles[-1][0] + 1 if len(titles) == _SEARCHED_TASKS else self.size
+        titles = [(position, f"{name}/{title.lower()}") for position, title in titles]
         for word in words:
             titles = [(position, title) for position, title in titles if word in title]
-        yield from (cast(Task, self.at(position)) for position, _ in titles if position in wanted)
+        databases, codes = self._by_code, self._database_codes
+        usable = [n for n, _ in titles if isinstance(databases[codes[n]], DatabaseRef)]
+        return self._of_difficulty(usable, difficulty), end
 
     def _not_queries(self, positions: Iterable[int]) -> set[int]:
         """Find the tasks with an alternative that their database does not take as a query."""
@@ -170,7 +175,8 @@ class Split:
     def _of_difficulty(self, positions: Positions, difficulty: str | None) -> Positions:
         if difficulty is None:
             return positions
-        return positions[self._difficulty_codes[positions] == DIFFICULTIES.index(difficulty)]
+        codes, wanted = self._difficulty_codes, DIFFICULTIES.index(difficulty)
+        return array("i", (position for position in positions if codes[position] == wanted))
 
 
 class Tasks(Sequence[Task]):
@@ -196,10 +202,17 @@ class Tasks(Sequence[Task]):
     def __iter__(self) -> Iterator[Task]:
         return map(self._task, range(len(self)))
 
+    def count_before(self, task: Task) -> int:
+        """Count those that come before a task. Raises UsageError if it is of another split."""
+        for start, (split, positions) in zip(self._starts, self._parts, strict=False):
+            if split.name == task.split:
+                return start + bisect_left(positions, task.index)
+        raise UsageError(f"{task.id} is not in the split that was asked for")
+
     def _task(self, index: int) -> Task:
         part = bisect_right(self._starts, index) - 1
         split, positions = self._parts[part]
-        task = split.at(int(positions[index - self._starts[part]]))
+        task = split.at(positions[index - self._starts[part]])
         assert isinstance(task, Task)
         return task
 

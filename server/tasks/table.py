@@ -1,7 +1,7 @@
 """Keeps a task file's tasks in a SQLite table: in memory, or for a large file in the cache.
 
 Each task is a row of JSON with a checksum, read when it is asked for. One more row holds a summary
-by which tasks are found and filtered, and that stays in memory at 13 bytes a task. A table in the
+by which tasks are found and filtered, and that stays in memory at 17 bytes a task. A table in the
 cache is called an index. One that is missing, stale or damaged is made again.
 """
 
@@ -11,17 +11,17 @@ import json
 import logging
 import os
 from array import array
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, suppress
-from functools import cache
-from itertools import islice
+from functools import cache, partial
+from itertools import islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
-import numpy as np
-from filelock import FileLock
 from pydantic_core import from_json, to_json
 
 from sql_env.errors import DataError
@@ -43,13 +43,29 @@ from sql_env.vocabulary import DIFFICULTIES, TASK_KINDS, Difficulty
 logger = logging.getLogger(__name__)
 
 LARGE_FILE_BYTES = 32 * 2**20
+# Reading Spider again would take each of a trainer's workers as long as importing this package.
+_INDEXED_PUBLISHED_BYTES = 2**18
 
 # A draft that fails is thrown away, so it needs no journal.
 _CREATE = """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
 CREATE TABLE tasks (position INTEGER PRIMARY KEY, checksum INTEGER, content BLOB)"""
 _SUMMARY_POSITION = -1
-_TITLES = """SELECT position, concat(json ->> 1, ' ', json ->> '$[2].question')
-FROM (SELECT position, CAST(content AS TEXT) AS json FROM tasks) WHERE position BETWEEN ? AND ?"""
+_POSITIONS = 2**32
+_TITLES = """SELECT position, concat(json ->> 1, ' ', json ->> '$[2].question') AS title
+FROM (SELECT position, CAST(content AS TEXT) AS json FROM tasks) WHERE position >= ?"""
+# A large file's titles are indexed by their trigrams, which find any part of a word. Two spaces
+# follow each title, so that a shorter part is always the start of some trigram.
+_INDEX_TITLES = f"""CREATE VIRTUAL TABLE trigrams
+USING fts5(title, tokenize='trigram case_sensitive 1', content='', detail=none, columnsize=0);
+INSERT INTO trigrams (trigrams, rank) VALUES ('hashsize', 16000000);
+INSERT INTO trigrams (rowid, title) SELECT position, padded(title) FROM ({_TITLES});
+CREATE VIRTUAL TABLE vocabulary USING fts5vocab(trigrams, row);
+CREATE TABLE terms (term TEXT PRIMARY KEY) WITHOUT ROWID;
+INSERT INTO terms SELECT term FROM vocabulary"""
+_TERMS = "SELECT term FROM terms WHERE term BETWEEN ?1 AND ?1 || char(0x10FFFF, 0x10FFFF) LIMIT ?2"
+_MOST_TERMS = 200  # A part that starts more trigrams is too common to narrow a search.
+_INDEXED_TITLES = f"""{_TITLES} AND position IN
+(SELECT rowid FROM trigrams WHERE rowid >= ?1 AND trigrams MATCH ?3 ORDER BY rowid LIMIT ?2)"""
 # A damaged file can make SQLite give any error, or text that is not UTF-8.
 _DAMAGE = (BookkeepingError, UnicodeError)
 
@@ -92,30 +108,33 @@ class Summary:
 
     def __init__(self, content: bytes) -> None:
         file = io.BytesIO(content)
-        self.database_codes = np.load(file)
-        """For each task, its position in `databases`, or `~n` if it is skipped for `causes[n]`."""
-        self.difficulty_codes = np.load(file)
+        sizes, first_lines, kinds, ungraded = json.loads(file.readline())
+        columns = [array(code, file.read(size)) for code, size in sizes]
+        self.database_codes = columns[0]
+        """For each task, its position in `databases`, or `~n` if it is skipped for cause `n`."""
+        self.difficulty_codes = columns[1]
         """For each task, its difficulty's position in DIFFICULTIES."""
-        self._hashes, self._by_hash = np.load(file), np.load(file)
-        self.unproven: list[int] = np.load(file).tolist()
+        self.unproven = columns[2]
         """The positions of the rows that have unproven alternatives."""
-        first_lines, kinds, causes = json.load(file)
+        self._id_keys = columns[3]
+        self.by_database = columns[4:]
+        """The positions of each database's tasks."""
         self.databases = {DatabaseName(*name): int(line) for name, line in first_lines}
         """Each database, with the line that first names it."""
         self.kinds = tuple(kind for kind in TASK_KINDS if kind in kinds)
-        self.causes: list[str] = causes
-        """The reasons why some tasks cannot be graded."""
+        self.ungraded: dict[str, int] = ungraded
+        """How many tasks cannot be graded, by the cause."""
 
     def candidates(self, task_id: str) -> list[int]:
         """List the few positions at which an id may be."""
-        wanted = np.uint32(_hash(task_id))
-        first, end = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
-        return list(self._by_hash[first:end].tolist())
+        keys, least = self._id_keys, _id_key(task_id, 0)
+        found = keys[bisect_left(keys, least) : bisect_left(keys, least + _POSITIONS)]
+        return [key % _POSITIONS for key in found]
 
-    def possible_repeats(self) -> Iterator[int]:
-        """Yield the positions whose id may also be another's, in order."""
-        pairs = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
-        return map(int, np.union1d(self._by_hash[pairs], self._by_hash[pairs + 1]))
+    def possible_repeats(self) -> list[int]:
+        """List the positions whose id may also be another's, in order."""
+        pairs = [(a, b) for a, b in pairwise(self._id_keys) if a // _POSITIONS == b // _POSITIONS]
+        return sorted({key % _POSITIONS for pair in pairs for key in pair})
 
 
 class TaskTable:
@@ -127,23 +146,29 @@ class TaskTable:
     def __init__(self, file: TaskFile, read_rows: Callable[[TaskFile], Iterable[Row]]) -> None:
         self._file, self._read_rows = file, read_rows
         self._path, self._stamp = file.path, stamp(file.path)
-        if self._stamp is None or self._stamp.size < LARGE_FILE_BYTES:
-            self._connection = open_bookkeeping(None)
-            self.summary = self._fill(self._connection)
-            return
-        # The name begins with the file's path, and ends with all else that decides the content.
-        self._prefix = _digest(os.path.realpath(file.path))
-        version = _digest((self._stamp, *map(stamp, file.companions), _readers_source()))
-        self._index = cache_folder() / "tasks" / f"{self._prefix}-{version}.index"
-        self.summary = self._open_index(_summary)
+        size = self._stamp.size if self._stamp else -1
+        self._is_large = size >= LARGE_FILE_BYTES
+        if self._is_large or (file.is_published and size >= _INDEXED_PUBLISHED_BYTES):
+            # The name begins with the file's path, and ends with all else that decides the content.
+            self._prefix = _digest(os.path.realpath(file.path))
+            version = _digest((self._stamp, *map(stamp, file.companions), _readers_source()))
+            self._index = cache_folder() / "tasks" / f"{self._prefix}-{version}.index"
+            self.summary = self._open_index(_summary)
+        else:
+            self.summary = self._read_into_memory()
 
     def row(self, position: int) -> tuple[int, str, dict[str, Any]]:
         """Return a row's line, id and fields."""
         return self._read(lambda connection: _row(connection, position))
 
-    def titles(self, first: int, end: int) -> list[tuple[int, str]]:
-        """Return each position in a range, with its id and first question as one text."""
-        return self._read(lambda connection: _select(connection, _TITLES, first, end - 1))
+    def titles(self, first: int, count: int, words: Iterable[str]) -> list[tuple[int, str]]:
+        """List up to `count` positions from `first` on, each with its id and first question.
+
+        Those that lack one of the `words`, which are in lower case, may be passed over.
+        """
+        parts = {word[at : at + 3] for word in words for at in range(max(len(word) - 2, 1))}
+        indexed = parts - {""} if self._is_large else set()
+        return self._read(lambda connection: _titles(connection, first, count, indexed))
 
     def records(self, positions: Collection[int]) -> Iterator[tuple[int, Record]]:
         """Read some records from the file again. Raises DataError if it has changed."""
@@ -170,6 +195,8 @@ class TaskTable:
         """Connect to an index on which `read` succeeds, making one if need be."""
         with suppress(*_DAMAGE):
             return self._connect(self._index, read)
+        from filelock import FileLock
+
         try:
             self._index.parent.mkdir(parents=True, exist_ok=True)
             # Workers that start together wait for the first, and then find its index.
@@ -180,6 +207,9 @@ class TaskTable:
                     earlier.unlink()
                 return self._connect(self._write(self._index), read)
         except (OSError, BookkeepingError) as error:
+            if not self._is_large:
+                self._read_into_memory()
+                return read(self._connection)
             logger.warning("No index of %s can be kept in the cache: %s", self._path, error)
         try:
             with TemporaryDirectory() as folder:
@@ -190,6 +220,11 @@ class TaskTable:
                 f"{getattr(error, 'strerror', error)}. Set SQL_ENV_CACHE to a folder with room"
             ) from error
 
+    def _read_into_memory(self) -> Summary:
+        summary = self._fill(connection := open_bookkeeping(None))
+        self._connection = connection
+        return summary
+
     def _connect(self, index: Path, read: Callable[[Connection], _T]) -> _T:
         connection = open_immutable(index)
         result = read(connection)
@@ -197,11 +232,15 @@ class TaskTable:
         return result
 
     def _write(self, index: Path) -> Path:
-        logger.warning("Indexing %s. For millions of tasks this takes minutes", self._path)
+        if self._is_large:
+            logger.warning("Indexing %s. For millions of tasks this takes minutes", self._path)
         draft = index.with_suffix(".draft")
         try:
             with closing(open_draft(draft)) as connection:
                 self._fill(connection)
+                if self._is_large:
+                    connection.create_scalar_function("padded", _padded)
+                    connection.execute(_INDEX_TITLES, [0])
             return draft.replace(index)
         finally:
             draft.unlink(missing_ok=True)
@@ -229,16 +268,18 @@ class TaskTable:
 
 def _contents(rows: Iterable[Row]) -> Iterator[tuple[int, bytes]]:
     """Yield each row's position and JSON, and last of all what `Summary` reads."""
-    hashes, databases, difficulties, unproven = array("I"), array("i"), array("B"), array("i")
+    databases, difficulties, unproven, id_keys = array("i"), array("B"), array("i"), array("Q")
+    by_database: dict[int, array] = defaultdict(partial(array, "i"))
     codes: dict[DatabaseName, int] = {}
     causes: dict[str, int] = {}
-    first_lines, kinds = [], set()
+    first_lines, kinds, ungraded = [], set(), Counter[str]()
     for position, row in enumerate(rows):
         yield position, to_json((row.line, row.id, row.fields))
-        hashes.append(_hash(row.id))
+        id_keys.append(_id_key(row.id, position))
         difficulties.append(DIFFICULTIES.index(row.difficulty))
         if isinstance(row.database, str):
             databases.append(causes.setdefault(row.database, ~len(causes)))
+            ungraded[row.database] += 1
             continue
         kinds.add(row.fields.get("kind", "question"))
         if row.has_unproven_alternatives:
@@ -246,14 +287,17 @@ def _contents(rows: Iterable[Row]) -> Iterator[tuple[int, bytes]]:
         if row.database not in codes:
             codes[row.database] = len(codes)
             first_lines.append((row.database, row.line))
-        databases.append(codes[row.database])
+        databases.append(code := codes[row.database])
+        by_database[code].append(position)
 
-    by_hash = np.argsort(hashes, kind="stable").astype(np.int32)
-    summary = io.BytesIO()
-    for column in (databases, difficulties, np.asarray(hashes)[by_hash], by_hash, unproven):
-        np.save(summary, column)
-    summary.write(json.dumps([first_lines, sorted(kinds), list(causes)]).encode())
-    yield _SUMMARY_POSITION, summary.getvalue()
+    columns = databases, difficulties, unproven, array("Q", sorted(id_keys)), *by_database.values()
+    sizes = [(column.typecode, column.itemsize * len(column)) for column in columns]
+    header = json.dumps([sizes, first_lines, sorted(kinds), ungraded]).encode()
+    yield _SUMMARY_POSITION, b"".join([header, b"\n", *columns])
+
+
+def _padded(*title: object) -> str:
+    return str(*title).lower().replace("\0", " ") + "  "
 
 
 def _summary(connection: Connection) -> Summary:
@@ -265,6 +309,20 @@ def _row(connection: Connection, position: int) -> tuple[int, str, dict[str, Any
     return line, task_id, fields
 
 
+def _titles(connection: Connection, first: int, count: int, parts: set[str]) -> list[Any]:
+    """List titles that may hold each of the `parts`, which have up to three characters."""
+    conditions = []
+    for part in filter(str.isprintable, parts):
+        terms = [lexer.quote(term) for (term,) in _select(connection, _TERMS, part, _MOST_TERMS)]
+        if not terms:
+            return []
+        if len(terms) < _MOST_TERMS:
+            conditions.append(f"({' OR '.join(terms)})")
+    if conditions:
+        return _select(connection, _INDEXED_TITLES, first, count, " AND ".join(conditions))
+    return _select(connection, f"{_TITLES} LIMIT ?", first, count)
+
+
 def _content(connection: Connection, position: int) -> bytes:
     match _select(connection, "SELECT checksum, content FROM tasks WHERE position = ?", position):
         case [(checksum, bytes(content))] if checksum == _checksum(position, content):
@@ -272,7 +330,7 @@ def _content(connection: Connection, position: int) -> bytes:
     raise BookkeepingError(f"row {position} is not as it was written")
 
 
-def _select(connection: Connection, sql: str, *parameters: int) -> list[Any]:
+def _select(connection: Connection, sql: str, *parameters: int | str) -> list[Any]:
     with _reading:
         return connection.execute(sql, parameters).fetchall()
 
@@ -282,8 +340,9 @@ def _checksum(position: int, content: bytes) -> int:
     return crc32(content, position - _SUMMARY_POSITION + 1)
 
 
-def _hash(task_id: str) -> int:
-    return crc32(task_id.encode(errors="replace"))
+def _id_key(task_id: str, position: int) -> int:
+    """Join an id's hash to its position, so that sorted keys lead from the one to the other."""
+    return crc32(task_id.encode(errors="replace")) * _POSITIONS + position
 
 
 @cache

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sql_env import SQLObservation
-from sql_env.agents.targets import target_for
+from sql_env.agents.targets import TaskFilter, target_for
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import (
     options_of_row,
@@ -64,5 +64,5 @@ def test_a_task_of_any_kind_is_left_out_only_if_a_draw_would_leave_it_out(make_t
         {"kind": "write", "question": "Drop those over 1.", "query": "DELETE FROM t WHERE x > 1"},
     ]
     data.write_text("".join(json.dumps({"db": "db.sqlite"} | task) + "\n" for task in tasks))
-    kept = trainable_tasks(target_for(data=data), "own", None, None)
+    kept = trainable_tasks(target_for(data=data), TaskFilter("own"))
     assert [task.task_id for task in kept] == ["own/0", "own/2", "own/4"]

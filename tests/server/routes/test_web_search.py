@@ -5,6 +5,7 @@ from fastapi.testclient import TestClient
 
 from sql_env.server.app import create_app
 from sql_env.server.routes import web as finder
+from sql_env.server.tasks import split
 
 QUESTIONS = {
     3: 'Which "Zebra" lives in ÉVORA?',
@@ -33,7 +34,7 @@ def http(make_tasks):
 
 @pytest.fixture(autouse=True)
 def small_requests(monkeypatch):
-    monkeypatch.setattr(finder, "_BLOCK_TASKS", 16)
+    monkeypatch.setattr(split, "_SEARCHED_TASKS", 16)
     monkeypatch.setattr(finder, "_REQUEST_BLOCKS", 4)
 
 

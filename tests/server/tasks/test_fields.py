@@ -153,7 +153,7 @@ def test_a_task_with_no_meaning_is_refused(write, record, cause):
 def test_a_search_matches_no_later_turn_and_no_query(write):
     split = load_catalogue([write(DIALOGUE, REPAIR)]).split("tasks")
     words = ("which", "zebras", "selec")
-    assert [len(list(split.search(word, 0, 2, None))) for word in words] == [1, 0, 0]
+    assert [len(split.search(word, 0, None)[0]) for word in words] == [1, 0, 0]
 
 
 def test_the_built_in_kinds_are_drawn_only_by_name(write):

@@ -103,7 +103,44 @@ def test_a_row_that_was_changed_in_place_is_found_by_its_checksum(path, cache, c
 def test_a_search_mends_a_damaged_index(path, cache):
     split = load_catalogue([write(path, LONG)]).split("big")
     next(cache.glob("*.index")).write_bytes(b"")
-    assert [task.index for task in split.search("7? CAFÉ", 0, 28, None)] == [7, 27]
+    assert split.search("7? CAFÉ", 0, None) == ([7, 27], 30)
+
+
+def test_a_search_of_an_index_finds_what_one_in_memory_does(path, request, caplog):
+    write(path, 'İstanbul\'s "ΟΔΟΣ" 50%* 斑马线', ids=[f"Q/{n}" for n in range(30)])
+    in_memory = load_catalogue([path]).split("big")
+    request.getfixturevalue("cache")
+    indexed, dice = load_catalogue([path]).split("big"), random.Random(0)
+    title = f"{in_memory.at(13).id} {in_memory.at(13).question}"
+    for _ in range(300):
+        starts = dice.sample(range(len(title)), 2)
+        text = " ".join(title[start : start + dice.randint(1, 9)] for start in starts)
+        text += dice.choice(["", "", "", " café\0", " NOT", ' "*', " \ud800ab"])
+        first, difficulty = dice.randrange(20), dice.choice([None, "hard"])
+        assert indexed.search(text, first, difficulty) == in_memory.search(text, first, difficulty)
+    assert indexed.search("big/q/13 ΟΔΟΣ", 0, None) == ([13], 30)
+    assert builds(caplog) == 1
+
+
+def test_a_search_of_an_index_passes_over_what_cannot_match(path, cache, monkeypatch):
+    monkeypatch.setattr("sql_env.server.tasks.split._SEARCHED_TASKS", 2)
+    split = load_catalogue([path]).split("big")
+    assert split.search("café 27?", 0, None) == split.search("27", 0, None) == ([27], 30)
+    assert split.search("zq", 0, None) == ([], 30)
+
+
+def test_a_published_set_is_read_once_and_needs_no_cache(
+    tmp_path, make_spider, monkeypatch, caplog
+):
+    monkeypatch.setattr(table, "_INDEXED_PUBLISHED_BYTES", 0)
+    spider = make_spider(tmp_path / "spider")
+    monkeypatch.setenv("SQL_ENV_CACHE", str(spider / "dev.json/no-folder"))
+    tasks = list(load_catalogue([spider]).splits["spider-dev"])
+    monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path / "cache"))
+    load_catalogue([spider])
+    monkeypatch.setattr("sql_env.server.tasks.split.read_rows", None)
+    assert list(load_catalogue([spider]).splits["spider-dev"]) == tasks
+    assert "ndex" not in caplog.text
 
 
 @pytest.mark.parametrize("large", [100_000, 10**9], ids=["indexed", "in memory"])

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env import Scorer, SQLEnvironment
-from sql_env.agents.targets import target_for
+from sql_env.agents.targets import TaskFilter, target_for
 from sql_env.cli.main import app
 from sql_env.errors import NotFoundError
 from sql_env.integrations.settings import trainable_tasks
@@ -133,7 +133,7 @@ def test_a_task_with_a_repaired_reading_counts_as_prepared(file):
 def test_no_trainers_data_set_holds_a_wrong_gold_even_from_a_server(file, start_server):
     sound = [f"own/{len(WRONG) + n}" for n in range(len(SOUND))]
     for target in (target_for(data=file), target_for(url=start_server(f"--data={file}").url)):
-        assert [task.task_id for task in trainable_tasks(target, "own", None, None)] == sound
+        assert [task.task_id for task in trainable_tasks(target, TaskFilter("own"))] == sound
 
 
 def test_a_wrong_gold_is_not_drawn_even_if_nothing_else_matches(make_tasks):
