@@ -12,9 +12,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
+
+import sqlglot
+from sqlglot import exp
 
 from sql_env.options import Grading
 from sql_env.server import verifier
@@ -224,6 +229,46 @@ def blind(bench: Bench) -> None:
         _print_scores(name, (bench.grade(task, policy(task)) for task in bench.dev))
 
 
+def _mistakes(gold: str) -> dict[str, str]:
+    """Spoil a gold's only `>` or `<` with a number in three ways. Any other gold gives none."""
+    tree = sqlglot.parse_one(gold, "sqlite")
+    found = [node for node in tree.find_all(exp.GT, exp.LT) if node.expression.is_number]
+    if len(found) != 1:
+        return {}
+    node: exp.Expr = found[0]
+    texts = {}
+    slip, reverse = (exp.GTE, exp.LT) if isinstance(node, exp.GT) else (exp.LTE, exp.GT)
+    for name, other in (
+        ("a slip", slip(**node.copy().args)),
+        ("no condition", exp.true()),
+        ("the reversed comparison", reverse(**node.copy().args)),
+    ):
+        node = node.replace(other)
+        texts[name] = tree.sql("sqlite")
+    return texts
+
+
+def order(bench: Bench) -> None:
+    tasks = {(task.database, task.gold): task for task in bench.catalogue.splits["spider-train"]}
+    answers = [(t, _mistakes(t.gold)) for t in tasks.values() if "<" in t.gold or ">" in t.gold]
+    for seed in range(len(bench.by_seed)):
+        for worse in ("no condition", "the reversed comparison"):
+            tally: Counter[str] = Counter()
+            for task, texts in filter(itemgetter(1), answers):
+                slip, other = (bench.grade(task, texts[k], seed=seed) for k in ("a slip", worse))
+                if not (slip.correct or other.correct):
+                    gap = slip.score.total - other.score.total
+                    # No reward can tell `count(*) >= 1` from no condition.
+                    twin = replace(task, gold=texts[worse])
+                    is_same = not gap and bench.grade(twin, texts["a slip"], seed=seed).correct
+                    tally["same" if is_same else "higher" if gap > 0 else "not"] += 1
+            total = tally["higher"] + tally["not"]
+            print(
+                f"seed {seed}: a slip outscores {worse} on {tally['higher']} of {total} tasks"
+                f" ({tally['higher'] / total:.1%}). On {tally['same']} more they mean the same"
+            )
+
+
 def golds(bench: Bench) -> None:
     for split in ("spider-dev", "spider-train", "spider-others", *SOURCES):
         tally: Counter[str] = Counter()
@@ -242,7 +287,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(messy, unseen, development, beyond_spider, spider),
-        *(copies, blind, systems, golds, preparation),
+        *(copies, blind, order, systems, golds, preparation),
     )
 }
 

@@ -203,7 +203,7 @@ class _Counterexample:
         if isinstance(answer, QueryError) or isinstance(before, QueryError):
             return trial if str(answer) == str(before) else None
         binary = self._grading.model_copy(update={"reward": "binary"})
-        return None if verifier.judge(task, [trial], binary).correct else trial
+        return None if verifier.judge(task, self._sql, [trial], binary).correct else trial
 
 
 def _orphans(facts: Facts, rows: TableRows) -> int:

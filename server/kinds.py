@@ -10,7 +10,7 @@ from sql_env.server.engines import render
 from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result
 from sql_env.server.grading import audit
 from sql_env.server.grading.audit import CANNOT_RUN, Finding
-from sql_env.server.grading.compare.credit import gain_over
+from sql_env.server.grading.compare.credit import Score, gain_over
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.grading.prepared.graders import Answer, grader_of
 from sql_env.server.grading.prepared.tasks import PreparedTasks
@@ -68,8 +68,30 @@ class Question:
         return None
 
     def verify(self, sql: str, answer: Answer, grading: Grading = DEFAULT_GRADING) -> Verdict:
-        """Grade SQL, given what `run` made of it."""
-        return verifier.verify(self.prepared, self.task, sql, answer, grading)
+        """Grade SQL, given what `run` made of it.
+
+        A wrong answer earns only what it gains over the wrong ones that an agent has at hand.
+        """
+        verdict = verifier.verify(self.prepared, self.task, sql, answer, grading)
+        if verdict.correct or not verdict.score.total or not self._at_hand():
+            return verdict
+        return replace(verdict, score=self._gain(verdict.score, grading))
+
+    def _at_hand(self) -> Sequence[str]:
+        """List the SQL that an agent may have before it starts: the answers to earlier turns."""
+        return self.task.golds_before
+
+    def _gain(self, score: Score, grading: Grading) -> Score:
+        starts = (self._score_of(sql, grading) for sql in self._at_hand())
+        return gain_over(score, max((start for start in starts if start < 1), default=0.0))
+
+    def _score_of(self, sql: str, grading: Grading = DEFAULT_GRADING) -> float:
+        def score() -> float:
+            answer = self.run(sql)
+            return verifier.verify(self.prepared, self.task, sql, answer, grading).score.total
+
+        options = tuple([getattr(grading, name) for name in Grading.model_fields])
+        return self.prepared.noted(self.task, (sql, options), score)
 
     def result_key(self, sql: str, answer: Any) -> str:
         """Name all that an answer gives, by a key that is equal for equal results."""
@@ -150,18 +172,13 @@ class Repair(Question):
 
         return self.prepared.noted(self.task, "shown", text)
 
-    def verify(self, sql: str, answer: Answer, grading: Grading = DEFAULT_GRADING) -> Verdict:
-        verdict = super().verify(sql, answer, grading)
-        if verdict.correct or not verdict.score.total:
-            return verdict
-        return replace(verdict, score=gain_over(verdict.score, self._faulty_score(grading)))
-
     def is_playable(self) -> bool:
-        return super().is_playable() and self._faulty_score() < 1
+        return super().is_playable() and self._score_of(self._faulty) < 1
 
     def audit(self) -> list[Finding]:
         findings = super().audit()
-        if not any(each.fault in CANNOT_RUN for each in findings) and self._faulty_score() == 1:
+        runs = not any(each.fault in CANNOT_RUN for each in findings)
+        if runs and self._score_of(self._faulty) == 1:
             findings.append(Finding("not_faulty", "its faulty query is graded as right"))
         return findings
 
@@ -169,12 +186,11 @@ class Repair(Question):
     def _faulty(self) -> str:
         return self.task.faulty_query or ""
 
-    def _faulty_score(self, grading: Grading = DEFAULT_GRADING) -> float:
-        def score() -> float:
-            return Question.verify(self, self._faulty, self.run(self._faulty), grading).score.total
+    def _at_hand(self) -> Sequence[str]:
+        return (self._faulty,)
 
-        options = tuple([getattr(grading, name) for name in Grading.model_fields])
-        return self.prepared.noted(self.task, options, score)
+    def _gain(self, score: Score, grading: Grading) -> Score:
+        return replace(super()._gain(score, grading), overlap=None)
 
 
 class Write(Question):

@@ -10,6 +10,7 @@ from sql_env.server.engines.contract import Database
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.compare.credit import FULL_MARKS, NO_MARKS, Score
+from sql_env.server.grading.compare.texts import Texts
 from sql_env.server.grading.prepared.graders import Answer, grader_of
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
@@ -63,31 +64,30 @@ def verify(
         return Verdict(NO_MARKS, task, Trial(prepared.key(task).expected, answer))
     grading, verdicts = with_allowances(grading, task), []
     for reading in prepared.right_readings(task, grading.verifier):
-        verdict = judge(
-            reading, list(_trials(prepared, task, reading, sql, answer, grading)), grading
-        )
+        trials = list(_trials(prepared, task, reading, sql, answer, grading))
+        verdict = judge(reading, sql, trials, grading)
         if verdict.correct:
             return verdict
         verdicts.append(verdict)
     return max(verdicts, key=lambda verdict: (verdict.miss == "hidden_data", verdict.score.total))
 
 
-def judge(task: Task, trials: list[Trial], grading: Grading) -> Verdict:
-    """Give the verdict on some trials of one gold. Only the last may have failed to run."""
+def judge(task: Task, sql: str, trials: list[Trial], grading: Grading) -> Verdict:
+    """Give the verdict on an answer's trials against one gold. The first must have run."""
     grader: Any = grader_of(task)
-    ran = [(t.expected, t.answer) for t in trials if not isinstance(t.answer, QueryError)]
-    pairs, failed = grader.compare(ran, task.gold, grading)
-    if len(ran) < len(trials):
-        score, worst = NO_MARKS, len(ran)
-    elif not failed:
+    texts, nothing = Texts(task.gold, sql), grader.nothing(trials[0].answer)
+    errors = [n for n, trial in enumerate(trials) if isinstance(trial.answer, QueryError)]
+    given = [(t.expected, nothing if n in errors else t.answer) for n, t in enumerate(trials)]
+    pairs, differing = grader.compare(given, texts, grading)
+    if not (failed := sorted({*differing, *errors})):
         return Verdict(FULL_MARKS, task)
-    elif grading.reward == "binary":
+    if grading.reward == "binary":
         score, worst = NO_MARKS, failed[0]
     else:
-        score, worst = grader.credit(pairs, failed)
+        score, worst = grader.credit(pairs, failed, texts)
     if 0 in failed:
-        return Verdict(score, task, trials[0], grader.miss(*pairs[0]))
-    return Verdict(score, task, trials[worst], "hidden_data")
+        return Verdict(score, task, trials[0], grader.miss(*pairs[0], texts))
+    return Verdict(score, task, trials[errors[0] if errors else worst], "hidden_data")
 
 
 def attempt(
@@ -127,14 +127,16 @@ def _trials(
             answer = prepared.open_for(task).database.run(sql, budget)
     if grader_of(task).is_large(key.expected, answer):
         may_block()
-    yield Trial(key.expected, answer)
+    yield (real := Trial(key.expected, answer))
 
     if grading.verifier != "robust":
         return
-    if grading.reward == "binary" and not is_lenient and not key.expected.accepts(answer):
+    is_final = grading.reward == "binary" and not is_lenient
+    if is_final and not judge(reading, sql, [real], grading).correct:
         return  # With no partial credit, the variants cannot change the verdict.
+    given = answer
     for variant in prepared.hidden(reading):
-        given = attempt(task, variant.database, sql, budget, [variant.expected], is_real=False)
+        # A query that has passed a limit would run away again, so it fails the rest untried.
+        if not isinstance(given, QueryError) or given.kind == "sql":
+            given = attempt(task, variant.database, sql, budget, [variant.expected], is_real=False)
         yield Trial(variant.expected, given, variant.database)
-        if isinstance(given, QueryError):
-            return  # Nothing scores lower, and a runaway query would run away again.

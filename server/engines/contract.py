@@ -56,6 +56,8 @@ class Engine(ABC):
     dividing_by_zero_fails: bool
     has_date_types: bool
     """Dates have a type of their own, and one is equal to the timestamp of its midnight."""
+    single_float_types: tuple[str, ...]
+    """The lower-cased names of its type of float with single precision, if it has one."""
     has_double_quoted_strings: bool
     """In a value's place, a double-quoted name that matches no column is a string."""
 

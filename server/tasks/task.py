@@ -95,6 +95,8 @@ class Task:
     follow_ups: tuple[FollowUp, ...] = field(default=(), repr=False)
     asked_before: tuple[str, ...] = ()
     """In one of `turns`, the questions and evidence before it, on which an answer may rely."""
+    golds_before: tuple[str, ...] = field(default=(), repr=False)
+    """In one of `turns`, the golds before it. Giving one of them again earns nothing."""
     originals: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """If the task was written for another engine: each gold, with what it was translated from."""
     now: datetime | None = None
@@ -108,7 +110,8 @@ class Task:
         for turn in self.follow_ups:
             last = turns[-1]
             told = (*last.asked_before, *filter(None, (last.question, last.evidence, last.hint)))
-            turns.append(replace(last, asked_before=told, **asdict(turn)))
+            golds = (*last.golds_before, last.gold, *last.alternatives)
+            turns.append(replace(last, asked_before=told, golds_before=golds, **asdict(turn)))
         return tuple(turns)
 
     def for_each_gold(self) -> tuple["Task", ...]:

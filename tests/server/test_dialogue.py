@@ -120,3 +120,14 @@ def test_the_step_that_brings_a_question_gives_the_parts_of_its_message(env):
     seen = env.step(answer(GOLDS[0]))
     assert seen.prompt == f"Next question: {QUESTIONS[1]}\nYou have 10 steps."
     assert seen.messages[-1]["content"] == f"{seen.feedback}\n\n{seen.prompt}"
+
+
+def test_the_answer_to_an_earlier_turn_earns_nothing(tmp_path):
+    golds = [f"SELECT product_name FROM products WHERE price > {n}" for n in (20, 50, 100)]
+    turns = [{"question": "And dearer ones?", "query": gold} for gold in golds]
+    (path := tmp_path / "own.jsonl").write_text(json.dumps({"db": "ecommerce", "turns": turns}))
+    scorer, slip = Scorer(path), golds[2].replace(">", ">=")
+    answers = [*golds[:2], slip, golds[2]]
+    first, second, near, right = (scorer.score(sql, task_id="own/0", turn=2) for sql in answers)
+    assert first.reward == second.reward == 0 < near.reward < right.reward == 1
+    assert scorer.score(golds[1], db_id="ecommerce", gold=golds[2]).reward > 0.1

@@ -124,6 +124,44 @@ def test_credit_is_for_changing_the_right_rows(grade, sql, miss, least, most):
     assert given.miss == miss and least <= given.reward <= most
 
 
+BANK = """
+CREATE TABLE account (id INTEGER PRIMARY KEY, balance INT, edits INT DEFAULT 0);
+CREATE TABLE audit (account_id INT, was INT);
+WITH RECURSIVE c(x) AS (SELECT 1 UNION SELECT x + 1 FROM c LIMIT 30)
+INSERT INTO account (id, balance) SELECT x, x * 37 % 101 FROM c;
+"""
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        "INSERT INTO audit VALUES (old.id, old.balance)",
+        "UPDATE account SET edits = edits + 1 WHERE id = old.id",
+    ],
+)
+def test_what_a_trigger_writes_earns_nothing(make_database, effect):
+    trigger = f"CREATE TRIGGER t AFTER UPDATE OF balance ON account BEGIN {effect}; END;"
+    database, scorer = make_database(BANK + trigger), Scorer()
+    gold = "UPDATE account SET balance = balance + 10 WHERE balance < 40"
+    answers = [
+        "UPDATE account SET balance = -1 WHERE balance < 40",
+        "INSERT INTO audit SELECT id, balance FROM account WHERE balance < 40",
+        "UPDATE account SET edits = edits + 1 WHERE balance < 40",
+        "UPDATE account SET balance = balance + 10",
+        gold.replace("<", "<="),
+    ]
+    wrong, forged, other_column, every_row, slip = (
+        scorer.score(sql, db=database, gold=gold, kind="write").reward for sql in answers
+    )
+    assert other_column < wrong <= 0.06 and forged == every_row == 0 and slip > 0.3
+
+
+def test_a_slip_in_a_write_is_not_called_rounding(grade):
+    gold = "UPDATE item SET price = round(price / 1000 + 5, 2) WHERE price > 80"
+    assert grade(gold, gold.replace("+ 5", "+ 5.01")).miss == "values"
+    assert grade(gold, gold.replace(", 2)", ", 1)")).miss == "rounding"
+
+
 def test_a_column_too_many_or_too_few_is_a_near_miss(grade):
     one = "UPDATE maker SET city = 'Bern' WHERE city = 'Oslo'"
     both = "UPDATE maker SET city = 'Bern', items = 7 WHERE city = 'Oslo'"

@@ -46,6 +46,7 @@ class PostgreSQL(Engine):
     has_case_blind_columns = False
     dividing_by_zero_fails = True
     has_date_types = True
+    single_float_types = ("real", "float4")
     has_double_quoted_strings = False
 
     @property

@@ -72,6 +72,7 @@ class SQLite(Engine):
     has_case_blind_columns = True
     dividing_by_zero_fails = False
     has_date_types = False
+    single_float_types = ()
     has_double_quoted_strings = True
 
     @property

@@ -1,16 +1,15 @@
 """The changes that leave every table as the gold does, and how close a wrong write comes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from sql_env.server.engines.result import Changes, Value, net_of
 from sql_env.server.grading.compare.credit import Overlap
-from sql_env.server.grading.compare.values import Canon, round_cell
+from sql_env.server.grading.compare.values import TOLERANCE, Canon, round_cell
 from sql_env.vocabulary import Miss
 
-_ROUNDINGS = (2, 1, 0)
 _WHOLE_ROW = (-1, None)
 """The one cell of a change that writes no value, as a deletion does."""
 
@@ -22,8 +21,13 @@ class ExpectedChanges:
     gold: Changes
     numbered: Mapping[str, int] = field(default_factory=dict)
     """Tables whose new rows the engine numbers as they come, each with the position of that id."""
-    spared: int = 0
-    """How many rows it leaves alone, in the tables where it updates or deletes."""
+    spared: Mapping[str, int] = field(default_factory=dict)
+    """How many rows it leaves alone, in each table where it updates or deletes."""
+    written: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """On the real database, the tables that its statements name, and the columns that they set."""
+    tolerance: float = TOLERANCE
+    imprecise: tuple[str, ...] = ()
+    """As in `Expected`."""
 
     def accepts(self, answer: Changes, decimals: int | None = None) -> bool:
         if answer.tables == self.gold.tables or self._state(answer, self.cell) == self._gold_state:
@@ -47,7 +51,7 @@ class ExpectedChanges:
     @cached_property
     def _canon(self) -> Canon:
         changes = (change for own in self.gold.tables.values() for change in own)
-        return Canon([row for change in changes for row in change if row])
+        return Canon([row for change in changes for row in change if row], tolerance=self.tolerance)
 
     @cached_property
     def _gold_state(self) -> dict[object, int]:
@@ -79,16 +83,39 @@ class _Touched:
     columns: set[tuple] = field(default_factory=set)
 
 
-def overlaps(pairs: Sequence[Pair]) -> Iterator[Overlap]:
-    """Yield the overlap on the real database, and then on all its variants together.
+def overlap(pairs: Sequence[Pair], positions: Sequence[int]) -> Overlap:
+    """Measure the overlap on these databases together, less what the gold sets off by itself.
 
     A variant changes so few rows that one wrong row would leave a near miss with nothing.
     """
-    naming = _naming_columns([expected for expected, _ in pairs])
-    for group in (pairs[:1], pairs[1:]):
-        touched = [(_touched(e.gold, e, naming), _touched(ours, e, naming)) for e, ours in group]
-        if any(gold.rows or answer.rows for gold, answer in touched):
-            yield _overlap(touched, sum(expected.spared for expected, _ in group))
+    golds = [expected for expected, _ in pairs]
+    naming, effects = _naming_columns(golds), _side_effects(golds)
+    touched = [
+        (
+            _touched(expected.gold, expected, naming, effects),
+            _touched(ours, expected, naming, effects),
+        )
+        for expected, ours in (pairs[n] for n in positions)
+    ]
+    spared = sum(
+        golds[n].spared.get(table, 0)
+        for n, (gold, _) in zip(positions, touched, strict=True)
+        for table in {row[0] for row in gold.rows}
+    )
+    return _overlap(touched, spared)
+
+
+def _side_effects(golds: Sequence[ExpectedChanges]) -> set[tuple]:
+    """Find the columns that triggers, keys and defaults write for the gold, and not its own text.
+
+    Any write to the same rows sets those off, so they show nothing of how near it is.
+    """
+    written = golds[0].written
+    columns = set().union(*(_touched(each.gold, each, {}).columns for each in golds))
+    own = {
+        (t, how, n) for t, how, n in columns if t in written and n in (*written[t], _WHOLE_ROW[0])
+    }
+    return columns - own if own else set()
 
 
 def _overlap(pairs: Sequence[tuple[_Touched, _Touched]], spared: int) -> Overlap:
@@ -111,10 +138,16 @@ def _overlap(pairs: Sequence[tuple[_Touched, _Touched]], spared: int) -> Overlap
     if rows <= 0:
         return Overlap()
     asked, given = (set().union(*(t.columns for t in side)) for side in zip(*pairs, strict=True))
-    return Overlap(len(asked & given) / len(asked | given), rows, rows * equal_cells / cells)
+    columns = len(asked & given) / len(asked | given)
+    return Overlap(columns, rows, rows * equal_cells / cells, size=rows)
 
 
-def _touched(changes: Changes, expected: ExpectedChanges, naming: Mapping[str, int]) -> _Touched:
+def _touched(
+    changes: Changes,
+    expected: ExpectedChanges,
+    naming: Mapping[str, int],
+    ignored: Collection[tuple] = (),
+) -> _Touched:
     touched = _Touched()
     cells: list[tuple[int, Value]]
     for table, own in changes.tables.items():
@@ -128,7 +161,9 @@ def _touched(changes: Changes, expected: ExpectedChanges, naming: Mapping[str, i
             else:
                 row = table, "update", before
                 cells = [(n, v) for n, v in enumerate(after) if v != before[n]]
-            cells = cells or [_WHOLE_ROW]
+            cells = [(n, v) for n, v in cells or [_WHOLE_ROW] if (table, row[1], n) not in ignored]
+            if not cells:
+                continue
             touched.rows[row] += 1
             touched.cells[row] += [(n, expected.cell(v)) for n, v in cells]
             touched.columns.update((table, row[1], n) for n, _ in cells)
@@ -148,7 +183,7 @@ def _naming_columns(golds: Sequence[ExpectedChanges]) -> dict[str, int]:
     return dict(place for place in by_variety if len(values[place]) > 1)
 
 
-def find_miss(expected: ExpectedChanges, answer: Changes) -> Miss:
+def find_miss(expected: ExpectedChanges, answer: Changes, places: Collection[int] = ()) -> Miss:
     """Name the first difference that applies, for a write that is wrong on this database."""
     gold, ours = (_touched(changes, expected, {}) for changes in (expected.gold, answer))
     if gold.rows == ours.rows:
@@ -156,6 +191,6 @@ def find_miss(expected: ExpectedChanges, answer: Changes) -> Miss:
             return "extra_columns"
         if gold.columns > ours.columns:
             return "missing_columns"
-        if any(expected.accepts(answer, places) for places in _ROUNDINGS):
+        if any(expected.accepts(answer, each) for each in places):
             return "rounding"
     return "values" if gold.rows.total() == ours.rows.total() else "row_count"

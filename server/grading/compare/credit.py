@@ -1,14 +1,18 @@
 """What a wrong answer earns, by column, row and value. It is judged on every database at once."""
 
+import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from statistics import fmean
 from typing import TypeVar
 
 from sql_env.server.engines.result import Result, Row, Value
 from sql_env.server.grading.compare.columns import likely_pairs
 from sql_env.server.grading.compare.expected import Expected
+from sql_env.server.grading.compare.texts import Texts
 from sql_env.server.grading.compare.values import Cells, bag_of, rounded_alike
 
 T = TypeVar("T")
@@ -18,13 +22,18 @@ _MATCHES_NOTHING = b"\0a value that the answer gives whatever the data\0"
 
 COLUMN_WEIGHT, ROW_WEIGHT, VALUE_WEIGHT = 0.3, 0.3, 0.4
 
-_MOST_FOR_SHAPE = 0.1
-_MOST_WHEN_WRONG = 0.8
+_MOST_FOR_SHAPE = 0.01
+_MOST_FOR_SIZE = 0.1
+_MOST_FOR_OVERLAP = 0.75
+_FOR_ONE_FAILURE, _MOST_WHEN_WRONG = 0.76, 0.8
+_FEWEST_PASSES = 3
+_MOST_CELLS_WHEN_WRONG = 0.95
+"""Right cells in a wrong order are worth less than a pass."""
 
 
 @dataclass(frozen=True, slots=True)
 class Overlap:
-    """Three shares, each from 0 to 1."""
+    """Four shares, each from 0 to 1."""
 
     columns: float = 0.0
     """Of the gold's columns, those matched by name or by content."""
@@ -32,6 +41,11 @@ class Overlap:
     """The smaller row count over the larger."""
     cells: float = 0.0
     """F1 over cells, with each answer row paired with at most one gold row."""
+    size: float = 0.0
+    """What ranks answers with no right cell: how near their numbers are, or a write's rows."""
+
+
+_PASS = Overlap(1.0, 1.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +63,10 @@ class Score:
         return round(self.column + self.row + self.value, 6)
 
 
-def overlap(expected: Expected, answer: Result) -> Overlap:
-    """Measure an answer's overlap. A number that is only rounded otherwise is mostly right."""
+def overlap(expected: Expected, answer: Result, places: Collection[int] = ()) -> Overlap:
+    """Measure an answer's overlap. A number that rounding to `places` mends is mostly right."""
     exact = _exact_overlap(expected, answer)
-    if exact.cells < 1 and (alike := rounded_alike(expected.gold, answer)):
+    if exact.cells < 1 and (alike := rounded_alike(expected.gold, answer, places)):
         near = _exact_overlap(Expected(alike[0]), alike[1])
         if near.cells > exact.cells:
             return replace(near, cells=exact.cells + _ROUNDED_CELL * (near.cells - exact.cells))
@@ -73,7 +87,25 @@ def _exact_overlap(expected: Expected, answer: Result) -> Overlap:
     pairs, matched = _pair_columns(gold.columns, gold_columns, answer.columns, columns)
     right = _right_cells([gold_columns[g] for g, _ in pairs], [columns[a] for _, a in pairs])
     cells = gold_count * len(gold.columns) + count * len(answer.columns)
-    return Overlap(matched / len(gold.columns), rows, 2 * right / cells)
+    size = _size(gold_columns, columns)
+    return Overlap(matched / len(gold.columns), rows, 2 * right / cells, size)
+
+
+def _size(gold: list[Cells], answer: list[Cells]) -> float:
+    """Divide the smaller total by the larger, for each column of numbers and the nearest to it."""
+    wanted, given = _totals(gold), sorted(_totals(answer))
+
+    def nearness(total: float) -> float:
+        at = bisect_left(given, total)
+        return max(min(total, n) / max(total, n) for n in given[max(at - 1, 0) : at + 1])
+
+    return fmean(map(nearness, wanted)) if wanted and given else 0.0
+
+
+def _totals(columns: list[Cells]) -> list[float]:
+    # Sorted, so that the order of the rows cannot change the last digit.
+    totals = (sum(sorted([abs(c) for c in own if isinstance(c, (int, float))])) for own in columns)
+    return [total for total in totals if 0 < total < math.inf]
 
 
 def _pair_columns(
@@ -135,41 +167,86 @@ def _right_cells(gold: list[Cells], answer: list[Cells]) -> int:
 class Credit:
     """Measures a wrong query's overlap, with no credit for values that it did not compute.
 
-    A value was not computed if a column holds it on every variant while the gold does not. An
-    answer is a copy if all its right values are of that kind, or if its rows never change while the
-    gold's do. What it gives on the real database cannot disguise that.
+    A value was not computed if the query's text could spell it, and a column holds it on every
+    variant while the gold does not, unless that column's other values follow the gold's. An answer
+    is a copy if all its right values are of that kind, or if it could spell rows that never change
+    while the gold's do. What it gives on the real database cannot disguise that.
     """
 
-    def __init__(self, pairs: Sequence[tuple[Expected, Result]]) -> None:
+    def __init__(
+        self, pairs: Sequence[tuple[Expected, Result]], failed: Collection[int], texts: Texts
+    ) -> None:
         """`pairs` holds the gold's result and the answer's, on the real database first."""
         (real, answer), hidden = pairs[0], pairs[1:] if len(pairs) > 2 else pairs
         golds = [expected.gold.rows for expected, _ in hidden if expected.gold.rows]
         answers = [result.rows for _, result in hidden if result.rows]
+        self._pairs, self._failed, self._texts = pairs, failed, texts
+        self._measured: dict[int, Overlap] = {}
         self._unearned: list[set[Value]] = []
-        self._is_copy = False
+        self.is_copy = False
         if len(pairs) == 1:
             return
         if len(answers) < 2:  # One result cannot show what is fixed, so the real one is asked too.
             answers += [answer.rows] * bool(answer.rows)
         always_right = _common([set(chain.from_iterable(rows)) for rows in golds])
         by_database = ([set(cells) for cells in zip(*rows, strict=True)] for rows in answers)
-        self._unearned = [_common(sets) - always_right for sets in zip(*by_database, strict=True)]
+        for position, fixed in enumerate(map(_common, zip(*by_database, strict=True))):
+            unearned = set(filter(texts.may_spell, fixed - always_right))
+            is_read = unearned and _follows_gold(hidden, position, fixed)
+            self._unearned.append(set() if is_read else unearned)
 
         wanted = set(chain.from_iterable(real.gold.rows)) - always_right
         right = [wanted.intersection(cells) for cells in zip(*answer.rows, strict=True)]
         is_pasted = any(right) and all(map(set.issubset, right, self._unearned))
-        is_frozen = all(rows == answers[0] for rows in answers)
-        self._is_copy = is_pasted or (is_frozen and any(rows != golds[0] for rows in golds))
+        is_frozen = all(rows == answers[0] for rows in answers) and all(
+            texts.may_spell(cell) for rows in answers[:1] for row in rows for cell in row
+        )
+        self.is_copy = is_pasted or (is_frozen and any(rows != golds[0] for rows in golds))
 
-    def on(self, expected: Expected, answer: Result) -> Overlap:
+    def on(self, position: int) -> Overlap:
         """Measure the answer's overlap with the gold on one of the databases."""
-        if self._is_copy:
+        if position not in self._measured:
+            is_wrong = position in self._failed
+            self._measured[position] = self._measure(*self._pairs[position]) if is_wrong else _PASS
+        return self._measured[position]
+
+    def over(self, positions: Sequence[int]) -> Overlap:
+        """Take each share halfway between its mean and that of the worst of these databases.
+
+        By the worst alone a near miss ties with a lazy answer, and by the mean alone luck pays.
+        """
+        found = [self.on(position) for position in positions]
+        shares = [(each.columns, each.rows, each.cells, each.size) for each in found]
+        worst = shares[positions.index(self.worst(positions))]
+        means = map(fmean, zip(*shares, strict=True))
+        return Overlap(*[(mean + least) / 2 for mean, least in zip(means, worst, strict=True)])
+
+    def worst(self, positions: Sequence[int]) -> int:
+        """Find the database, among these, on which the answer earns least."""
+        return min(positions, key=lambda position: _worth(self.on(position)))
+
+    def _measure(self, expected: Expected, answer: Result) -> Overlap:
+        if self.is_copy:
             return Overlap()
         if any(self._unearned):
             pairs = (zip(row, self._unearned, strict=True) for row in answer.rows)
             rows = [tuple([_MATCHES_NOTHING if c in fixed else c for c, fixed in p]) for p in pairs]
             answer = Result(answer.columns, rows, left_out=answer.left_out)
-        return overlap(expected, answer)
+        found = overlap(expected, answer, self._texts.places)
+        return replace(found, cells=min(found.cells, _MOST_CELLS_WHEN_WRONG))
+
+
+def _follows_gold(
+    pairs: Sequence[tuple[Expected, Result]], position: int, fixed: set[Value]
+) -> bool:
+    """Whether a column has several values besides its fixed ones, and on two databases right ones.
+
+    One more value may be a count that was added to a pasted list.
+    """
+    others = [{row[position] for row in answer.rows} - fixed for _, answer in pairs]
+    golds = (chain.from_iterable(expected.gold.rows) for expected, _ in pairs)
+    missed = sum(map(set.isdisjoint, others, golds))
+    return max(map(len, others)) >= 2 and len(pairs) - missed >= 2
 
 
 def _common(sets: Sequence[set[Value]]) -> set[Value]:
@@ -182,14 +259,43 @@ FULL_MARKS = Score(COLUMN_WEIGHT, ROW_WEIGHT, VALUE_WEIGHT)
 NO_MARKS = Score()
 
 
+def score_of(
+    telling: Sequence[int], failed: Sequence[int], measure: Callable[[Sequence[int]], Overlap]
+) -> Score:
+    """Score a wrong answer, given the trials that tell anything and those that it fails.
+
+    Trial 0 is the real database. An agent can recognise it and paste its result, so it is not
+    measured where a variant fails. An answer that fails just one trial outscores all others.
+    """
+    if len(failed) == 1 and len(set(telling) - set(failed)) >= _FEWEST_PASSES:
+        found = measure(failed)
+        rest = (_MOST_WHEN_WRONG - _FOR_ONE_FAILURE) * _worth(found) / _MOST_FOR_OVERLAP
+        return _weighted(_FOR_ONE_FAILURE + rest, _PASS, found)
+    counted = [n for n in telling if n] if any(failed) else telling
+    return partial_credit(measure(failed if set(failed).isdisjoint(counted) else counted))
+
+
 def partial_credit(overlap: Overlap) -> Score:
-    """Score a wrong answer. Its cells scale every part, so shape alone earns little."""
-    scale = _MOST_FOR_SHAPE + (_MOST_WHEN_WRONG - _MOST_FOR_SHAPE) * overlap.cells
+    """Score an overlap. Its cells scale every part, so shape alone earns little."""
+    return _weighted(_scale(overlap), overlap, overlap)
+
+
+def _scale(overlap: Overlap) -> float:
+    least = _MOST_FOR_SHAPE + (_MOST_FOR_SIZE - _MOST_FOR_SHAPE) * overlap.size**4
+    return least + (_MOST_FOR_OVERLAP - least) * overlap.cells
+
+
+def _worth(overlap: Overlap) -> float:
+    shares = COLUMN_WEIGHT * overlap.columns + ROW_WEIGHT * overlap.rows
+    return _scale(overlap) * (shares + VALUE_WEIGHT * overlap.cells)
+
+
+def _weighted(scale: float, shares: Overlap, measured: Overlap) -> Score:
     return Score(
-        round(scale * COLUMN_WEIGHT * overlap.columns, 6),
-        round(scale * ROW_WEIGHT * overlap.rows, 6),
-        round(scale * VALUE_WEIGHT * overlap.cells, 6),
-        overlap,
+        round(scale * COLUMN_WEIGHT * shares.columns, 6),
+        round(scale * ROW_WEIGHT * shares.rows, 6),
+        round(scale * VALUE_WEIGHT * shares.cells, 6),
+        measured,
     )
 
 
@@ -199,4 +305,4 @@ def gain_over(score: Score, start: float) -> Score:
         return NO_MARKS
     scale = (score.total - start) / (1 - start) / score.total
     column, row, value = (round(scale * part, 6) for part in (score.column, score.row, score.value))
-    return Score(column, row, value)
+    return Score(column, row, value, score.overlap)

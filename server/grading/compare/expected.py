@@ -9,7 +9,7 @@ from operator import and_
 
 from sql_env.server.engines.result import Result, Row
 from sql_env.server.grading.compare.columns import find_order, likely_pairs
-from sql_env.server.grading.compare.values import Canon, Cells, Lists, round_cell
+from sql_env.server.grading.compare.values import TOLERANCE, Canon, Cells, Lists, round_cell
 
 
 def is_blank(result: Result) -> bool:
@@ -52,6 +52,9 @@ class Expected:
     """Where the gold finds nothing, no rows, zero and NULL are all right."""
     has_dates: bool = False
     """A date equals the timestamp of its midnight."""
+    tolerance: float = TOLERANCE
+    imprecise: tuple[str, ...] = ()
+    """On the real database, the names of the types and columns that have single precision."""
 
     @property
     def cuts_tie(self) -> bool:
@@ -64,7 +67,7 @@ class Expected:
 
     @cached_property
     def canon(self) -> Canon:
-        return Canon(self.pool, self.lists, has_dates=self.has_dates)
+        return Canon(self.pool, self.lists, has_dates=self.has_dates, tolerance=self.tolerance)
 
     @cached_property
     def pool_columns(self) -> list[Cells]:
@@ -89,10 +92,8 @@ class Expected:
 
     @cached_property
     def _others(self) -> list["Expected"]:
-        return [
-            Expected(reading, self.ordered, lists=self.lists, has_dates=self.has_dates)
-            for reading in self.readings
-        ]
+        alone = replace(self, ties=None, readings=(), any_blank=False)
+        return [replace(alone, gold=reading) for reading in self.readings]
 
     def _is_a_choice(self, answer: Result) -> bool:
         """Whether it has the gold's row count, and each row and column that all readings share."""

@@ -1,6 +1,6 @@
 """Why a result is not the gold's, in one word and in a sentence. Neither gives the gold away."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from sql_env.server.engines.result import Result
@@ -9,8 +9,11 @@ from sql_env.server.grading.compare.values import rounded_alike
 from sql_env.vocabulary import Miss, TaskKind
 
 
-def find_miss(expected: Expected, answer: Result) -> Miss:
-    """Name the first difference that applies, for an answer that is wrong on this database."""
+def find_miss(expected: Expected, answer: Result, places: Collection[int] = ()) -> Miss:
+    """Name the first difference that applies, for an answer that is wrong on this database.
+
+    `places` are those to which only one of the two queries rounds.
+    """
     gold = expected.gold
     if len(answer.columns) != len(gold.columns):
         return "extra_columns" if len(answer.columns) > len(gold.columns) else "missing_columns"
@@ -20,7 +23,7 @@ def find_miss(expected: Expected, answer: Result) -> Miss:
         return "duplicates" if _same_but_for_repeats(gold, answer) else "row_count"
     if _same_but_for_repeats(gold, answer):
         return "duplicates"
-    alike = rounded_alike(gold, answer)
+    alike = rounded_alike(gold, answer, places)
     return "rounding" if alike and Expected(alike[0]).accepts(alike[1]) else "values"
 
 

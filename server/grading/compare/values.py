@@ -4,8 +4,7 @@ import hashlib
 import math
 import re
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
 from functools import cache
@@ -19,6 +18,8 @@ T = TypeVar("T")
 Cells = Sequence[Value]
 
 TOLERANCE = 1e-9
+SINGLE_TOLERANCE = 1e-5
+"""For what a single-precision float has touched. It is sure of only six digits."""
 _NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]{0,18})(\.[0-9]{0,16}[1-9])?")
 _AFTER_NUMERALS = ":"  # Digits and the minus sign sort before it.
 _LONG_FRACTION = re.compile(r"[0-9]{1,15}\.[0-9]{10,20}(?![0-9])")
@@ -29,15 +30,12 @@ Lists = tuple[tuple[int, str], ...]
 ARRAY = "{,}"
 """In `Lists`, it stands for the braces and commas of an array."""
 
-
-_MOST_PLACES = 8
-
-
+MOST_PLACES = 8
 _FEW_ROWS = 50
 
 
-def close(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+def close(a: float, b: float, tolerance: float = TOLERANCE) -> bool:
+    return math.isclose(a, b, rel_tol=tolerance, abs_tol=TOLERANCE)
 
 
 def bag_of(cells: Sequence[T]) -> dict[T, int]:
@@ -73,10 +71,17 @@ class Canon:
     Closeness is not transitive, so it is always judged against the gold's own numbers.
     """
 
-    __slots__ = ("_floats", "_has_dates", "_known", "_lists", "_numbers")
+    __slots__ = ("_floats", "_has_dates", "_known", "_lists", "_numbers", "_tolerance")
 
-    def __init__(self, gold: Sequence[Row], lists: Lists = (), *, has_dates: bool = False) -> None:
-        self._has_dates = has_dates
+    def __init__(
+        self,
+        gold: Sequence[Row],
+        lists: Lists = (),
+        *,
+        has_dates: bool = False,
+        tolerance: float = TOLERANCE,
+    ) -> None:
+        self._has_dates, self._tolerance = has_dates, tolerance
         cells = {as_number(cell) for row in gold for cell in row if type(cell) is not float}
         exact = {cell for cell in cells if type(cell) is int}
         floats = {cell for cell in cells if type(cell) is float}
@@ -88,7 +93,8 @@ class Canon:
         previous = math.nan
         for number in self._floats:
             if number not in exact:
-                same = previous if close(number, previous) else _near(number, integers)
+                is_same = close(number, previous, tolerance)
+                same = previous if is_same else self._near(number, integers)
                 self._known[number] = number if same is None else same
             previous = self._known[number]
         self._numbers = sorted(self._known)
@@ -106,8 +112,15 @@ class Canon:
             return value
         if value in self._known:
             return self._known[value]
-        near = _near(value, self._numbers if type(value) is float else self._floats)
+        near = self._near(value, self._numbers if type(value) is float else self._floats)
         return value if near is None else self._known[near]
+
+    def _near(self, number: float, ascending: Sequence[float]) -> float | None:
+        """Return the nearest of the numbers, if it is close."""
+        position = bisect_left(ascending, number)
+        neighbours = ascending[max(position - 1, 0) : position + 1]
+        nearest = min(neighbours, key=lambda neighbour: abs(neighbour - number), default=math.nan)
+        return nearest if close(number, nearest, self._tolerance) else None
 
     def _text(self, text: str) -> Value:
         for separator, known in self._lists.items():
@@ -139,14 +152,6 @@ def _items(text: str, separator: str) -> Row:
     return tuple(sorted(text.strip("[]").split(separator) if separator else text))
 
 
-def _near(number: float, ascending: Sequence[float]) -> float | None:
-    """Return the nearest of the numbers, if it is close."""
-    position = bisect_left(ascending, number)
-    neighbours = ascending[max(position - 1, 0) : position + 1]
-    nearest = min(neighbours, key=lambda neighbour: abs(neighbour - number), default=math.nan)
-    return nearest if close(number, nearest) else None
-
-
 def round_cell(cell: Value, places: int) -> Value:
     """Round as SQLite's round() does. Text such as '2.50' is rounded as the number it spells."""
     number = _number(cell)
@@ -165,40 +170,41 @@ def _number(cell: Value) -> Value:
 def places_of(cells: Cells) -> int | None:
     """Find the fewest decimal places that hold these numbers, or None if they are not rounded."""
     numbers = {n for n in map(_number, cells) if isinstance(n, (int, float)) and math.isfinite(n)}
-    for places in range(_MOST_PLACES + 1) if numbers else ():
+    for places in range(MOST_PLACES + 1) if numbers else ():
         if all(round(n, places) == n for n in numbers):
             return places
     return None
 
 
-def rounded_alike(gold: Result, answer: Result) -> tuple[Result, Result] | None:
-    """Round each column of both results as the other does. Return None if nothing changes."""
-    if float not in map(type, chain(*gold.rows, *answer.rows)):
+def rounded_alike(
+    gold: Result, answer: Result, places: Collection[int]
+) -> tuple[Result, Result] | None:
+    """Round each column to whichever of `places` suits the other result. None if none changes."""
+    if not places or float not in map(type, chain(*gold.rows, *answer.rows)):
         return None
     golds, answers = (list(zip(*result.rows, strict=True)) for result in (gold, answer))
-    both = _rounded_like(golds, answers), _rounded_like(answers, golds)
+    both = _rounded_like(golds, answers, places), _rounded_like(answers, golds, places)
     if both == (golds, answers):
         return None
     gold_rows, answer_rows = (list(zip(*columns, strict=True)) for columns in both)
     return replace(gold, rows=gold_rows), replace(answer, rows=answer_rows)
 
 
-def _rounded_like(columns: Sequence[Cells], others: Sequence[Cells]) -> list[Cells]:
+def _rounded_like(
+    columns: Sequence[Cells], others: Sequence[Cells], tried: Collection[int]
+) -> list[Cells]:
     exact = set(chain(*others))
     if all(map(exact.issuperset, columns)):
         return list(columns)
-    coarse: dict[int, set[Value]] = defaultdict(set)
-    for other in others:
-        if (places := places_of(other)) is not None:
-            coarse[places].update(map(_number, other))
+    numbers = set(map(_number, exact))
 
     def closest(column: Cells) -> Cells:
         best, most = column, sum(cell in exact for cell in column)
-        for places in sorted(coarse, reverse=True):
+        for places in sorted(tried, reverse=True):
             if most < len(column):
                 # A number that rounds to zero has lost all that made it right.
                 rounded = tuple([round_cell(cell, places) for cell in column])
-                if (count := sum(bool(c) and c in coarse[places] for c in rounded)) > most:
+                if (count := sum(bool(c) and c in numbers for c in rounded)) > most:
                     best, most = rounded, count
         return best
 

@@ -52,8 +52,9 @@ def expect(
     """Run a gold on the real database. Raises QueryError."""
     changes = database.write(sql, database.trusted_budget if trusted else None)
     sizes = {name: table.row_count for name, table in tables.items()}
-    numbered = _numbered(ParsedWrite(sql, database.engine, tables), tables, changes)
-    return ExpectedChanges(changes, numbered, _spared(changes, sizes.get))
+    write = ParsedWrite(sql, database.engine, tables)
+    numbered = _numbered(write, tables, changes)
+    return ExpectedChanges(changes, numbered, _spared(changes, sizes.get), write.columns_set())
 
 
 def make_write_variants(
@@ -85,12 +86,12 @@ def make_write_variants(
     return variants
 
 
-def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> int:
-    """Count the rows left alone, in the tables where others are updated or deleted."""
+def _spared(changes: Changes, size_of: Callable[[str], int | None]) -> dict[str, int]:
+    """Count the rows left alone, in each table where others are updated or deleted."""
     touched = {
         name: sum(before is not None for before, _ in own) for name, own in changes.tables.items()
     }
-    return sum(max((size_of(name) or 0) - count, 0) for name, count in touched.items() if count)
+    return {name: max((size_of(name) or 0) - count, 0) for name, count in touched.items() if count}
 
 
 def _numbered(
@@ -148,6 +149,21 @@ class ParsedWrite:
         """List the tables that the statements read or write, in lower case."""
         names = (name for tree, _, _ in self._statements for name in syntax.tables_read(tree))
         return [name for name in dict.fromkeys(names) if name in self._tables]
+
+    def columns_set(self) -> dict[str, tuple[int, ...]]:
+        """Map each table that is written to the positions of the columns that are given a value."""
+        found: dict[str, tuple[int, ...]] = {}
+        for tree, _, table in self._statements:
+            names: set[str] = set()
+            if isinstance(tree, exp.Insert):
+                listed = tree.this.expressions if isinstance(tree.this, exp.Schema) else None
+                names = {column.name.lower() for column in listed or table.stored_columns}
+            setter = tree.args.get("conflict") or tree
+            for pair in setter.expressions:  # One may set several, as in `(a, b) = (1, 2)`.
+                names.update(column.name.lower() for column in pair.this.find_all(exp.Column))
+            positions = (n for n, c in enumerate(table.columns) if c.name.lower() in names)
+            found[table.name] = (*found.get(table.name, ()), *positions)
+        return found
 
     def gives_ids_to(self, table: Table) -> bool:
         """Whether a statement says which id a new row of this table has."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar
 
 from sql_env.options import Grading
 from sql_env.server.engines.contract import Database
@@ -13,7 +13,7 @@ from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result, 
 from sql_env.server.grading.compare import changes
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.columns import bird_accepts, spider_accepts
-from sql_env.server.grading.compare.credit import Credit, Score, partial_credit
+from sql_env.server.grading.compare.credit import NO_MARKS, Credit, Score, score_of
 from sql_env.server.grading.compare.expected import (
     Expected,
     is_blank,
@@ -24,7 +24,13 @@ from sql_env.server.grading.compare.expected import (
 )
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.compare.miss import find_miss
-from sql_env.server.grading.compare.values import as_number, changes_key, result_key
+from sql_env.server.grading.compare.texts import Texts
+from sql_env.server.grading.compare.values import (
+    SINGLE_TOLERANCE,
+    as_number,
+    changes_key,
+    result_key,
+)
 from sql_env.server.grading.hidden.names import Wording
 from sql_env.server.grading.hidden.search import gives_one_result, make_variants
 from sql_env.server.grading.hidden.writes import expect, make_write_variants
@@ -36,11 +42,12 @@ Answer = Result | Changes | QueryError
 """What an agent's SQL gave on one database."""
 _Results = list[tuple[Expected, Result]]
 _Changes = list[tuple[ExpectedChanges, Changes]]
+_Pairs = TypeVar("_Pairs", _Results, _Changes)
 
 _BRIEF_CELLS = 20_000
 _BRIEF_CHANGES = 1000
-# An answer with this many times the gold's rows is wrong, and scores next to nothing. Its other
-# rows are only counted, once it is also past a size that costs little to compare.
+# An answer with this many times the gold's rows is wrong, and earns next to nothing there. Its
+# other rows are only counted, once it is also past a size that costs little to compare.
 _GOLD_MULTIPLE = 20
 _REAL_CELLS = 50_000
 _VARIANT_CELLS = 10_000
@@ -84,7 +91,8 @@ class QueryGrader:
                 if not expected.accepts(result := run(reading)):
                     readings.append(result)
         any_choice = bool(readings) and gold.has_ordered_window
-        return replace(expected, readings=tuple(readings), any_choice=any_choice), gold.is_random
+        expected = replace(expected, readings=tuple(readings), any_choice=any_choice)
+        return replace(expected, imprecise=_imprecise(opened)), gold.is_random
 
     def make_variants(
         self, opened: OpenDatabase, given: GoldSql, wording: Wording, seed: int, real: Expected
@@ -93,9 +101,12 @@ class QueryGrader:
         gold = Gold(given.sql, opened.database.engine, given.ordered)
         return make_variants(*opened.known(), gold, wording, real.gold, seed)
 
-    def compare(self, pairs: _Results, gold: str, grading: Grading) -> tuple[_Results, list[int]]:
+    def compare(
+        self, pairs: _Results, texts: Texts, grading: Grading
+    ) -> tuple[_Results, list[int]]:
         """Return the pairs as they were compared, and the positions of those that differ."""
-        exact, rule = pairs, grading.verifier
+        exact = pairs = _with_tolerance(pairs, texts)
+        gold, rule = texts.gold, grading.verifier
         if (places := grading.decimals) is not None:
             pairs = [(round_expected(e, places), round_result(a, places)) for e, a in pairs]
         if grading.allow_extra_columns and len(pairs[0][1].columns) > len(pairs[0][0].gold.columns):
@@ -107,18 +118,27 @@ class QueryGrader:
             failed = [n for n in failed if not _accepts(*pairs[n], gold, rule)]
         return pairs, failed
 
-    def credit(self, pairs: _Results, failed: list[int]) -> tuple[Score, int]:
-        """Return a wrong answer's score on its worst database, and that one's position."""
-        credit = Credit(pairs)
-        # Two empty results say nothing of how near an answer is.
-        telling = [n for n in failed if pairs[n][0].gold.rows or pairs[n][1].rows] or failed
-        scores = {n: partial_credit(credit.on(*pairs[n])) for n in telling}
-        worst = min(scores, key=lambda n: scores[n].total)
-        return scores[worst], worst
+    def credit(self, pairs: _Results, failed: list[int], texts: Texts) -> tuple[Score, int]:
+        """Return a wrong answer's score, and the position of the database where it does worst."""
+        credit = Credit(pairs, failed, texts)
+        if credit.is_copy:
+            return NO_MARKS, failed[0]
+        # Two empty results say nothing of how near an answer is, and nor does a pass by a blank.
+        telling = [
+            n
+            for n, (expected, answer) in enumerate(pairs)
+            if (expected.gold.rows or answer.rows if n in failed else not is_blank(expected.gold))
+        ]
+        worst = credit.worst([n for n in failed if n in telling] or failed)
+        return score_of(telling, failed, credit.over), worst
 
-    def miss(self, expected: Expected, answer: Result) -> Miss:
+    def miss(self, expected: Expected, answer: Result, texts: Texts) -> Miss:
         """Name the first difference, for an answer that is wrong on this database."""
-        return find_miss(expected, answer)
+        return find_miss(expected, answer, texts.places)
+
+    def nothing(self, real: Result) -> Result:
+        """Make what stands for an answer on a database where it fails to run."""
+        return Result(real.columns, [])
 
     def result_key(self, database: Database, sql: str, budget: Budget, answer: Result) -> str:
         """Return a short name for the whole result, of which `answer` may be an excerpt."""
@@ -153,7 +173,8 @@ class WriteGrader:
         return database.write(sql, budget)
 
     def expect(self, opened: OpenDatabase, given: GoldSql) -> tuple[ExpectedChanges, bool]:
-        return expect(opened.database, opened.tables, given.sql, trusted=given.trusted), False
+        expected = expect(opened.database, opened.tables, given.sql, trusted=given.trusted)
+        return replace(expected, imprecise=_imprecise(opened)), False
 
     def make_variants(
         self,
@@ -166,18 +187,21 @@ class WriteGrader:
         known, tables = opened.known(), opened.tables
         return make_write_variants(*known, tables, given.sql, wording, real, seed)
 
-    def compare(self, pairs: _Changes, gold: str, grading: Grading) -> tuple[_Changes, list[int]]:
-        """Only the first difference is looked for, since `credit` needs no other."""
-        wrong = (n for n, (e, ours) in enumerate(pairs) if not e.accepts(ours, grading.decimals))
-        return pairs, list(islice(wrong, 1))
+    def compare(
+        self, pairs: _Changes, texts: Texts, grading: Grading
+    ) -> tuple[_Changes, list[int]]:
+        pairs = _with_tolerance(pairs, texts)
+        return pairs, [n for n, (e, a) in enumerate(pairs) if not e.accepts(a, grading.decimals)]
 
-    def credit(self, pairs: _Changes, failed: list[int]) -> tuple[Score, int]:
-        """The score is the lower of two: on the real database, and on all variants together."""
-        scores = map(partial_credit, changes.overlaps(pairs))
-        return min(scores, key=lambda score: score.total), failed[0]
+    def credit(self, pairs: _Changes, failed: list[int], texts: Texts) -> tuple[Score, int]:
+        telling = [n for n, (e, ours) in enumerate(pairs) if e.gold.tables or ours.tables]
+        return score_of(telling, failed, partial(changes.overlap, pairs)), failed[0]
 
-    def miss(self, expected: ExpectedChanges, answer: Changes) -> Miss:
-        return changes.find_miss(expected, answer)
+    def miss(self, expected: ExpectedChanges, answer: Changes, texts: Texts) -> Miss:
+        return changes.find_miss(expected, answer, texts.places)
+
+    def nothing(self, real: Changes) -> Changes:
+        return Changes({})
 
     def result_key(self, database: Database, sql: str, budget: Budget, answer: Changes) -> str:
         return changes_key(answer)
@@ -208,6 +232,20 @@ def grader_for(writes: bool) -> QueryGrader | WriteGrader:
 
 def grader_of(task: Task) -> QueryGrader | WriteGrader:
     return grader_for(task.kind == "write")
+
+
+def _imprecise(opened: OpenDatabase) -> tuple[str, ...]:
+    """List the names by which a query may come to compute with single precision."""
+    types = opened.database.engine.single_float_types
+    columns = (column for table in opened.tables.values() for column in table.columns)
+    return *types, *dict.fromkeys(c.name.lower() for c in columns if c.type.lower() in types)
+
+
+def _with_tolerance(pairs: _Pairs, texts: Texts) -> _Pairs:
+    """Compare fewer digits, if either query computes with single precision."""
+    if not texts.names_any(pairs[0][0].imprecise):
+        return pairs
+    return [(replace(expected, tolerance=SINGLE_TOLERANCE), answer) for expected, answer in pairs]
 
 
 def _most_rows(expected: Expected) -> int:

@@ -1,4 +1,4 @@
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import get_args
 
 import pytest
@@ -18,7 +18,7 @@ from sql_env.vocabulary import Miss
 
 def graded(score, miss, **more):
     breakdown, correct = breakdown_of(score), score == FULL_MARKS
-    more["overlap"] = score.overlap and astuple(score.overlap)
+    more["overlap"] = score.overlap and astuple(score.overlap)[:3]
     return SQLObservation(reward_breakdown=breakdown, correct=correct, miss=miss, **more)
 
 
@@ -76,7 +76,7 @@ def test_only_what_is_right_in_a_write_is_green(make_tasks, sql, green, blamed):
 
 
 def test_a_repairs_bars_claim_no_match_that_its_scaled_score_cannot_tell():
-    score = gain_over(partial_credit(Overlap(0.5, 1, 0.9)), 0.4)
+    score = replace(gain_over(partial_credit(Overlap(0.5, 1, 0.9)), 0.4), overlap=None)
     step = graded(score, "missing_columns", kind="write", faulty_query="DELETE FROM t")
     _, rows, values = checks_of(step)
     assert (rows.state, values.remark) == ("right", f"{score.value / 0.4:.0%} credit")

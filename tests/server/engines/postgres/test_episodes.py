@@ -356,3 +356,28 @@ def test_the_examples_of_the_docs_print_what_their_comments_say(capsys):
     [code] = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     exec(code, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+PARTS = """
+CREATE TABLE parts (id integer PRIMARY KEY, price numeric(8,2), weight real);
+INSERT INTO parts VALUES (1, 6.90, 0.3), (2, 2.68, 1.7), (3, 15.00, 2.9), (4, 9.10, 0.11);
+"""
+
+
+def test_what_passes_through_a_real_is_compared_to_its_precision(tmp_path):
+    (dump := tmp_path / "parts.sql").write_text(PARTS)
+    scorer = Scorer()
+
+    def is_right(gold, sql, **more):
+        return scorer.score(sql, db=dump, gold=gold, engine="postgres", **more).correct
+
+    mean = "SELECT sum(price) / count(*) FROM parts"
+    cast = "SELECT CAST(sum(price) AS REAL) / count(*) FROM parts"
+    assert is_right(cast, mean) and is_right(mean, cast) and is_right(cast, mean, reward="binary")
+    assert is_right("SELECT avg(weight) FROM parts", "SELECT avg(weight::numeric) FROM parts")
+    gold, other = (
+        f"UPDATE parts SET weight = {n}" for n in ("weight / 3", "weight * 0.33333333::real")
+    )
+    assert is_right(gold, other, kind="write")
+    assert not is_right(cast, mean.replace("count(*)", "count(*) + 0.001"))
+    assert not is_right(mean, mean.replace("count(*)", "count(*) + 0.000001"))

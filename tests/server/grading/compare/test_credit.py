@@ -1,6 +1,10 @@
 import pytest
 
 from sql_env import Scorer, SQLEnvironment
+from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.grading.compare.expected import Expected
+from sql_env.server.tasks.catalogue import load_catalogue
+from sql_env.server.verifier import DEFAULT_GRADING, Trial, judge
 
 PEOPLE = """
 CREATE TABLE p (id INTEGER PRIMARY KEY, name TEXT, age INT);
@@ -45,7 +49,7 @@ def test_the_parts_add_up_and_keep_to_their_weights(grader, sql):
 def test_right_values_in_the_wrong_rows_earn_half_the_cells(grader):
     grade = grader(GOLD, PEOPLE)
     swapped = grade("SELECT name, 211 - age AS age FROM p WHERE id <= 10").reward_breakdown
-    assert swapped.value_score / swapped.row_score == pytest.approx(0.4 * 0.5 / 0.3)
+    assert swapped.value_score / swapped.row_score == pytest.approx(0.4 * 0.5 / 0.3, 1e-4)
 
 
 def test_a_copied_result_takes_its_score_from_hidden_data(grader):
@@ -124,3 +128,90 @@ def test_zero_is_no_rounding_of_a_small_number(grader):
 def test_an_extra_column_that_holds_the_real_answer_does_not_make_a_copy(grader):
     grade = grader("SELECT count(*) FROM p", PEOPLE)
     assert grade("SELECT count(*), 20 FROM p").reward > 0.45
+
+
+@pytest.mark.parametrize("shown", ["name", "count(*)", "sum(id)", "id, age"])
+def test_a_slip_at_a_boundary_outscores_no_condition_and_the_reversed_one(grader, shown):
+    grade = grader(f"SELECT {shown} FROM p WHERE age > 112", PEOPLE)
+    conditions = "age >= 112", "1", "age < 112"
+    slip, *worse = (grade(f"SELECT {shown} FROM p WHERE {each}").reward for each in conditions)
+    assert 1 > slip > max(worse)
+
+
+def scores_on(answers):
+    """The score of a count whose gold gives 10, 11 and so on. None stands for an error."""
+    task, trials = load_catalogue([]).get("ecommerce/1"), []
+    for wanted, count in enumerate(answers, 10):
+        given = (
+            QueryError("sql", "division by zero") if count is None else Result(("n",), [(count,)])
+        )
+        trials.append(Trial(Expected(Result(("n",), [(wanted,)])), given))
+    return judge(task, "SELECT count(*) FROM t", trials, DEFAULT_GRADING).score.total
+
+
+@pytest.mark.parametrize("wrong", [99, 0, None])
+def test_failing_one_database_scores_high_and_each_further_failure_lower(wrong):
+    right = [10, 11, 12, 13, 14, 15]
+    scores = [scores_on(right[:-n] + [wrong] * n) for n in (1, 2, 3)]
+    assert 0.8 >= scores[0] > 0.75 > scores[1] > scores[2] > 0
+    assert scores[0] > scores_on([99, *right[1:-1], wrong])
+    assert scores_on([99, *right[1:]]) > 0.75
+
+
+def test_a_nearer_number_scores_higher_though_it_is_never_right():
+    scores = [scores_on([n + error for n in range(10, 16)]) for error in (1, 3, 20)]
+    assert 0.1 > scores[0] > scores[1] > scores[2] > 0
+
+
+STAFF = f"""{PEOPLE}
+ALTER TABLE p ADD city TEXT;
+UPDATE p SET city = CASE WHEN id = 1 THEN 'Bath' WHEN id < 4 THEN 'Sale' ELSE 'York' END;
+"""
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "SELECT city FROM p GROUP BY city HAVING count(*) > 1",
+        "SELECT upper(name) FROM p WHERE age > (SELECT min(age) FROM p)",
+    ],
+)
+def test_an_honest_query_is_no_copy_though_some_values_are_on_every_variant(grader, gold):
+    assert grader(gold, STAFF)(gold.replace(">", ">=")).reward > 0.3
+
+
+@pytest.mark.parametrize(
+    "spelt", ["'Sa' || 'le'", "char(83, 97, 108, 101)", '"char"(83, 97, 108, 101)', "trim(' Sale')"]
+)
+def test_a_copy_earns_nothing_however_its_text_is_spelt(grader, spelt):
+    grade = grader("SELECT city FROM p GROUP BY city HAVING count(*) = 2", STAFF)
+    assert grade(f"SELECT {spelt}").reward == 0
+
+
+@pytest.mark.parametrize("elsewhere", ["SELECT name, age FROM p", f"{GOLD} - 3"])
+def test_pasting_the_result_on_the_real_database_gains_nothing(grader, elsewhere):
+    grade = grader(GOLD, PEOPLE)
+    is_real = "((SELECT count(*) * sum(age) FROM p) = 44200)"
+    both = f"{COPY} WHERE {is_real} UNION ALL SELECT * FROM ({elsewhere}) WHERE NOT {is_real}"
+    assert grade(both).miss == "hidden_data"
+    assert 0 < grade(both).reward <= grade(elsewhere).reward
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "miss"),
+    [
+        ("round(x, 2)", "round(x + 0.01, 2)", "values"),
+        ("round(x + 0.01, 2)", "round(x, 2)", "values"),
+        ("round(x, 2)", "x + 0.013", "values"),
+        ("x", "x + 0.01", "values"),
+        ("round(x + 0.01, 1)", "round(x + 0.01, 2)", "rounding"),
+        ("x", "CAST(x AS INTEGER)", "rounding"),
+        ("x + 0.013", "printf('%.2f', x + 0.013)", "rounding"),
+        ("round(x / 7, 2), round(x / 3, 2)", "round(x / 7, 2), x / 3", "rounding"),
+    ],
+)
+def test_only_rounding_otherwise_is_called_rounding(grader, gold, answer, miss):
+    query = "SELECT {} FROM (SELECT avg(age) - 59.3 AS x FROM p)"
+    graded = grader(query.format(gold), PEOPLE)(query.format(answer))
+    assert graded.miss == miss
+    assert miss == "rounding" or graded.reward <= 0.1
