@@ -2,16 +2,18 @@
 
 Besides the three methods that OpenEnv asks of every client, this uses private names, because
 OpenEnv's sync wrapper bypasses the public methods: `_send_and_receive` to replay,
-`_create_session_client` to set up a new session or a copy, `_sync_client` for the wrapper, and
-`_connect_async` and `_ws` for the socket.
+`_create_session_client` to set up a new session or a copy, `_sync_client` and `_run` for the
+wrapper, and `_connect_async` and `_ws` for the socket.
 """
 
 import asyncio
 import hashlib
 import logging
 import random
+import threading
 import time
 from array import array
+from collections.abc import Coroutine
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -264,6 +266,21 @@ class SQLEnvClient(EnvClient[SQLAction, SQLObservation, SQLState]):
 
 class _SyncClient(SyncEnvClient[SQLAction, SQLObservation, SQLState]):
     """OpenEnv's wrapper, whose copies wrap a copy of the client."""
+
+    def _run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Wait on a bare lock. OpenEnv's two chained futures add a tenth to a step."""
+        self._claim_sync_mode()
+        loop, finished = self._ensure_loop(), threading.Lock()
+        tasks: list[asyncio.Task[Any]] = []
+
+        def start() -> None:
+            tasks.append(loop.create_task(work))
+            tasks[0].add_done_callback(lambda _: finished.release())
+
+        finished.acquire()
+        loop.call_soon_threadsafe(start)
+        finished.acquire()
+        return tasks[0].result()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return methodcaller("sync"), (self.async_client,)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sql_env.server.chat.codec import Codec, Packed, join, unpack
 from sql_env.server.chat.template import (
@@ -21,8 +21,7 @@ class UnknownTokenError(ValueError):
     """A reply holds an id that the vocabulary does not."""
 
 
-@dataclass(frozen=True, slots=True)
-class Segment:
+class Segment(NamedTuple):
     """A part of a transcript. Joining an episode's segments gives the whole of it."""
 
     messages: tuple[tuple[str, str], ...]

@@ -65,7 +65,8 @@ def base_app(
     app = FastAPI(title=service.name, version="1.0.0", responses=problems)
     # Workers map their figures from files, and making those on a full disk would kill the worker.
     _ = service.metrics
-    own = [episode_routes(service), _about_routes(service), *routers]
+    episodes, shortcuts = episode_routes(service)
+    own = [episodes, _about_routes(service), *routers]
     if not any(getattr(route, "path", None) == "/health" for r in routers for route in r.routes):
         own.append(_health_route(service))
 
@@ -78,7 +79,7 @@ def base_app(
     ).register_routes(app)
     taken = {"/ws", *(getattr(route, "path", None) for router in own for route in router.routes)}
     app.router.routes[:] = [r for r in app.router.routes if getattr(r, "path", "") not in taken]
-    app.router.routes.insert(0, WebSocketRoute("/ws", sessions or Sessions(service)))
+    app.router.routes[:0] = [WebSocketRoute("/ws", sessions or Sessions(service)), *shortcuts]
     for router in own:
         app.include_router(router)
 

@@ -1,16 +1,27 @@
 """`/reset`, `/step` and `/state`. OpenEnv's own make a new environment for every call."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Body, Query, Request, Response
 from openenv.core.env_server.types import Action, Observation, State
-from pydantic import BaseModel, Discriminator, Field, Tag, create_model
+from pydantic import (
+    BaseModel,
+    Discriminator,
+    Field,
+    Tag,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
 from pydantic_core import to_json
+from starlette.routing import Route
 
+from sql_env.errors import UsageError, summary
 from sql_env.server.blocking import Departure
+from sql_env.server.host.gate import BODY
 from sql_env.server.host.service import HostedEnvironment, Service, envelope_fields
 from sql_env.server.host.store import Caller, Stored
 
@@ -67,8 +78,8 @@ class ResetInfo(BaseModel):
     message: str
 
 
-def episode_routes(service: Service) -> APIRouter:
-    """Serve `/reset`, `/step` and `/state`."""
+def episode_routes(service: Service) -> tuple[APIRouter, list[Route]]:
+    """Serve `/reset`, `/step` and `/state`. The first two also come as plain routes."""
     router = APIRouter(tags=["Episodes"])
     options_body: Any = Annotated[service.options | None, Body()]
     step_body: Any = _step_request(service)
@@ -109,7 +120,22 @@ def episode_routes(service: Service) -> APIRouter:
         episode = StoredEpisode.of_request(service, request, episode_id)
         return Response(to_json(episode.state()), media_type="application/json")
 
-    return router
+    return router, [_plain("/reset", reset, options_body), _plain("/step", step, step_body)]
+
+
+def _plain(path: str, endpoint: Callable[..., Awaitable[Response]], body_type: Any) -> Route:
+    """Call an endpoint without FastAPI, whose routing and arguments cost as much as most steps."""
+    adapter = TypeAdapter(body_type)
+
+    async def call(request: Request) -> Response:
+        try:
+            body = adapter.validate_python(request.scope[BODY], from_attributes=True)
+        except ValidationError as error:
+            problems = ({**each, "loc": ("body", *each["loc"])} for each in error.errors())
+            raise UsageError(summary(problems)) from None
+        return await endpoint(request, body)
+
+    return Route(path, call, methods=["POST"])
 
 
 def _step_request(service: Service) -> type[BaseModel]:

@@ -26,6 +26,8 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-
 
 ADMITTED = "sql_env.admitted"
 """The scope's entry that tells a keyless route whether its caller could use the others too."""
+BODY = "sql_env.body"
+"""The scope's entry that holds a POST's parsed body, or None if it has none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,8 +113,8 @@ class Gate:
             body += message.get("body", b"")
             more = message.get("more_body", False)
             check_size(body, self._settings.max_message_bytes, "body")
-        if body and _route(scope) != "/mcp":  # JSON-RPC has its own error for bad JSON
-            parse_json(body, "body")
+        is_parsed = body and _route(scope) != "/mcp"  # JSON-RPC has its own error for bad JSON
+        scope[BODY] = parse_json(body, "body") if is_parsed else None
         # Every body here is JSON, though `curl -d` calls it a form.
         others = [header for header in scope["headers"] if header[0] != b"content-type"]
         scope["headers"] = [*others, (b"content-type", b"application/json")]
