@@ -63,8 +63,9 @@ class Scorer:
         """Grade bare SQL or a whole reply, on a served task or on a database and its gold.
 
         Beside `gold`, the fields are `db_id` and `split` for a served database, `question`,
-        `evidence`, `alternatives`, `ordered`, `kind` and `faulty_query`. Beside a dialogue's
-        `task_id` goes `turn`. Any options among them replace the scorer's.
+        `evidence`, `alternatives`, `ordered`, `condition_cols`, `kind` and `faulty_query`; or
+        `db_sql` in place of `db`. Beside a dialogue's `task_id` goes `turn`.
+        Any options among them replace the scorer's.
         """
         options = {name: fields.pop(name) for name in _OPTION_NAMES if name in fields}
         item = {"reply": reply, "task_id": task_id, "db": db, "gold": gold, **fields}
@@ -95,4 +96,8 @@ class Scorer:
         fields = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in item.items()}
         if self._is_remote and fields.pop("db", None) is not None:
             raise UsageError("A server opens no file for a client: name its database by db_id")
+        if self._is_remote and fields.pop("db_sql", None) is not None:
+            raise UsageError(
+                "A server makes no database for a client: serve the tasks, and name them"
+            )
         return validated(Item if self._is_remote else LocalItem, fields)

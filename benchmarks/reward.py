@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from operator import itemgetter
 from pathlib import Path
 from statistics import mean
@@ -28,7 +29,7 @@ from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
-from sql_env.server.tasks.task import Task
+from sql_env.server.tasks.task import DatabaseRef, Script, Task
 from sql_env.vocabulary import RULES, Rule
 
 SOURCES = ("bird", "defog", "geoquery", "pgexercises", "tpch")
@@ -159,6 +160,28 @@ def preparation(bench: Bench) -> None:
         )
 
 
+def no_rows(bench: Bench) -> None:
+    """Spider dev with only each database's schema, as in sql-create-context."""
+    listed = "SELECT sql FROM sqlite_master WHERE sql NOTNULL AND name NOT LIKE 'sqlite%'"
+
+    @cache
+    def emptied(ref: DatabaseRef) -> DatabaseRef:
+        rows = bench.prepared.open(ref).database.run_trusted(listed).rows
+        return replace(ref, location=Script(";".join(str(sql) for (sql,) in rows), "sqlite"))
+
+    tasks = {task.index: replace(task, database=emptied(task.database)) for task in bench.dev}
+    kinds = [kind_of(bench.prepared, task) for task in tasks.values()]
+    with_variants = sum(bool(bench.prepared.hidden(task)) for task in tasks.values())
+    drawn = sum(kind.can_be_drawn() for kind in kinds)
+    print(f"Of {len(tasks)} golds, {with_variants} get hidden databases, and {drawn} are drawn")
+    agreed, disputed = (
+        records(bench.folder / f"verdicts/{n}.jsonl") for n in ("agreed", "disputed")
+    )
+    bench.report(
+        [Case(tasks[a["index"]], a["sql"], a.get("label", "agreed")) for a in agreed + disputed]
+    )
+
+
 def systems(bench: Bench) -> None:
     for path in sorted((bench.folder / "predictions").glob("*.sql")):
         answers = path.read_text().split("\n")
@@ -287,7 +310,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(messy, unseen, development, beyond_spider, spider),
-        *(copies, blind, order, systems, golds, preparation),
+        *(no_rows, copies, blind, order, systems, golds, preparation),
     )
 }
 

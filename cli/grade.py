@@ -31,7 +31,7 @@ _REPORT = Path("report.html")
 
 def grade(
     predictions: Annotated[
-        Path, typer.Argument(help="An answer a line, BIRD's prediction file, or JSON Lines.")
+        Path, typer.Argument(help="An answer a line, BIRD's predictions, JSON Lines, or a folder.")
     ],
     split: Annotated[str, typer.Option(help="The split that the file answers.")] = "spider-dev",
     data: DataOption = None,

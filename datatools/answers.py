@@ -71,6 +71,8 @@ def read_answers(path: Path, split: Split, field: str | None = None) -> list[tup
     """Return the answer to each turn, for each position of the split. A missing one is blank."""
     if is_run(path):
         raise UsageError(f"{path} is a run, and is graded already. Give it to `sql-env report`")
+    if path.is_dir():
+        return _Placer(path, split).of_values(_from_folder(path, split))
     places, start = _Placer(path, split), read_start(path).lstrip("\ufeff")
     if _RECORDS.match(start):
         return places.of_values(_from_records(path, list(read_json_records(path)), field, split))
@@ -104,6 +106,21 @@ def grade_answers(kind: Question, queries: Sequence[str]) -> EpisodeRecord:
     return EpisodeRecord.of_turns(
         turns, task.kind, "robust", task_id=task.id, difficulty=task.difficulty
     )
+
+
+def _from_folder(folder: Path, split: Split) -> list[Answer]:
+    """Read a file for each task, named for its id, as Spider 2.0's evaluator does."""
+    files = {f"{split.name}/{file.stem}": file for file in sorted(folder.glob("*.sql"))}
+    if not files:
+        raise DataError(f"{folder} holds no answer. Each is a file such as <id>.sql")
+    answers = [_from_value(f, f.name, "".join(read_lines(f))) for f in files.values()]
+    tasks = (split.at(position) for position in split.matching(None, None))
+    if missing := [task.id for task in tasks if task.id not in files]:
+        logger.warning(
+            "%s has no file for %s, which count as wrong", folder, counted(len(missing), "task")
+        )
+    answers += [Answer(task_id, "") for task_id in missing]
+    return [replace(a, key=key) for a, key in zip(answers, [*files, *missing], strict=True)]
 
 
 def _from_lines(text: str) -> list[Answer]:

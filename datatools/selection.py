@@ -17,7 +17,7 @@ from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import MOST_CHECKED_AHEAD, Catalogue
-from sql_env.server.tasks.task import Task
+from sql_env.server.tasks.task import Script, Task
 from sql_env.vocabulary import EngineName
 
 
@@ -96,7 +96,13 @@ class Selection:
         return f"Left out: {', '.join(reasons)}" if reasons else ""
 
     def _is_fit(self, task: Task) -> bool:
-        if self.is_unchecked and not task.faulty_query:  # A repair's prompt needs its gold to run.
+        if task.has_only_result:
+            self.left_out["whose gold is only a result"] += 1
+            return False
+        # A repair's prompt needs its gold to run, and every prompt needs its database.
+        if self.is_unchecked and not (
+            task.faulty_query or isinstance(task.database.location, Script)
+        ):
             return True
         played = self._resources.on_engine(task, self._criteria.engine, self._criteria.now)
         kind = kind_of(self._resources.prepared, played)

@@ -1,23 +1,36 @@
 """`Scorer` as a reward function for TRL and for verl. See docs/scoring.md."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from sql_env.agents.scorer import Scorer
-from sql_env.errors import UsageError
+from sql_env.errors import DataError, UsageError
 from sql_env.integrations.settings import exported_options, fit_task_id, is_unchecked
 from sql_env.options import ScoreOptions
 from sql_env.server.actions.reading import final_turn
 from sql_env.server.actions.sql_text import starts_sql
+from sql_env.server.engines.registry import dialect_called
 from sql_env.server.scoring import blaming, renumbering
+from sql_env.server.tasks.fields import PUBLISHED_FIELDS, Fields, Source, TaskRecord, field_named
+from sql_env.server.tasks.records import Record
 from sql_env.vocabulary import EngineName
 
 __all__ = ["SQLReward", "compute_score"]
 
-_GOLD_COLUMNS = ("gold", "query", "SQL")  # ours, Spider's and BIRD's
+_GOLD_COLUMNS = ("gold", "query", "SQL", "sql", "gold_sql")
 _BESIDE_A_GOLD = ("question", "evidence", "alternatives", "ordered", "faulty_query", "now")
+# These columns are read as a task file's fields are. SkyRL's hold a prompt, and no more of a task.
+_AS_IN_A_FILE = {
+    *("decimals", "allow_extra_columns", "condition_cols", "engine", "db_sql"),
+    *(PUBLISHED_FIELDS - {"prompt", "data", "reward_spec", "reward_model"}),
+}
+_ROWS = Source(Path("The data set"))
 
 Row = Mapping[str, Any]
 
@@ -42,8 +55,8 @@ class SQLReward:
         for position, completion in enumerate(completions):
             row = {name: cells[position] for name, cells in lists.items()}
             with blaming(position):
-                items.append({"reply": _reply_in(completion), **_task_in(row)})
-                options = _options_in(row.get("extra_info"), without=set(self._arguments))
+                task, options = _read_row(row, self._arguments)
+                items.append({"reply": _reply_in(completion), **task})
                 engine = (self._arguments | options).get("engine")
                 if _is_fit(self._scorer, items[-1], row.get("extra_info"), engine):
                     alike[tuple(options.items())].append(position)
@@ -59,7 +72,7 @@ class SQLReward:
 def compute_score(
     data_source: str,
     solution_str: str,
-    ground_truth: str,
+    ground_truth: str | Row,
     extra_info: Row | None = None,
     *,
     reward_router_address: object = None,
@@ -68,14 +81,14 @@ def compute_score(
 ) -> dict[str, Any]:
     """verl's custom reward function. Its `reward_kwargs` are the arguments of `Scorer`.
 
-    `ground_truth` is a task's id, or else a gold whose `db` or `db_id` is in `extra_info`.
+    `ground_truth` is a task's id, or else a gold whose `db` or `db_id` is in `extra_info`, or a
+    mapping with the columns that `SQLReward` reads.
     """
-    is_gold = isinstance(ground_truth, str) and starts_sql(ground_truth)
-    truth = {"task_id": None, "gold": ground_truth} if is_gold else {"task_id": ground_truth}
-    task = _task_in({**(extra_info or {}), **truth})
+    row = {**(extra_info or {}), **_truth_in(ground_truth), "extra_info": extra_info}
+    task, options = _read_row(row, arguments)
     if isinstance(data := arguments.get("data"), Sequence) and not isinstance(data, str):
         arguments["data"] = tuple(data)  # Hydra gives a list of its own kind.
-    arguments |= _options_in(extra_info, without=set(arguments))
+    arguments |= options
     scorer = _scorer(**arguments)
     if not _is_fit(scorer, task, extra_info, arguments.get("engine")):
         # verl needs a number. A group whose replies all get the same one teaches nothing.
@@ -95,17 +108,70 @@ def _is_fit(scorer: Scorer, task: Row, extra_info: object, engine: EngineName | 
     return task_id is None or fit_task_id(scorer.target, task_id, extra_info, engine) == task_id
 
 
-def _task_in(row: Row) -> dict[str, Any]:
-    if row.get("task_id") is not None:
-        return {"task_id": row["task_id"], "turn": row.get("turn")}
+def _truth_in(ground_truth: Any) -> Row:
+    """Read verl's `ground_truth` as a row's columns."""
+    if isinstance(ground_truth, str) and ground_truth.lstrip().startswith("{"):
+        with suppress(ValueError):  # A mapping is often stored as JSON.
+            ground_truth = json.loads(ground_truth)
+    if isinstance(ground_truth, Mapping):
+        gold = next(filter(None, map(ground_truth.get, _GOLD_COLUMNS)), None)
+        if gold or ground_truth.get("task_id") is not None:
+            return {"task_id": None, **ground_truth, "gold": gold}
+    elif isinstance(ground_truth, str) and starts_sql(ground_truth):
+        return {"task_id": None, "gold": ground_truth}
+    elif isinstance(ground_truth, str | Integral):
+        return {"task_id": ground_truth}
+    raise UsageError("ground_truth must be a task's id, a gold, or a mapping with either")
+
+
+def _read_row(row: Row, given: Row) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a row's item, less the reply, and the options that it adds to those `given`."""
     gold = next((row[name] for name in _GOLD_COLUMNS if row.get(name)), None)
     database = next((name for name in ("db", "db_id") if row.get(name)), None)
-    if gold is None or database is None:
+    cells = {name: cell for name, cell in row.items() if field_named(name) in _AS_IN_A_FILE}
+    cells |= {name: str(value) for name, value in (("query", gold), ("db", database)) if value}
+    values = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells.values()]
+    try:
+        fields = Fields(_ROWS, Record(0, tuple(cells), values))
+        record = fields.validate(TaskRecord)
+    except DataError as error:
+        raise UsageError(str(error)) from None
+    options = _options_in(row.get("extra_info"), without=set(given))
+    options |= _allowances(record, {**given, **options})
+    if row.get("task_id") is not None:
+        for name in ("ordered", "alternatives", "condition_cols"):
+            if row.get(name) is not None:
+                _ROWS.warn(f"ignored {name!r} beside a task_id, since that task has its own")
+        return {name: row.get(name) for name in ("task_id", "turn", "now")}, options
+    if cause := fields.skip_cause():
+        raise UsageError(f"This row cannot be graded, because {cause}")
+    if not (record.query and (database or record.db_sql)):
         raise UsageError("A row needs a task_id, or else a gold and its db or db_id")
+    if engine := record.engine or (fields.dialect and dialect_called(fields.dialect)):
+        if (given.get("engine") or engine) != engine:
+            raise UsageError(f"This row's gold is for {engine}, but engine is {given['engine']}")
+        options["engine"] = engine
+
+    item = {database: row[database]} if database else {"db_sql": record.db_sql}
+    for name in _BESIDE_A_GOLD:
+        item[name] = getattr(record, name) if row.get(name) is None else row[name]
     # Only a write needs its kind, and a data set may mean something else by that column.
-    kind = "write" if row.get("kind") == "write" else None
-    beside = {name: row.get(name) for name in (database, *_BESIDE_A_GOLD)}
-    return {"gold": gold, "kind": kind, **beside}
+    kind = "write" if "write" in (row.get("kind"), record.kind) else None
+    return item | {
+        "gold": gold or record.query,
+        "kind": kind,
+        "condition_cols": record.condition_cols,
+    }, options
+
+
+def _allowances(record: TaskRecord, options: Row) -> dict[str, Any]:
+    """Add what a row allows to what the options do, as for a task of a file."""
+    allowed: dict[str, Any] = {"allow_extra_columns": True} if record.allow_extra_columns else {}
+    if record.decimals is not None:
+        allowed["decimals"] = min(
+            n for n in (record.decimals, options.get("decimals")) if n is not None
+        )
+    return allowed
 
 
 def _options_in(extra_info: object, without: set[str]) -> dict[str, Any]:

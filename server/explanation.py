@@ -67,7 +67,9 @@ def explain(
     meant = None if against.gold in (task.gold, *task.alternatives) else against.gold
     if trial is None:
         where = f"under the {grading.verifier} rule"
-        if grading.verifier == "robust":
+        if task.has_only_result:
+            where = "by its result on the real database"
+        elif grading.verifier == "robust":
             variants = render.counted(len(prepared.hidden(against)), "hidden variant")
             where = f"on the real database and {variants}"
         return Findings(f"Correct, {where}.", correct=True, score=score, meant=meant)

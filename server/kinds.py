@@ -10,7 +10,8 @@ from sql_env.server.engines import render
 from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result
 from sql_env.server.grading import audit
 from sql_env.server.grading.audit import CANNOT_RUN, Finding
-from sql_env.server.grading.compare.credit import Score, gain_over
+from sql_env.server.grading.compare.columns import spider_2_accepts
+from sql_env.server.grading.compare.credit import FULL_MARKS, Score, gain_over
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.grading.prepared.graders import Answer, grader_of
 from sql_env.server.grading.prepared.tasks import PreparedTasks
@@ -217,6 +218,34 @@ class RepairOfWrite(Repair, Write):
     """A write that comes with faulty statements."""
 
 
+class OnlyResult(Question):
+    """The gold is a result with no query, so an answer is graded on the real database alone.
+
+    A pasted result would pass. So these tasks serve evaluation, and are never drawn.
+    """
+
+    hidden_rule = ""
+
+    def verify(self, sql: str, answer: Answer, grading: Grading = DEFAULT_GRADING) -> Verdict:
+        for one in self.task.for_each_gold():
+            gold, ordered = self.prepared.key(one).expected.gold, bool(one.ordered)
+            if isinstance(answer, Result) and spider_2_accepts(gold, answer, ordered=ordered):
+                return Verdict(FULL_MARKS, one)
+        return super().verify(sql, answer, grading.model_copy(update={"verifier": "robust"}))
+
+    def is_stored(self) -> bool:
+        return True
+
+    def is_playable(self) -> bool:
+        return True
+
+    def can_be_drawn(self) -> bool:
+        return False
+
+    def audit(self) -> list[Finding]:
+        return [Finding("only_result", "it has no gold query, so a pasted result would pass")]
+
+
 _KINDS: dict[TaskKind, type[Question]] = {
     "question": Question,
     "repair": Repair,
@@ -227,6 +256,8 @@ _KINDS: dict[TaskKind, type[Question]] = {
 
 def kind_of(prepared: PreparedTasks, task: Task) -> Question:
     """Bind a task to its kind. One that is not a dialogue is its own only turn."""
+    if task.has_only_result:
+        return OnlyResult(prepared, task)
     is_both = task.kind == "write" and task.faulty_query
     return (RepairOfWrite if is_both else _KINDS[task.kind])(prepared, task)
 

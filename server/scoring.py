@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,7 +23,7 @@ from sql_env.grades import Grade, StepError
 from sql_env.options import Name, Natural, ResetOptions, ScoreOptions, Time
 from sql_env.server import blocking
 from sql_env.server.actions.reading import final_query, typed_command
-from sql_env.server.engines.registry import ENGINES
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import task_named, unplayable
 from sql_env.server.episode.perform import Performer, breakdown_of
@@ -32,7 +33,7 @@ from sql_env.server.files import without_surrogates
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.fields import MAX_ALTERNATIVES
-from sql_env.server.tasks.task import DatabaseRef, Task
+from sql_env.server.tasks.task import DatabaseRef, Script, Task
 from sql_env.vocabulary import DIFFICULTIES, EngineName
 
 MAX_REQUEST_ITEMS = 1024
@@ -72,6 +73,9 @@ class Item(BaseModel):
         None, max_length=MAX_ALTERNATIVES, description="More golds, each as right as the first"
     )
     ordered: StrictBool | None = Field(None, description="Whether row order counts")
+    condition_cols: tuple[Natural, ...] | None = Field(
+        None, max_length=2000, description="Which of the gold's columns count, from 0"
+    )
     question: _Wording | None = Field(None, description="What the gold answers")
     evidence: _Wording | None = Field(None, description="Facts that the question relies on")
     now: Time | None = Field(None, description="The date or time at which it is asked")
@@ -84,8 +88,8 @@ class Item(BaseModel):
         if self.task_id is not None:
             if others := [name for name in given if name not in ("task_id", "turn", "now")]:
                 raise ValueError(f"task_id names a whole task, so leave out {', '.join(others)}")
-        elif not self.gold or len({"db", "db_id"} & set(given)) != 1:
-            databases = "db or db_id" if isinstance(self, LocalItem) else "db_id"
+        elif not self.gold or len({"db", "db_id", "db_sql"} & set(given)) != 1:
+            databases = "db, db_id or db_sql" if isinstance(self, LocalItem) else "db_id"
             raise ValueError(f"give a task_id, or else a gold and its {databases}")
         elif self.turn is not None:
             raise ValueError("turn goes with the task_id of a dialogue. A gold is one turn")
@@ -93,15 +97,17 @@ class Item(BaseModel):
             self.kind == "repair"
         ):
             raise ValueError("a repair needs a faulty_query, and a question takes none")
-        elif self.kind == "write" and self.ordered is not None:
-            raise ValueError("a write returns no rows, so ordered has no meaning")
+        elif self.kind == "write" and (self.ordered is not None or self.condition_cols):
+            name = "condition_cols" if self.condition_cols else "ordered"
+            raise ValueError(f"a write returns no rows, so {name} has no meaning")
         return self
 
 
 class LocalItem(Item):
-    """An item of a caller in this process, who may also name a database's file."""
+    """An item of a caller in this process, who may also give a database's file, or its SQL."""
 
     db: Path | None = None
+    db_sql: _Reply | None = None
 
 
 @contextmanager
@@ -187,7 +193,8 @@ def _asked_by(resources: Resources, item: Item, options: ScoreOptions) -> Questi
     if item.task_id in DIFFICULTIES:
         raise NotFoundError(f"{item.task_id!r} is a difficulty, and not a task's id")
     if item.task_id is None:
-        task = _given(resources.catalogue, item, options.engine or resources.settings.engine)
+        engine = options.engine or resources.settings.engine
+        task = _given(_database(resources.catalogue, item, engine, options.now or item.now), item)
     else:
         task = task_named(resources.catalogue, item.task_id)
     task = resources.on_engine(task, options.engine, options.now or item.now)
@@ -208,21 +215,32 @@ def _asked_by(resources: Resources, item: Item, options: ScoreOptions) -> Questi
     return turns[turn]
 
 
-def _given(catalogue: Catalogue, item: Item, engine: EngineName | None) -> Task:
-    """Make a task of a caller's gold, which is in the grading engine's dialect already."""
+def _database(
+    catalogue: Catalogue, item: Item, engine: EngineName | None, now: datetime | None
+) -> DatabaseRef:
+    if isinstance(item, LocalItem) and item.db_sql is not None:
+        script = Script(_as_in_a_file(item.db_sql), engine or DEFAULT_ENGINE.dialect, now)
+        return DatabaseRef("db_sql", script, engine=ENGINES[script.dialect])
     path = item.db if isinstance(item, LocalItem) else None
+    return _file(path, engine) if path else _for(engine, _served(catalogue, item))
+
+
+def _given(database: DatabaseRef, item: Item) -> Task:
+    """Make a task of a caller's gold, which is in the grading engine's dialect already."""
     gold, *alternatives = map(_as_in_a_file, (item.gold, *(item.alternatives or ())))
     return Task(
         id="",
         split="",
         index=0,
-        database=_file(path, engine) if path else _for(engine, _served(catalogue, item)),
+        database=database,
         question=_as_in_a_file(item.question),
         gold=gold,
         difficulty="medium",  # Grading does not read it.
         evidence=_as_in_a_file(item.evidence) or None,
         ordered=item.ordered,
         alternatives=tuple(filter(None, alternatives)),
+        condition_cols=tuple(dict.fromkeys(item.condition_cols or ())),
+        allow_extra_columns=bool(item.condition_cols),
         trusted=isinstance(item, LocalItem),
         kind=item.kind or ("repair" if item.faulty_query else "question"),
         faulty_query=_as_in_a_file(item.faulty_query) or None,

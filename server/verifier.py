@@ -10,6 +10,7 @@ from sql_env.server.engines.contract import Database
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.compare.credit import FULL_MARKS, NO_MARKS, Score
+from sql_env.server.grading.compare.expected import narrowed
 from sql_env.server.grading.compare.texts import Texts
 from sql_env.server.grading.prepared.graders import Answer, grader_of
 from sql_env.server.grading.prepared.tasks import PreparedTasks
@@ -78,6 +79,8 @@ def judge(task: Task, sql: str, trials: list[Trial], grading: Grading) -> Verdic
     texts, nothing = Texts(task.gold, sql), grader.nothing(trials[0].answer)
     errors = [n for n, trial in enumerate(trials) if isinstance(trial.answer, QueryError)]
     given = [(t.expected, nothing if n in errors else t.answer) for n, t in enumerate(trials)]
+    if task.condition_cols:
+        given = [(narrowed(expected, task.condition_cols), answer) for expected, answer in given]
     pairs, differing = grader.compare(given, texts, grading)
     if not (failed := sorted({*differing, *errors})):
         return Verdict(FULL_MARKS, task)

@@ -36,6 +36,10 @@ SCRATCH_ROWS = 2000
 """A result in a `ScratchDatabase` has fewer rows than this."""
 
 
+class ScriptError(DataError):
+    """The SQL that should make a database does not."""
+
+
 class Engine(ABC):
     """A database system, with the few facts about its SQL that the grader must know."""
 
@@ -83,6 +87,13 @@ class Engine(ABC):
         self, source: Source, limits: Limits | None = None, now: datetime = DEFAULT_NOW
     ) -> "Database":
         """Open a database so that no query can change it, with its clock stopped at `now`."""
+
+    @abstractmethod
+    def source_of(self, script: str, now: datetime) -> bytes:
+        """Return what `open` takes for the database that some SQL makes, under a dump's guards.
+
+        If the SQL fails, this raises ScriptError, or else reading the database does.
+        """
 
     @abstractmethod
     def name_text(self, name: str) -> str:

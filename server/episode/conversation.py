@@ -223,4 +223,4 @@ def _rules(base: BuiltInStyle, kind: Question, options: ResetOptions) -> str:
     if base in _ANSWER:
         rule = kind.exam_rule if options.mode == "exam" else kind.practice_rule
         rules.insert(0, rule.format(answer=_ANSWER[base]))
-    return " ".join(rules)
+    return " ".join(filter(None, rules))

@@ -79,6 +79,8 @@ def _first_drawable(prepared: PreparedTasks, tasks: Iterator[Task], options: Res
     """Take the first task fit for a draw, or else, with a warning, one that a constant passes."""
     engine, weak, other = options.engine, None, None
     for candidate in tasks:
+        if candidate.has_only_result:
+            continue
         if not can_move(candidate, engine):
             other = candidate
             continue

@@ -16,7 +16,14 @@ from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
 
 _Unfit = Literal[
-    "broken", "untranslated", "random", "always_empty", "not_faulty", "no_variants", "constant"
+    "broken",
+    "untranslated",
+    "random",
+    "always_empty",
+    "not_faulty",
+    "only_result",
+    "no_variants",
+    "constant",
 ]
 Fault = _Unfit | Slip | Literal["empty", "zero", "null", "tie", "arbitrary"]
 CANNOT_RUN: tuple[Fault, ...] = ("broken", "untranslated")

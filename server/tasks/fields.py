@@ -22,6 +22,7 @@ from sql_env.server.files import without_surrogates
 from sql_env.server.tasks.formats import DIALECT_FIELDS, FORMATS, UNREAD_FIELDS, Format
 from sql_env.server.tasks.readers import other_dialect
 from sql_env.server.tasks.records import Record, as_list, inner_record, place
+from sql_env.server.tasks.results import column_lists
 from sql_env.server.tasks.statements import as_script
 from sql_env.vocabulary import (
     DIFFICULTIES,
@@ -43,6 +44,8 @@ FIELD_VERSIONS = {
     "faulty_query": 2,
     "turns": 2,
     "now": 3,
+    "db_sql": 4,
+    "condition_cols": 4,
 }
 """The version that added each field. An older reader would ignore it, and so grade wrongly."""
 LATEST_VERSION = max(FIELD_VERSIONS.values())
@@ -66,9 +69,9 @@ _KIND_FIELDS: dict[str, tuple[TaskKind, ...]] = {
     "faulty_query": ("repair", "write"),
 }
 # These need not be text, and an older file may hold anything under them.
-_UNCHECKED = frozenset({"kind", "engine", *_KIND_FIELDS, *PUBLISHED_FIELDS})
+_UNCHECKED = frozenset({"kind", "engine", "condition_cols", *_KIND_FIELDS, *PUBLISHED_FIELDS})
 # A missing `db`, `question` or `query` is an error, and too many words are near the other three.
-_NEVER_SUGGESTED = frozenset({"db", "question", "query", "now", "kind", "turns"})
+_NEVER_SUGGESTED = frozenset({"db", "question", "query", "now", "kind", "turns", "db_sql"})
 
 _T = TypeVar("_T")
 
@@ -110,6 +113,14 @@ def _time(text: str) -> datetime:
         raise ValueError(f"in 'now', {error}") from None
 
 
+def _positions(value: object) -> list[int]:
+    """Read positions. Spider 2.0 may give a list for each result, of which the query's is first."""
+    listed = column_lists(value, count=1)
+    if listed is None:
+        raise ValueError("'condition_cols' must list positions of the gold's columns, from 0")
+    return listed[0]
+
+
 _Boolean = Annotated[bool, _one_of(_BOOLEANS, "true, false")]
 
 
@@ -136,6 +147,8 @@ class TaskRecord(TurnRecord):
     allow_extra_columns: _Boolean | None = None
     now: Annotated[datetime, PlainValidator(_time)] | None = None
     engine: Annotated[str | None, PlainValidator(_dialect)] = None
+    db_sql: str | None = None
+    condition_cols: Annotated[list[int], PlainValidator(_positions)] | None = None
     # What these may hold depends on the kind, which `KindReader` decides.
     kind: object = None
     faulty_query: object = None
@@ -282,12 +295,15 @@ class Fields:
         if self._turn or self.version() >= FIELD_VERSIONS.get(field, 2):
             raise error
         self.passed_over.add(field)
-        cause = str(error).removeprefix(f"{self._source.path}, ")
-        self._source.warn(f"passed over {field!r} where it is not valid, as on {cause}", field)
+        cause = (
+            str(error).removeprefix(str(self._source.path)).replace(",", ", as on", bool(self.line))
+        )
+        self._source.warn(f"passed over {field!r} where it is not valid{cause}", field)
 
     def error(self, cause: str) -> DataError:
         path, turn = self._source.path, f", turn {self._turn}" if self._turn else ""
-        return DataError(f"{path}, {place(path, self.line)}{turn}: {cause}")
+        where = f", {place(path, self.line)}" if self.line else ""  # A trainer's row has none.
+        return DataError(f"{path}{where}{turn}: {cause}")
 
     def version(self) -> int:
         """Read the version. It comes before all else, since it decides what is an error."""

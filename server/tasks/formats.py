@@ -12,9 +12,20 @@ from functools import partial
 from pathlib import Path
 
 from sql_env.errors import DataError
-from sql_env.server.engines.registry import POSTGRESQL, dialect_called
+from sql_env.server.engines.lexer import WRITE_VERBS, statements_in, verb_of
+from sql_env.server.engines.registry import ENGINES, POSTGRESQL, dialect_called
 from sql_env.server.files import read_start, spider_folder, visible_entries
-from sql_env.server.tasks.readers import KNOWLEDGE_SUFFIX, CriticReader, Values, dialogue_record
+from sql_env.server.tasks.readers import (
+    KNOWLEDGE_SUFFIX,
+    SPIDER_2_DOCUMENTS,
+    SPIDER_2_GOLDS,
+    CriticReader,
+    Spider2Reader,
+    Values,
+    dialogue_record,
+    other_dialect,
+    why_no_gold,
+)
 from sql_env.server.tasks.records import (
     JSON_SUFFIXES,
     Record,
@@ -37,6 +48,7 @@ _BIRD_FOLDERS = ("train_databases", "dev_databases", "test_databases")
 _DATABASE_FOLDERS = ("database", "databases", "test_database", *_BIRD_FOLDERS)
 
 _REWORDED_FILE = re.compile(r"(?i:spider[-_]?(dk|realistic)\.json)")
+_SPIDER_2_FILE = re.compile(r"spider2-lite\.jsonl?")
 _KAGGLE_FILE = re.compile(r"\w+_(test|fewshot)\.json")
 _DEFOG_FILE = re.compile(r"(?:questions_gen|instruct_basic|instruct_advanced)_([a-z]+)\.csv")
 
@@ -66,6 +78,7 @@ UNREAD_FIELDS = {
 }
 """Fields that change how other tools grade, each with the field of ours that takes its place."""
 
+_CREATE_TABLE = re.compile(r"\bcreate\s+table\b", re.IGNORECASE)
 _COMPLEXITIES = {
     "simple": "easy",
     "moderate": "medium",
@@ -279,6 +292,23 @@ def holds_only_golds(path: Path) -> bool:
     return {"instance_id", "sol_sql"} <= names and "query" not in names
 
 
+# Spider 2.0-lite
+
+
+def _as_spider_2(path: Path, _: Set[str]) -> TaskFile | None:
+    """Recognise the published file, or one beside it that holds some of its records."""
+    folder, golds = path.parent, path.parent / SPIDER_2_GOLDS
+    if not _SPIDER_2_FILE.fullmatch(path.name):
+        names = json_names(path) if golds.is_dir() and path.is_file() else set()
+        if "instance_id" not in names or names & {"query", "sql", "gold", "gold_sql"}:
+            return None
+    databases = (
+        folder / "resource/databases" / name for name in ("spider2-localdb", "local_sqlite")
+    )
+    parts = [golds, golds / "sql", golds / "exec_result", *(folder / d for d in SPIDER_2_DOCUMENTS)]
+    return TaskFile(path.stem, path, (*databases, folder), (*parts, *golds.glob("*.jsonl")))
+
+
 # Sets that have other names for our fields
 
 
@@ -287,16 +317,45 @@ def _fill_defog(values: Values) -> Values:
 
 
 def _fill_nemo(values: Values) -> Values:
-    ordered = "false" if values.get("ignore_order") is True else None
-    return {"query": values.get("gt_sql"), "ordered": ordered}
+    is_spider_2 = "condition_cols" in values or values.get("gold_result")
+    return {
+        "query": values.get("gt_sql"),
+        "ordered": "false" if str(values.get("ignore_order")).lower() == "true" else None,
+        "allow_extra_columns": "true" if is_spider_2 else None,
+    }
 
 
 def _skip_nemo(values: Values) -> str | None:
-    """Skip most of NeMo Gym's Spider 2.0, which gives a result and no query, or is for BigQuery."""
-    can_run = isinstance(values.get("query"), str) and values.get("engine") != "bigquery"
-    if values.get("gold_result") and not can_run:
-        return "it has no gold query that can run here"
-    return None
+    """Skip the part of NeMo Gym's Spider 2.0 that is for a warehouse."""
+    engine = str(values.get("engine"))
+    is_other = values.get("gold_result") and dialect_called(engine) not in (None, *ENGINES)
+    return other_dialect(engine) if is_other else None
+
+
+def _fill_own_database(values: Values) -> Values:
+    """Read a record that holds its database as SQL. It does not say which of its golds write."""
+    script, query = _own_script(values), values.get("query") or values.get("answer")
+    if not script:
+        return {"question": values.get("sql_prompt")}
+    kind = "write" if verb_of(str(query)) in WRITE_VERBS else None
+    ours = {"question": values.get("sql_prompt"), "query": query, "db_sql": script, "kind": kind}
+    return ours | {"version": "4" if kind else None}
+
+
+def _skip_own_database(values: Values) -> str | None:
+    if not (_own_script(values) and "query" in values):
+        return None
+    statements = statements_in(str(values["query"] or ""))
+    return why_no_gold(statements) if statements else "it has no gold"
+
+
+def _own_script(values: Values) -> object:
+    """Find the SQL of a record that names no database. A `context` may be any text."""
+    if values.get("db"):
+        return None
+    context = values.get("context")
+    is_sql = isinstance(context, str) and _CREATE_TABLE.search(context)
+    return values.get("sql_context") or (context if is_sql else None)
 
 
 def _skip_unanswerable(values: Values) -> str | None:
@@ -366,6 +425,13 @@ FORMATS = (
         uses_spiders_databases=True,
         is_secondary=True,
     ),
+    Format(
+        "Spider 2.0-lite",
+        recognise=_as_spider_2,
+        file_names=_SPIDER_2_FILE.pattern,
+        reader=lambda file: Spider2Reader(file.path),
+        is_secondary=True,
+    ),
     Format("KaggleDBQA", recognise=_as_kaggle, file_names=_KAGGLE_FILE.pattern, is_secondary=True),
     Format("BIRD", recognise=_as_bird, file_names=_BIRD_FILE.pattern),
     Format(
@@ -388,6 +454,13 @@ FORMATS = (
         fields=("gt_sql", "ignore_order", "gold_result"),
         fill=_fill_nemo,
         skip=_skip_nemo,
+    ),
+    Format(
+        "gretelai, sql-create-context and NeMo Gym's text_to_sql",
+        fields=("sql_prompt", "sql_context", "context", "answer"),
+        fill=_fill_own_database,
+        skip=_skip_own_database,
+        signature=frozenset({"sql_prompt", "sql_context"}),
     ),
     Format("SynSQL", fields=("external_knowledge", "sql_complexity"), fill=_fill_synsql),
     Format(

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # These repeat the tasks of another file, with other golds.
 _BIRD_COPIES = re.compile(rf"dev_tied_append\.json|{BIRD_TRANSLATION.pattern}")
 _TASK_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
-_QUESTION_FIELD = re.compile(r'\bquestion *("|[,;\t|\r\n])', re.IGNORECASE)
+_QUESTION_FIELD = re.compile(r'\b(question|sql_prompt) *("|[,;\t|\r\n])', re.IGNORECASE)
 _TURNS_CELL = re.compile(r"[{,] ?'question': ")  # As pandas writes one.
 _JSON_START_BYTES = 2**20  # A prompt that holds a whole schema may come before the question.
 _SEARCH_DEPTH = 2  # BIRD Mini-Dev unpacks to minidev/MINIDEV.
@@ -152,6 +152,6 @@ def _text_holds_tasks(path: Path) -> bool:
 def _columns_hold_tasks(names: list[str]) -> bool:
     fields = set(map(field_named, names))
     # A table of data may have a `question` too, so that alone is not enough.
-    if fields & {"question", "prompt", "turns"} and fields & {"db", "db_name"}:
+    if fields & {"question", "prompt", "turns"} and fields & {"db", "db_name", "db_sql"}:
         return True
-    return has_signature(fields - OURS.signature)
+    return {"question", "context", "answer"} == fields or has_signature(fields - OURS.signature)

@@ -26,7 +26,7 @@ from sql_env.server.tasks.fields import (
 from sql_env.server.tasks.formats import TaskFile
 from sql_env.server.tasks.records import Record, as_list, error_at, inner_record, json_text
 from sql_env.server.tasks.table import DatabaseName, Row
-from sql_env.server.tasks.task import DatabaseRef, Task
+from sql_env.server.tasks.task import DatabaseRef, Script, Task
 from sql_env.server.tasks.task_file import as_record, read_row
 
 _PREFIX = "source_"
@@ -47,7 +47,9 @@ def task_lines(
             writer = _Writer(split.file)
             for position, record in split.records(wanted):
                 task, wanted[position] = catalogue.at(name, position), lines.tell()
-                lines.write(writer.line(as_record(task, db_field(task.database)), record))
+                is_own = isinstance(task.database.location, Script)
+                ours = as_record(task, None if is_own else db_field(task.database))
+                lines.write(writer.line(ours, record))
         for name, position in order:
             lines.seek(offsets[name][position])
             yield lines.readline()

@@ -3,8 +3,10 @@
 `formats.py` recognises their files, and finds the companions that these readers are given.
 """
 
+import csv
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +14,7 @@ from pathlib import Path
 from sql_env.errors import DataError
 from sql_env.server.engines.lexer import QUERY_VERBS, WRITE_VERBS, masked, statements_in, verb_of
 from sql_env.server.engines.registry import ENGINES, dialect_called
+from sql_env.server.files import read_lines
 from sql_env.server.tasks.records import (
     Record,
     Skip,
@@ -37,6 +40,10 @@ _SCHEMA_VERBS = frozenset({"create", "alter", "drop"})
 _TRANSACTION_VERBS = frozenset({"begin", "commit", "end"})  # Every write here is one already.
 _SPEED_TEST = "performance_compare_by_qep"
 _USUAL_DECIMALS = 2
+
+SPIDER_2_GOLDS = "evaluation_suite/gold"
+SPIDER_2_DOCUMENTS = ("resource/documents", "resource/documentation/external_knowledge")
+_WAREHOUSES = {"bq": "Google BigQuery", "ga": "Google BigQuery", "sf": "Snowflake"}
 
 
 def _record(line: int, values: Values) -> Record:
@@ -240,3 +247,59 @@ def _items(value: object) -> list[object]:
     """Return a list's items, or the one value that stands in its place."""
     listed = as_list(value)
     return [each for each in ([value] if listed is None else listed) if each is not None]
+
+
+# Spider 2.0-lite
+
+
+class Spider2Reader:
+    """Joins a task to its document and its golds, in the form that NeMo Gym's copy has."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._golds = path, path.parent / SPIDER_2_GOLDS
+        rules = (
+            each for file in sorted(self._golds.glob("*eval.jsonl")) for each in read_records(file)
+        )
+        self._rules = {str(rule.get("instance_id")): rule for rule in map(_values, rules)}
+        self._results = defaultdict(list)
+        for file in sorted(self._golds.glob("exec_result/*.csv")):
+            self._results[re.sub("_[a-z]$", "", file.stem)].append(file)
+        self._queries = {file.stem: file for file in self._golds.glob("sql/*.sql")}
+        documents = (file for each in SPIDER_2_DOCUMENTS for file in path.parent.glob(f"{each}/*"))
+        self._documents = {file.name: file for file in documents}
+
+    def __call__(self, record: Record) -> Record | Skip:
+        values = _values(record)
+        task_id = str(values.get("instance_id", "")).strip()
+        document, rule = values.get("external_knowledge"), self._rules.get(task_id)
+        if warehouse := _WAREHOUSES.get(task_id[:2]):
+            return Skip(other_dialect(warehouse), task_id)
+        if rule is None or not (task_id in self._queries or self._results[task_id]):
+            return Skip(f"it has no gold in {SPIDER_2_GOLDS}", task_id)
+        if document and str(document) not in self._documents:
+            return Skip(f"its document is not in {SPIDER_2_DOCUMENTS[0]}", task_id)
+        ours = {
+            "version": 4,
+            "id": task_id,
+            "db": values.get("db"),
+            "question": values.get("question"),
+            "evidence": document and "".join(read_lines(self._documents[str(document)])),
+            "condition_cols": rule.get("condition_cols"),
+            "ignore_order": rule.get("ignore_order", True),
+        }
+        query = "".join(read_lines(self._queries[task_id])) if task_id in self._queries else ""
+        if len(statements := statements_in(query)) == 1 and verb_of(query) in QUERY_VERBS:
+            return _record(
+                record.line, ours | {"query": statements[0], "decimals": _USUAL_DECIMALS}
+            )
+        if not (results := list(map(_result_rows, self._results[task_id]))):
+            return Skip("its gold is not one query", task_id)
+        return _record(record.line, ours | {"gold_result": results})
+
+
+def _result_rows(path: Path) -> list[list[str]]:
+    """Read a result as pandas wrote it. `CsvFile` would drop a row of NULLs."""
+    try:
+        return list(filter(None, csv.reader(read_lines(path, newline=""))))[1:]
+    except csv.Error as error:
+        raise DataError(f"{path} is not valid CSV: {error}") from None

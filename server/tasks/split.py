@@ -25,7 +25,7 @@ from sql_env.server.tasks.descriptions import MEANINGS_SUFFIX
 from sql_env.server.tasks.formats import TEMPLATE, TaskFile, as_own, collection_folders
 from sql_env.server.tasks.records import error_at, place
 from sql_env.server.tasks.table import DatabaseName, TaskTable
-from sql_env.server.tasks.task import DatabaseRef, FollowUp, Task
+from sql_env.server.tasks.task import DatabaseRef, FollowUp, Script, Task
 from sql_env.server.tasks.task_file import read_rows, with_lower_case_names
 from sql_env.vocabulary import DIFFICULTIES, parse_time
 
@@ -106,6 +106,9 @@ class Split:
             fields = with_lower_case_names(fields)
         if now := fields.get("now"):
             fields["now"] = parse_time(now)
+        if sql := fields.pop("db_sql", None):
+            script = Script(sql, database.engine.dialect, fields.get("now"))
+            database = replace(database, location=script)
         return Task(
             id=f"{self.name}/{name}",
             split=self.name,
@@ -161,6 +164,8 @@ class Split:
             if not isinstance(database, DatabaseRef) or database.engine is not DEFAULT_ENGINE:
                 continue
             line, _, fields = self._table.row(position)
+            if "db_sql" in fields:
+                continue
             if fault := _first_fault(opened(database), fields["alternatives"]):
                 if not found:
                     logger.warning(
@@ -227,8 +232,13 @@ def find_databases(
         of_collection = collection_folders(file.database_folders[-1], collection)
         return [os.path.realpath(folder) for folder in (*of_collection, *file.database_folders)]
 
-    found, is_any_ignored = [], False
+    found, is_any_ignored = list[DatabaseRef | MissingDatabase](), False
     for (name, collection, engine, version), line in lines.items():
+        if not name:
+            found.append(
+                DatabaseRef(file.split, _each_own, engine=ENGINES[engine or DEFAULT_ENGINE.dialect])
+            )
+            continue
         try:
             one = _find(
                 name, folders_of(collection), file, ENGINES[engine or DEFAULT_ENGINE.dialect]
@@ -246,6 +256,10 @@ def find_databases(
             DEFAULT_ENGINE.name,
         )
     return found
+
+
+def _each_own() -> bytes:
+    raise UsageError("Each task of that split holds its own database, so name the task")
 
 
 def file_that_hides(built_in: DatabaseRef, folder: Path) -> Path | None:

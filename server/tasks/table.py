@@ -77,6 +77,7 @@ class DatabaseName(NamedTuple):
     """A database as a task names it."""
 
     name: str
+    """Empty if each task holds its own database, as `db_sql`."""
     collection: str | None
     """The public set that it is from, in a file that mixes several."""
     engine: str | None = None

@@ -7,8 +7,21 @@ from pathlib import Path
 
 from sql_env.errors import UsageError
 from sql_env.server.engines.contract import Engine, Version
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.engines.limits import DEFAULT_NOW
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.vocabulary import Difficulty, TaskKind
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """A task's own database, as the SQL that makes it. Calling it gives what an engine opens."""
+
+    sql: str = field(repr=False)
+    dialect: str
+    now: datetime | None = None
+
+    def __call__(self) -> bytes:
+        return ENGINES[self.dialect].source_of(self.sql, self.now or DEFAULT_NOW)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +37,8 @@ class DatabaseRef:
     """The symbolic link through which a task named the file, and which gave it its name."""
 
     def __hash__(self) -> int:
-        return hash(self.name)  # Every step looks one up, and hashing a path is slow.
+        # Every step looks one up, and hashing a path is slow.
+        return hash(self.location.sql if isinstance(self.location, Script) else self.name)
 
     @property
     def is_converted(self) -> bool:
@@ -87,6 +101,10 @@ class Task:
     decimals: int | None = None
     """Numbers are compared after rounding to this many places."""
     allow_extra_columns: bool = False
+    condition_cols: tuple[int, ...] = ()
+    """The positions of the gold's columns that count, if not all do."""
+    has_only_result: bool = False
+    """Whether its golds only spell out what the unknown query gives on the real database."""
     trusted: bool = True
     """False if a client sent the golds, which then get only an agent's budget."""
     kind: TaskKind = "question"

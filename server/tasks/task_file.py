@@ -18,9 +18,10 @@ from sql_env.server.tasks.fields import (
 )
 from sql_env.server.tasks.formats import TaskFile
 from sql_env.server.tasks.records import Skip, read_records
+from sql_env.server.tasks.results import result_golds
 from sql_env.server.tasks.statements import derive_difficulty, golds_in, hardest, write_difficulty
 from sql_env.server.tasks.table import DatabaseName, Row
-from sql_env.server.tasks.task import Task
+from sql_env.server.tasks.task import Script, Task
 from sql_env.vocabulary import Difficulty, time_text
 
 Attributes = dict[str, Any]
@@ -57,6 +58,12 @@ def read_row(fields: Fields, kinds: KindReader, index: int) -> Row:
     attributes = _of_any_kind(fields, record, kinds)
     attributes["decimals"] = record.decimals
     attributes["allow_extra_columns"] = record.allow_extra_columns
+    if record.condition_cols and not attributes.get("has_only_result"):
+        attributes |= (
+            fields.if_valid("condition_cols", _some_columns, fields, record, attributes) or {}
+        )
+    name = record.db or ("" if record.db_sql else fields.required("db"))
+    attributes["db_sql"] = None if name else record.db_sql
     attributes["now"] = record.now
     in_engine = (record.engine, version) if record.engine else ()
     if (
@@ -66,7 +73,7 @@ def read_row(fields: Fields, kinds: KindReader, index: int) -> Row:
     return Row(
         fields.line,
         task_id,
-        DatabaseName(record.db or fields.required("db"), fields.text("collection"), *in_engine),
+        DatabaseName(name, fields.text("collection"), *in_engine),
         record.difficulty or _derived_difficulty(attributes),
         _given(attributes),
         version == 1 and _may_be_own_alternatives(record, attributes),
@@ -75,6 +82,8 @@ def read_row(fields: Fields, kinds: KindReader, index: int) -> Row:
 
 def _of_any_kind(fields: Fields, record: TaskRecord, kinds: KindReader) -> Attributes:
     """Read a task. One of version 1 that makes no sense as its `kind` is still a question."""
+    if not record.query and fields.has("gold_result"):
+        return _only_result(fields)
     if record.kind is record.faulty_query is record.turns is None:  # A file may hold millions.
         return _question(fields, record)
     if record.question and isinstance(record.query, str):
@@ -104,6 +113,30 @@ def _question(fields: Fields, record: TurnRecord) -> Attributes:
         "ordered": record.ordered,
         "alternatives": listed or more or None,
     }
+
+
+def _only_result(fields: Fields) -> Attributes:
+    try:
+        gold, *others = result_golds(
+            fields.values["gold_result"], fields.values.get("condition_cols")
+        )
+    except ValueError as error:
+        raise fields.error(str(error)) from None
+    return {
+        "question": fields.required("question"),
+        "gold": gold,
+        "alternatives": others or None,
+        "hint": fields.text("hint"),
+        "evidence": fields.text("evidence"),
+        "ordered": str(fields.values.get("ignore_order")).lower() == "false",
+        "has_only_result": True,
+    }
+
+
+def _some_columns(fields: Fields, record: TaskRecord, attributes: Attributes) -> Attributes:
+    if attributes.get("kind") in ("write", "dialogue"):
+        raise fields.error(f"'condition_cols' has no meaning in a {attributes['kind']}")
+    return {"condition_cols": record.condition_cols, "allow_extra_columns": True}
 
 
 def _repair(fields: Fields, record: TaskRecord) -> Attributes:
@@ -195,6 +228,8 @@ def _faulty_query(fields: Fields, gold: str) -> str | None:
 
 
 def _derived_difficulty(attributes: Attributes) -> Difficulty:
+    if attributes.get("has_only_result"):  # There is no query to rate, and Spider 2.0's are long.
+        return "expert"
     if attributes.get("kind") == "write":
         return write_difficulty(attributes["gold"])
     if later := attributes.get("follow_ups"):
@@ -217,7 +252,7 @@ def _given(values: Mapping[str, object]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def as_record(task: Task, db: str) -> dict[str, object]:
+def as_record(task: Task, db: str | None) -> dict[str, object]:
     """Return what a task file holds for a task, in the oldest version that can say it all.
 
     The id keeps its split, so that tasks from several splits stay apart.
@@ -226,14 +261,16 @@ def as_record(task: Task, db: str) -> dict[str, object]:
     asked = {"turns": turns} if task.kind == "dialogue" else turns[0]
     # The difficulty stands after the question and its query.
     first = {name: asked.pop(name, None) for name in ("question", "query")}
-    engine = task.database.engine.dialect
+    engine, script = task.database.engine.dialect, task.database.location
     added = {
         "engine": None if engine == DEFAULT_ENGINE.dialect else engine,
         "kind": None if task.kind == "question" else task.kind,
         "faulty_query": task.faulty_query,
         "decimals": task.decimals,
         "allow_extra_columns": task.allow_extra_columns or None,
+        "condition_cols": task.condition_cols or None,
         "now": task.now and time_text(task.now),
+        "db_sql": script.sql if isinstance(script, Script) else None,
     }
     head = {"id": task.id, "db": db, **first, "difficulty": task.difficulty}
     record = _given({**head, **asked, **added})

@@ -132,3 +132,43 @@ def test_a_grpo_step_with_the_scorer_alone_favours_the_right_answer(
     assert 0 < trainer.state.log_history[0]["rewards/SQLReward/mean"] < 1
     right, wrong = logprobs().tolist()
     assert right > before[0] and wrong < before[1]
+
+
+TABLE = "CREATE TABLE t (n INTEGER, m REAL)"
+ON_OWN = {"db_id": "db", "gold": "SELECT round(avg(n) / 3, 1), max(n) FROM t"}
+
+
+@pytest.mark.parametrize(
+    ("row", "reply"),
+    [
+        (ON_OWN | {"decimals": 1.0}, "SELECT avg(n) / 3, max(n) FROM t"),
+        (ON_OWN | {"condition_cols": [1]}, "SELECT max(n) FROM t"),
+        ({"task_id": "own/0", "allow_extra_columns": True}, "SELECT n, 2 * n FROM t"),
+        ({"db_id": "db", "gt_sql": f"{GOLD} ORDER BY n DESC", "ignore_order": True}, GOLD),
+        ({"sql_prompt": "Which?", "sql_context": TABLE, "sql": NEAR}, NEAR),
+        ({"question": "Drop them.", "context": TABLE, "answer": "DELETE FROM t"}, "DELETE FROM t"),
+        pytest.param(
+            {"db_id": "db", "sql": GOLD, "sql_dialect": "postgresql"},
+            "SELECT n::int FROM t",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_a_rows_fields_count_as_in_a_task_file(own, row, reply):
+    columns = {name: [cell] * 2 for name, cell in row.items()}
+    right, wrong = SQLReward(own)([reply, "SELECT 7"], **columns)
+    assert right == 1 > wrong
+    if "gt_sql" not in row and "answer" not in row:
+        for truth in (row, json.dumps(row)):
+            assert compute_score("any", reply, truth, {"index": 0}, data=own)["score"] == 1
+
+
+def test_a_field_that_is_not_applied_is_named(own, caplog):
+    reward = SQLReward(own)
+    assert reward([GOLD], gold=[GOLD], db_id=["db"], decimals=["two"], order_matters=[1]) == [1]
+    assert "'decimals' where it is not valid: " in caplog.text and "'order_matters'" in caplog.text
+    with pytest.raises(UsageError, match="it is written for 'MySQL'"):
+        reward([GOLD], gold=[GOLD], db_id=["db"], dialect=["MySQL"])
+    with pytest.raises(UsageError, match="ground_truth must be"):
+        compute_score("any", GOLD, [GOLD], data=own)
+    assert reward.__name__ == "SQLReward"

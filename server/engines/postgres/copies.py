@@ -21,6 +21,7 @@ from typing import Protocol
 import psycopg
 
 from sql_env.errors import DataError
+from sql_env.server.engines.contract import ScriptError
 from sql_env.server.engines.lexer import quote, quote_all, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres import writes
@@ -182,11 +183,11 @@ class Copy:
 
     def _check_names(self, relations: list[Relation]) -> None:
         if not relations:
-            raise DataError(f"{self.origin.name} makes no table")
+            raise ScriptError(f"{self.origin.name} makes no table")
         [(name, count)] = Counter(each.name.lower() for each in relations).most_common(1)
         if count > 1:
             same = (f"{r.schema}.{r.name}" for r in relations if r.name.lower() == name)
-            raise DataError(
+            raise ScriptError(
                 f"{self.origin.name}: {' and '.join(same)} have the same name, which a prompt "
                 "could not tell apart. Rename one, or dump one schema with --schema"
             )

@@ -5,9 +5,10 @@ server that it came from, and what needs an extension that the role cannot have.
 """
 
 import hashlib
+import io
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from psycopg.pq import TransactionStatus
 
 from sql_env.errors import DataError
 from sql_env.server.blocking import stop_if_abandoned
-from sql_env.server.engines.contract import check_version, file_version
+from sql_env.server.engines.contract import ScriptError, Source, check_version, file_version
 from sql_env.server.engines.postgres import rewrites
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.statements import Lines, Statement, read_statements
@@ -84,24 +85,32 @@ _SHOWN_CHARS = 50
 
 
 class Dump:
-    """An `Origin` that is a file of SQL: pg_dump's plain format, or a script that was typed."""
+    """An `Origin` that is SQL: pg_dump's plain format, a script that was typed, or a task's own."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._version = path, file_version(path)
-        self.name, self.size = path.name, path.stat().st_size
+    def __init__(self, source: Source) -> None:
+        self._source, self._version = (
+            source,
+            file_version(source) if isinstance(source, Path) else (),
+        )
+        if isinstance(source, Path):
+            self._place, self.name, self.size = str(source), source.name, source.stat().st_size
+        else:
+            self._place, self.name, self.size = "db_sql", "db_sql", len(source)
         self._encoding: str | None = None
         self._warned: set[str] = set()
         self._missing: dict[str, None] = {}
         """What has been passed over, and other statements may depend on."""
 
     def fingerprint(self) -> str:
-        with self._path.open("rb") as file:
+        if isinstance(self._source, bytes):
+            return hashlib.sha256(self._source).hexdigest()
+        with self._source.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         self.check_unchanged()
         return digest
 
     def check_unchanged(self) -> None:
-        check_version(self._path, self._version)
+        check_version(self._source, self._version)
 
     def completed(self, table: Table) -> Table:
         return table
@@ -110,9 +119,7 @@ class Dump:
         return sql
 
     def load(self, owner: Session, restrict: Callable[[], object], *, with_rows: bool) -> None:
-        if not self._encoding:  # Finding it may warn.
-            self._encoding = file_encoding(self._path, self._declared_encoding(owner))
-        lines = enumerate(read_dump(self._path, self._encoding), 1)
+        lines = enumerate(self._lines(owner), 1)
         owner.execute("SELECT setseed(0)")  # Rows that random() makes are then always the same.
         for statement in self._own_statements(lines):
             stop_if_abandoned()
@@ -131,7 +138,17 @@ class Dump:
                     owner.execute("COMMIT AND CHAIN")
                 restrict()
         if _is_in_transaction(owner):
-            raise DataError(f"{self._path} ends inside a transaction, so it may be cut short")
+            raise ScriptError(f"{self._place} ends inside a transaction, so it may be cut short")
+
+    def _lines(self, owner: Session) -> Iterable[str]:
+        if isinstance(self._source, bytes):
+            return io.StringIO(self._source.decode())
+        if not self._encoding:  # Finding it may warn.
+            self._encoding = file_encoding(self._source, self._declared_encoding(owner))
+        return read_dump(self._source, self._encoding)
+
+    def _header(self) -> str:
+        return read_start(self._source, _HEADER_BYTES) if isinstance(self._source, Path) else ""
 
     def _own_statements(self, lines: Lines) -> Iterator[Statement]:
         """Yield the statements that make the database. Raises DataError for psql's own."""
@@ -232,7 +249,7 @@ class Dump:
     def _cause(self, owner: Session, error: psycopg.Error) -> str:
         """Give the server's words, with the advice that applies."""
         parts, installed = [_said(error)], owner.info.server_version // 10_000
-        dumped = _DUMPED_FROM.search(read_start(self._path, _HEADER_BYTES))
+        dumped = _DUMPED_FROM.search(self._header())
         if isinstance(error, errors.OutOfMemory):
             parts.append("To admit it, raise SQL_ENV_QUERY_MEMORY_BYTES")
         elif isinstance(error, errors.InsufficientPrivilege):
@@ -250,14 +267,14 @@ class Dump:
 
     def _declared_encoding(self, owner: Session) -> str | None:
         """Return Python's name for the encoding that the dump states, unless that says nothing."""
-        if not (stated := _ENCODING.search(read_start(self._path, _HEADER_BYTES))):
+        if not (stated := _ENCODING.search(self._header())):
             return None
         owner.pgconn.exec_(f"SET client_encoding = '{stated[1]}'".encode())
         try:
             return None if owner.info.encoding in ("utf-8", "ascii") else owner.info.encoding
         except psycopg.NotSupportedError:
             raise DataError(
-                f"{self._path} is in {stated[1]}. Dump it with --encoding=UTF8"
+                f"{self._place} is in {stated[1]}. Dump it with --encoding=UTF8"
             ) from None
         finally:
             owner.pgconn.exec_(b"SET client_encoding = 'UTF8'")
@@ -269,7 +286,9 @@ class Dump:
             logger.warning("%s, line %d: %s", self.name, statement.line, message)
 
     def _error(self, statement: Statement, cause: str) -> DataError:
-        return DataError(f"{self._path}, line {statement.line} ({_start_of(statement)}): {cause}")
+        return ScriptError(
+            f"{self._place}, line {statement.line} ({_start_of(statement)}): {cause}"
+        )
 
 
 def _is_in_transaction(owner: Session) -> bool:

@@ -13,6 +13,7 @@ from sql_env.server.engines.postgres.programs import find_clock_library, find_pr
 from sql_env.server.engines.sqlite.connection import HEADER
 from sql_env.server.engines.sqlite.engine import SQLite
 
+_SCRIPT_MARK = b"/**/"  # An empty comment, with which no SQLite database starts.
 _MAKE_PLAIN = "`pg_restore --file NEW.sql` makes it plain"
 _NOT_PLAIN = {
     b"PGDMP": f"it is in pg_dump's custom format. {_MAKE_PLAIN}",
@@ -79,9 +80,14 @@ class PostgreSQL(Engine):
         from sql_env.server.engines.postgres.dump import Dump
 
         limits = limits or Limits()
-        if isinstance(source, Path) and not first_bytes(source).startswith(HEADER):
+        is_file = isinstance(source, Path)
+        start = first_bytes(source) if isinstance(source, Path) else source
+        if start.startswith(_SCRIPT_MARK) or (is_file and not start.startswith(HEADER)):
             return PostgresDatabase(self, source, Loaded(Dump(source), limits, now))
         return PostgresDatabase(self, source, Loaded(Conversion(source, self, limits), limits, now))
+
+    def source_of(self, script: str, now: datetime) -> bytes:
+        return _SCRIPT_MARK + script.encode()
 
     def name_text(self, name: str) -> str:
         return name if _PLAIN_NAME.fullmatch(name) and name not in _RESERVED_WORDS else quote(name)

@@ -107,6 +107,13 @@ class SQLite(Engine):
         source = _with_sound_indexes(source) if isinstance(source, Path) else source
         return SQLiteDatabase(self, source, limits or Limits(), now)
 
+    def source_of(self, script: str, now: datetime) -> bytes:
+        from sql_env.server.engines.sqlite.writer import script_image  # It is slow to import.
+
+        may_block()
+        with StoppedAt(now):
+            return script_image(script)
+
     def name_text(self, name: str) -> str:
         return name if _can_be_bare(name) else quote(name)
 

@@ -1,20 +1,23 @@
 """Writes a new SQLite file from rows, from a dump or from another such file."""
 
 import re
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
+from random import Random
+from typing import Any
 
 import apsw
 import sqlalchemy
 
 from sql_env.errors import DataError, UsageError
-from sql_env.server.engines.contract import snapshot_mark
+from sql_env.server.engines.contract import ScriptError, snapshot_mark
 from sql_env.server.engines.lexer import quote, quote_all
 from sql_env.server.engines.result import Row, Value
 from sql_env.server.engines.schema import Table
-from sql_env.server.engines.sqlite.connection import SNAPSHOT_INDEXES, connect
+from sql_env.server.engines.sqlite.connection import SNAPSHOT_INDEXES, connect, in_memory
 from sql_env.server.engines.sqlite.survey import descriptions_comment, sqlalchemy_engine
 
 MAX_COLUMNS = 2000
@@ -34,6 +37,16 @@ _OWN_TABLE = re.compile(r"CREATE TABLE (IF NOT EXISTS )?[\"`]?sqlite_(sequence|s
 _OTHER_DUMP = re.compile(r"-- (PostgreSQL|MySQL|MariaDB|phpMyAdmin)\b.*\bdump\b", re.IGNORECASE)
 _USE_A_SERVER = "load it into its own server, and import that by its URL"
 _NAME_IT = '. Or let a task name it as it is, with "engine": "postgres"'
+
+_SCRIPT_SECONDS = 5
+_SCRIPT_PAGES = 25_000
+_SCRIPT_VALUE_BYTES = 1_000_000
+_SCRIPT_FAULTS: dict[type, str] = {
+    apsw.AuthError: "it may not open or write a file",
+    apsw.InterruptError: f"it takes over {_SCRIPT_SECONDS} s of CPU",
+    apsw.FullError: "it makes over 100 MB of data",
+    apsw.TooBigError: "it has a value of over 1 MB",
+}
 
 
 class SnapshotWriter:
@@ -176,6 +189,37 @@ def _run_dump(connection: apsw.Connection, path: Path, lines: Iterable[str]) -> 
         raise DataError(f"{path} ends before its COMMIT, so it may have been cut short")
     if not connection.execute("PRAGMA writable_schema = RESET; SELECT 1 FROM sqlite_master").get:
         raise DataError(f"{path} leaves no table")
+
+
+def script_image(script: str) -> bytes:
+    """Run a task's own SQL in memory, as a dump but within limits. Its rows never vary."""
+    random, deadline = Random(0), time.thread_time() + _SCRIPT_SECONDS
+    with closing(in_memory()) as connection:
+        connection.execute(
+            f"PRAGMA temp_store = FILE; PRAGMA max_page_count = {_SCRIPT_PAGES}"
+        ).fetchall()
+        connection.config(apsw.SQLITE_DBCONFIG_DQS_DDL, 1)
+        connection.limit(apsw.SQLITE_LIMIT_LENGTH, _SCRIPT_VALUE_BYTES)
+        connection.create_scalar_function("random", lambda *_: random.randrange(-(2**63), 2**63), 0)
+        connection.create_scalar_function("randomblob", lambda *n: _random_blob(random, *n), 1)
+        connection.set_progress_handler(lambda: time.thread_time() > deadline, 100)
+        connection.authorizer = _authorize
+        try:
+            for _ in connection.execute(script, can_cache=False):
+                pass
+            if connection.in_transaction:
+                raise ScriptError("it ends before its COMMIT")
+            if not connection.execute(
+                "PRAGMA writable_schema = RESET; SELECT 1 FROM sqlite_master"
+            ).get:
+                raise ScriptError("it makes no table")
+            return connection.serialize("main")
+        except (apsw.Error, ValueError) as error:
+            raise ScriptError(_SCRIPT_FAULTS.get(type(error)) or str(error)[:200]) from None
+
+
+def _random_blob(random: Random, size: Any) -> bytes:
+    return random.randbytes(min(max(int(size or 1), 1), _SCRIPT_VALUE_BYTES + 1))
 
 
 def _authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:

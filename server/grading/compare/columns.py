@@ -1,7 +1,9 @@
 """Finds which of an answer's columns is which of the gold's, and applies the published rules."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 
 from sql_env.server.engines.result import Result, Value
@@ -11,6 +13,8 @@ from sql_env.server.grading.compare.values import Cells, bag_of
 _MAX_WASTED_CELLS = 2_000_000
 _MOST_PAIRS = 10_000
 _RARE_VALUES = 4
+_SPIDER_2_TOLERANCE = 0.01
+_NO_VALUE = frozenset({"", "None", "NULL", "null", "NA", "N/A", "n/a", "NaN", "nan"})
 
 
 def likely_pairs(
@@ -129,3 +133,28 @@ def spider_accepts(gold_sql: str, gold: Result, answer: Result) -> bool:
 def bird_accepts(gold: Result, answer: Result) -> bool:
     """BIRD's rule: equal sets of rows."""
     return set(answer.rows) == set(gold.rows)
+
+
+def spider_2_accepts(gold: Result, answer: Result, *, ordered: bool) -> bool:
+    """Spider 2.0's rule: each of the gold's columns is, by itself, one of the answer's."""
+    if len(answer.rows) != len(gold.rows) or answer.left_out:
+        return False
+    wanted, given = (
+        [_as_read(cells, ordered) for cells in zip(*r.rows, strict=True)] for r in (gold, answer)
+    )
+    return all(any(all(map(_is_near, column, other)) for other in given) for column in wanted)
+
+
+def _as_read(column: Sequence[Value], ordered: bool) -> Sequence[float | str | None]:
+    """Type a column as pandas does, through whose CSV files that rule sees both results."""
+    texts = [None if str(cell) in _NO_VALUE else str(cell) for cell in column]
+    cells: Sequence[float | str | None] = texts
+    with suppress(ValueError):
+        cells = [text and float(text) for text in texts]
+    return cells if ordered else sorted(cells, key=lambda cell: (cell is None, cell))
+
+
+def _is_near(one: float | str | None, other: float | str | None) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, abs_tol=_SPIDER_2_TOLERANCE)
+    return one == other

@@ -204,6 +204,21 @@ def meant_columns(pairs: Sequence[tuple[Expected, Result]]) -> list[int]:
     return [chosen[g] for g in range(width)]
 
 
+def narrowed(expected: Expected, positions: Sequence[int]) -> Expected:
+    """Keep only the gold's columns that count. With no positions, all do."""
+    if not positions:
+        return expected
+    ties, moved = expected.ties, {old: new for new, old in enumerate(positions)}
+    return replace(
+        expected,
+        gold=keep_columns(expected.gold, positions),
+        ties=ties and replace(ties, rows=[tuple(row[p] for p in positions) for row in ties.rows]),
+        lists=tuple((moved[at], between) for at, between in expected.lists if at in moved),
+        readings=tuple(keep_columns(reading, positions) for reading in expected.readings),
+        numbered=tuple(moved[at] for at in expected.numbered if at in moved),
+    )
+
+
 def keep_columns(result: Result, positions: Sequence[int]) -> Result:
     rows = [tuple([row[p] for p in positions]) for row in result.rows]
     return replace(result, columns=tuple(result.columns[p] for p in positions), rows=rows)

@@ -11,6 +11,7 @@ from pathlib import Path
 from sqlglot import exp
 
 from sql_env.server.engines import syntax
+from sql_env.server.engines.contract import ScriptError
 from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW
 from sql_env.server.engines.registry import ENGINES
@@ -54,9 +55,20 @@ def on_engine(
     """
     if refresh:
         prepared.refresh(task.database)
-    task = _with_clock(prepared, task, now)
-    if engine is None or engine == task.database.engine.dialect:
-        return task
+    try:
+        task = _with_clock(prepared, task, now)
+        if engine is None or engine == task.database.engine.dialect:
+            return task
+        return _on_other_engine(prepared, task, engine, refresh)
+    except ScriptError:
+        if isinstance(task.database.location, Path):
+            raise
+        return task  # Its answer key has the error, as that of a gold which does not run.
+
+
+def _on_other_engine(
+    prepared: PreparedTasks, task: Task, engine: EngineName, refresh: bool
+) -> Task:
     task = _moved(task, engine)
     if refresh:
         prepared.refresh(task.database)

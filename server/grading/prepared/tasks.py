@@ -8,13 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, TypeVar
 
 from sql_env.server.blocking import may_block, uninterrupted
-from sql_env.server.engines.contract import Database, Source, Version
+from sql_env.server.engines.contract import Database, ScriptError, Source, Version
 from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.result import QueryError
+from sql_env.server.grading.compare.expected import Expected, narrowed
 from sql_env.server.grading.hidden.names import Wording, wording_of
 from sql_env.server.grading.prepared.cache import ENTRY_BYTES, Memory, Store, rows_size
 from sql_env.server.grading.prepared.database import OpenDatabase
@@ -97,7 +99,8 @@ class PreparedTasks:
 
     def refresh(self, ref: DatabaseRef) -> Version:
         """Look at a database's file again. If it has changed, all is prepared anew from now on."""
-        version = self._versions[ref] = ref.version()
+        if version := ref.version():  # Only a file has one, and a split may have a million scripts.
+            self._versions[ref] = version
         return version
 
     def version(self, ref: DatabaseRef) -> Version:
@@ -110,6 +113,10 @@ class PreparedTasks:
         key = self._key(task)
         if isinstance(key, QueryError):
             raise QueryError(key.kind, key.message)
+        if task.condition_cols and (last := max(task.condition_cols)) >= len(
+            key.expected.gold.columns
+        ):
+            raise QueryError("sql", f"condition_cols has {last}, but the gold has no such column")
         return key
 
     def budget(self, task: Task) -> Budget:
@@ -127,7 +134,10 @@ class PreparedTasks:
 
     def is_telling(self, task: Task) -> bool:
         """Whether the first gold's variants fail every answer that reads nothing."""
-        return grader_of(task).is_telling(self.hidden(task), task.decimals)
+        hidden, counted = self.hidden(task), task.condition_cols
+        if counted:
+            hidden = tuple(replace(one, expected=narrowed(one.expected, counted)) for one in hidden)
+        return grader_of(task).is_telling(hidden, task.decimals)
 
     def noted(self, task: Task, what: Hashable, make: Callable[[], T]) -> T:
         """Return a small value that depends on a task and its data. It is kept only in memory."""
@@ -148,20 +158,29 @@ class PreparedTasks:
 
     def _gold_id(self, task: Task) -> Hashable:
         database = self._database_id(task.database, task.now)
-        return database, task.gold, task.ordered, task.trusted, task.kind == "write", task.originals
+        sort = task.trusted, task.kind == "write", task.has_only_result
+        return database, task.gold, task.ordered, sort, task.originals
 
     def _variants_id(self, task: Task) -> Hashable:
         return self._gold_id(task), wording_of(task)
 
     def _meant_id(self, task: Task) -> Hashable:
-        return self._variants_id(task), task.decimals
+        return self._variants_id(task), task.decimals, task.condition_cols
 
     def _open(self, database: _DatabaseId) -> OpenDatabase:
         ref, _, now = database
         return uninterrupted(lambda: OpenDatabase(ref, self.limits, self.store, now))
 
     def _load_key(self, task: Task) -> AnswerKey | QueryError:
-        found, failure = self.open_for(task).cached(
+        try:
+            opened = self.open_for(task)
+        except ScriptError as error:
+            if isinstance(task.database.location, Path):
+                raise
+            return QueryError("sql", f"the SQL of its database fails: {error}")
+        if task.has_only_result:
+            return _given_key(opened, task)
+        found, failure = opened.cached(
             _run_gold, GoldSql.of(task), private=not task.trusted, in_worker=False
         )
         key = QueryError(*failure) if failure else AnswerKey(*found)
@@ -186,7 +205,7 @@ class PreparedTasks:
 
     def _load_hidden(self, task: Task) -> tuple[HiddenDatabase, ...]:
         opened, key = self.open_for(task), self.key(task)
-        if key.is_random:
+        if key.is_random or task.has_only_result:
             return ()
         inputs = GoldSql.of(task), wording_of(task), self.seed
         found = opened.cached(
@@ -197,6 +216,8 @@ class PreparedTasks:
 
     def _load_meant(self, task: Task) -> Meant:
         real, opened = self.key(task).expected, self.open_for(task)
+        if task.has_only_result:
+            return Meant()
         slips, texts = opened.cached(proofread, *_spellings(task), private=not task.trusted)
         if texts is not None:
             same, meant = (replace(task, gold=sql, alternatives=(), originals=()) for sql in texts)
@@ -213,6 +234,16 @@ class PreparedTasks:
 def _spellings(task: Task) -> tuple[str, str]:
     """Return the gold, and the same as it was written before any translation."""
     return task.gold, dict(task.originals).get(task.gold, task.gold)
+
+
+def _given_key(opened: OpenDatabase, task: Task) -> AnswerKey:
+    """Read a gold that spells out its result. An answer may do the work that a gold may."""
+    _, gold = _spellings(task)
+    limits = replace(opened.database.limits, max_sql_chars=len(gold))
+    blank = DEFAULT_ENGINE.source_of("CREATE TABLE t (n)", DEFAULT_NOW)
+    result = DEFAULT_ENGINE.open(blank, limits).run_trusted(gold)
+    budget = replace(opened.database.trusted_budget, trusted=False)
+    return AnswerKey(Expected(result, bool(task.ordered)), budget, is_random=False)
 
 
 def _run_gold(opened: OpenDatabase, gold: GoldSql) -> tuple[Any, Any]:

@@ -92,16 +92,16 @@ def test_skyrl_finds_each_database_in_its_own_set(tmp_path, write, write_databas
     assert [task.database.location for task in tasks] == places
 
 
-def test_a_task_that_is_published_with_a_result_and_no_query_is_skipped(write, caplog):
+def test_nemo_gyms_spider_2_gives_queries_and_results_but_none_for_a_warehouse(write):
     task = {"db_id": "school", "question": "N?", "gold_result": [[[1]]], "ignore_order": True}
     with_query = task | {"gold_sql": GOLD}
     catalogue = load_catalogue([write(task, with_query, with_query | {"engine": "bigquery"})])
-    assert [(task.id, task.ordered) for task in catalogue.select()] == [("tasks/1", False)]
-    assert "Skipped 2 of" in caplog.text and "no gold query" in caplog.text
-    with pytest.raises(NotFoundError, match="no gold query"):
-        catalogue.get("tasks/0")
-    with pytest.raises(DataError, match=r"No task in .* has a gold query"):
-        load_catalogue([write(task)])
+    assert [(t.gold, t.ordered) for t in catalogue.select()] == [
+        ("VALUES (1)", False),
+        (GOLD, False),
+    ]
+    with pytest.raises(NotFoundError, match="written for 'bigquery'"):
+        catalogue.get("tasks/2")
 
 
 def test_either_of_defogs_golds_is_right(tmp_path):

@@ -131,7 +131,7 @@ ROW = "school,Q?,SELECT 1,\n"
         ("jsonl", GOOD.replace("}", ', "query": "SELECT 2"}'), "line 1: 'query' and 'query' both"),
         ("jsonl", GOOD.replace("}", ', "difficulty": "tough"}'), "line 1: .*'tough'.* easy, "),
         ("jsonl", GOOD.replace("}", ', "ordered": "maybe"}'), "line 1: 'ordered' is 'maybe'"),
-        ("jsonl", '{"version": 4, "ask": "Q?"}', "line 1: .*format version 4"),
+        ("jsonl", '{"version": 9, "ask": "Q?"}', "line 1: .*format version 9"),
         ("jsonl", LINES + LINES, "line 3: the id tasks/007 is already used on line 1"),
         ("jsonl", GOOD.replace("{", '{"id": 1, ') + GOOD, "line 2: the id tasks/1 .*position"),
         ("jsonl", "\n", "holds no tasks"),
