@@ -11,7 +11,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -25,7 +25,8 @@ from harness import Script, Server, microseconds_a_step, serve
 from reward import SOURCES, Case, records
 from workload import Workload
 
-from sql_env import SQLEnvironment
+from sql_env import Scorer, SQLEnvironment
+from sql_env.errors import UsageError
 from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import join
@@ -212,6 +213,40 @@ def speed(folder: Path) -> None:
     _print_costs("warm, with no server", costs)
 
 
+def scale(folder: Path) -> None:
+    """A task on each database of Spider train, by one server and then by three more; and a kill."""
+    spider = folder / "spider"
+    tasks = {task.database: task for task in Workload(spider, "spider-train").tasks}.values()
+    played = (on_engine(_prepared, task, "sqlite") for task in tasks)
+    items = [{"reply": "SELECT 1", "task_id": task.id} for task in played if task.now is None]
+
+    def play(server: Server, items: list[dict[str, str]]) -> None:
+        scorer = Scorer(url=server.url, engine="postgres")
+        for item in items:
+            with suppress(UsageError):  # Its gold has no translation.
+                scorer.score_many([item])
+
+    with TemporaryDirectory() as cache, ExitStack() as stack:
+        keeper = _start_cluster(cache)
+        [postmaster] = keeper.children()
+        for count in range(1, 5):
+            server = stack.enter_context(serve(f"--data={spider}", SQL_ENV_CACHE=cache))
+            play(server, items)
+            if count in (1, 4):
+                time.sleep(2)  # Idle workers give up connections once a second.
+                cluster = keeper.children(recursive=True)
+                disk = sum(f.stat().st_blocks * 512 for f in Path(postmaster.cwd()).rglob("*"))
+                print(
+                    f"{len(items)} databases, {count} workers: {disk / 1e9:.2f} GB of disk, "
+                    f"{len(cluster)} processes, {_proportional_megabytes(cluster):.0f} MB",
+                    flush=True,
+                )
+        started = time.monotonic()
+        postmaster.kill()
+        play(server, items[:1])
+        print(f"the first grade after a kill: {time.monotonic() - started:.1f} s")
+
+
 def _in_turns(servers: dict[EngineName, Server], scripts: dict[EngineName, list[Script]]) -> Costs:
     costs: dict[EngineName, list[float]] = {engine: [] for engine in servers}
     for start in range(0, len(scripts["sqlite"]), turn := len(scripts["sqlite"]) // 4):
@@ -227,7 +262,9 @@ def _print_costs(name: str, costs: Costs) -> None:
     )
 
 
-SECTIONS = {section.__name__: section for section in (spider, dumps, translation, verdicts, speed)}
+SECTIONS = {
+    section.__name__: section for section in (spider, dumps, translation, verdicts, speed, scale)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

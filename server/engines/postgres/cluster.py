@@ -62,8 +62,9 @@ def join(memory_bytes: int, now: datetime = DEFAULT_NOW) -> Folder:
             _share(folder)
             return folder
         for other in map(Folder, clusters.iterdir()):
-            if not other.is_running():  # Its keeper was killed, or the process that started it.
-                other.remove()
+            # Its keeper was killed, or the process that started it. The new keeper deletes it.
+            if other.path.suffix != keeper.SET_ASIDE and not other.is_running():
+                other.set_aside()
         _keepers[:] = [process for process in _keepers if process.poll() is None]
         _start(folder, programs, memory_bytes, now)
     return folder
@@ -191,6 +192,9 @@ def _guard(folder: Folder, now: datetime) -> None:
     with session:
         session.execute(script("guard.sql"))
         session.execute(script("restrict.sql"))
+        # Every database starts as a copy of this one, and most are little more.
+        session.execute("DELETE FROM pg_description")
+        session.execute("VACUUM (FULL, FREEZE)")
         if session.execute("SELECT now()").fetchall() != [(now.replace(tzinfo=UTC),)]:
             raise DataError(
                 f"libfaketime did not stop PostgreSQL's clock. {folder.log.read_text()}"

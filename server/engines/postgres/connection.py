@@ -60,6 +60,7 @@ class AgentConnection:
         self._plan_count = 0
         self._notice_failure: QueryError | None = None
         self.is_ready = True
+        self._started = time.monotonic()
         try:
             self._backend = psutil.Process(self._link.backend_pid)
         except psutil.NoSuchProcess:
@@ -70,6 +71,11 @@ class AgentConnection:
         self._link.notice_handler = self._on_notice
         self._socket = select.poll()
         self._socket.register(self._link.socket, select.POLLIN)
+
+    @property
+    def idle_seconds(self) -> float:
+        """The time since its last job began."""
+        return time.monotonic() - self._started
 
     def close(self) -> None:
         self._session.close()

@@ -8,6 +8,7 @@ No two origins share a database, so no catalogue that a query can reach names an
 """
 
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -76,7 +77,9 @@ UNION ALL SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT 
 """
 
 MOST_COPIES = 512
-"""Each takes at least 8 MB of disk. Past this many, those used longest ago are dropped."""
+"""Each takes about 6 MB of disk. Past this many, those used longest ago are dropped."""
+TRIAL_SECONDS = 20
+"""A copy for trials may be dropped once it has not been used for this long."""
 
 # ANALYZE reads this many rows. Of a longer table it takes a random sample, which could give
 # another plan, and so another order of rows, each time that the table is loaded.
@@ -115,7 +118,9 @@ class Use(Enum):
     VIEWS = "views"
     """Views that show a variant's rows, for queries."""
     BLANK = "blank"
-    """Empty tables, in which a variant's rows meet their constraints, and writes."""
+    """Empty tables, for writes to a variant's rows."""
+    TRIAL = "trial"
+    """Empty tables, in which new rows meet their constraints. Only making variants needs them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,8 +200,8 @@ class Copy:
     def _equip(self, owner: Session, admin: Session, relations: list[Relation]) -> None:
         if self.use is Use.VIEWS:
             _replace_tables_with_views(owner, admin, relations)
-        if self.use in (Use.WRITE, Use.BLANK):
-            writes.install(owner, admin, relations, is_blank=self.use is Use.BLANK)
+        if self.use in (Use.WRITE, Use.BLANK, Use.TRIAL):
+            writes.install(owner, admin, relations, is_blank=self.use is not Use.WRITE)
         else:
             only_read = "SET default_transaction_read_only = on"
             admin.execute(f"ALTER ROLE {AGENT} IN DATABASE {quote(self.name)} {only_read}")
@@ -253,14 +258,17 @@ def _drop(admin: Session, database: str) -> None:
 
 
 def _make_room(folder: Folder, admin: Session) -> None:
-    marks = []
+    """Drop the copies whose trials are over, and then any too many."""
+    used = {}
     for mark in folder.copies.glob("*.built"):
         with suppress(FileNotFoundError):
-            marks.append((mark.stat().st_mtime_ns, mark))
-    if (surplus := len(marks) + 1 - MOST_COPIES) <= 0:
-        return
+            used[mark] = mark.stat().st_mtime
     in_use = {name for (name,) in admin.execute("SELECT datname FROM pg_stat_activity")}
-    for mark in [mark for _, mark in sorted(marks) if mark.stem not in in_use][:surplus]:
+    idle = [mark for mark in sorted(used, key=used.__getitem__) if mark.stem not in in_use]
+    trials = (mark for mark in idle if mark.name.startswith(Use.TRIAL.value))
+    over = [mark for mark in trials if used[mark] < time.time() - TRIAL_SECONDS]
+    surplus = max(len(used) - len(over) + 1 - MOST_COPIES, 0)
+    for mark in [*over, *[mark for mark in idle if mark not in over][:surplus]]:
         with try_lock(mark.with_suffix(".building")) as is_held:
             if is_held:
                 mark.unlink(missing_ok=True)

@@ -178,7 +178,8 @@ class Loaded:
         A job with no commands gives the rows that are held.
         """
         given = rows or {}
-        copies = self._copies_for(Use.WRITE if rows is None else Use.BLANK)
+        empty = Use.BLANK if job.commands else Use.TRIAL
+        copies = self._copies_for(Use.WRITE if rows is None else empty)
 
         def loading(*, is_clear: bool) -> Transaction:
             holds = (

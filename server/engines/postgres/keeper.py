@@ -13,7 +13,9 @@ import stat
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -30,7 +32,10 @@ _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.002
 
 ENDED = "The server has ended."
-MOST_CONNECTIONS = 1000
+SET_ASIDE = ".gone"
+MOST_IDLE = 128
+"""The idle connections that a cluster's clients keep between them. Each is a process."""
+_MOST_CONNECTIONS = MOST_IDLE + 16 * len(os.sched_getaffinity(0))
 IDLE_BACKEND_BYTES = 32_000_000
 """The memory that a connection may hold between queries, beside what a query may take."""
 
@@ -40,8 +45,8 @@ _SPILL_MULTIPLE = 4
 
 _SETTINGS = {
     "listen_addresses": "",
-    "max_connections": MOST_CONNECTIONS,
-    "max_locks_per_transaction": 32,
+    "max_connections": _MOST_CONNECTIONS,
+    "max_locks_per_transaction": 32_000 // _MOST_CONNECTIONS,  # One dump may take all of the locks.
     "shared_buffers": "128MB",
     "dynamic_shared_memory_type": "mmap",  # Then a killed cluster leaves nothing in /dev/shm.
     "work_mem": "16MB",
@@ -124,8 +129,19 @@ class Folder:
         return self.ready.exists() and self.has_keeper()
 
     def remove(self) -> None:
+        self.set_aside()
+        _delete_set_aside(self.path.parent)
+
+    def set_aside(self) -> None:
+        """End the cluster and free its name. Deleting its files can take a minute, and may wait."""
         _end_cluster(self.name)
-        shutil.rmtree(self.path, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            self.path.rename(self.path.with_name(f"{uuid.uuid4().hex}{SET_ASIDE}"))
+
+
+def _delete_set_aside(clusters: Path) -> None:
+    for path in clusters.glob(f"*{SET_ASIDE}"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def home() -> Path:
@@ -152,6 +168,7 @@ def main(path: str, server: str, clock: str, now: str, memory: str) -> None:
     folder = Folder(Path(path))
     postmaster = _start(folder, server, clock, now, int(memory))
     signal.signal(signal.SIGTERM, lambda *_: postmaster.send_signal(signal.SIGQUIT))
+    threading.Thread(target=_delete_set_aside, args=[folder.path.parent]).start()
     while True:
         with suppress(FileNotFoundError):
             _keep(folder, postmaster)
@@ -161,10 +178,11 @@ def main(path: str, server: str, clock: str, now: str, memory: str) -> None:
                 break
             # Another process may have joined just before this lock was free.
             if postmaster.poll() is not None or not _is_locked(folder.path):
-                folder.remove()
+                folder.set_aside()
                 break
     postmaster.send_signal(signal.SIGQUIT)
     postmaster.wait()
+    _delete_set_aside(folder.path.parent)
 
 
 def _start(

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
@@ -28,8 +28,8 @@ from sql_env.server.engines.postgres.connection import (
     Transaction,
     TransactionResult,
 )
-from sql_env.server.engines.postgres.copies import Copy
-from sql_env.server.engines.postgres.keeper import MOST_CONNECTIONS, Folder, try_lock
+from sql_env.server.engines.postgres.copies import TRIAL_SECONDS, Copy, Use
+from sql_env.server.engines.postgres.keeper import MOST_IDLE, Folder, try_lock
 from sql_env.server.engines.postgres.wire import LostError, OutOfMemoryError, is_stopped
 from sql_env.server.processes import Slots, spare_descriptors
 
@@ -37,13 +37,13 @@ T = TypeVar("T")
 _Address = tuple[ClusterKey, str]
 """A cluster, and the name of one of its databases."""
 
-MOST_IDLE = 128
 MOST_CLUSTERS = 8
 """A process stays in this many clusters, beside any in which it has a query under way."""
 _BRIEF_QUERIES = min(2 * usable_cores(), 16)
 _MOST_LOSSES = 5
 _RECOVERY_SECONDS = 120
 _SECONDS_BEFORE_ANOTHER_COPY = 0.5
+_TIDY_SECONDS = 1.0
 
 
 class _CrowdedError(Exception):
@@ -72,6 +72,7 @@ class _Pool:
         self._idle = []
         self._users: dict[object, ClusterKey] = {}
         self._lock = threading.RLock()
+        self._tidier: threading.Thread | None = None
 
     def retrying(self, copy: Copy, work: Callable[[], T]) -> T:
         """Return `work()`, once the copy's cluster runs and holds the copies that it needs."""
@@ -143,7 +144,7 @@ class _Pool:
             folder = joined if joined and joined.copies.exists() else self._join(key)
             waited = (time.monotonic() - started) / _SECONDS_BEFORE_ANOTHER_COPY
             for number, copy in enumerate(copies):
-                if number <= waited or copy.is_built(folder):
+                if copy.is_built(folder) or number <= waited:
                     with try_lock(folder.copies / f"{copy.name}.in-use") as is_held:
                         if is_held:
                             yield copy
@@ -194,10 +195,33 @@ class _Pool:
         if not copy.is_built(folder):
             raise _NotBuiltError(copy)
         session = cluster.connect(folder, copy.name, role)
-        # Half of the cluster's connections are left for the queries that are under way.
-        share = MOST_CONNECTIONS // 2 // len({os.getpid(), *folder.client_ids()})
-        self._most_idle = min(MOST_IDLE, spare_descriptors(), share)
+        self._find_share()
         return session
+
+    def _find_share(self) -> None:
+        """Share out the idle connections of the cluster that has the most clients."""
+        clients = 1
+        for folder in filter(None, list(self._folders.values())):
+            with suppress(FileNotFoundError):
+                clients = max(clients, len({os.getpid(), *folder.client_ids()}))
+        self._most_idle = min(MOST_IDLE // clients, spare_descriptors())
+
+    def _tidy(self) -> None:
+        """Give up idle connections as other clients come, or as the making of variants ends."""
+        while True:
+            time.sleep(_TIDY_SECONDS)
+            with suppress(OSError):  # It has no descriptor to spare for now.
+                self._find_share()
+            with self._lock:
+                over = [each for each in self._idle if _has_ended_trials(*each)]
+                self._idle = [each for each in self._idle if each not in over]
+                closing = [*(connection for _, connection in over), *self._take_surplus()]
+                is_last = not self._idle
+                self._tidier = None if is_last else self._tidier
+            for connection in closing:
+                connection.close()
+            if is_last:
+                return
 
     def _take(self, address: _Address) -> AgentConnection | None:
         with self._lock:
@@ -208,7 +232,13 @@ class _Pool:
 
     def _put_back(self, address: _Address, connection: AgentConnection) -> None:
         if connection.is_ready:
-            for surplus in self._keep(address, connection):
+            with self._lock:
+                self._idle.append((address, connection))
+                closing = self._take_surplus()
+                if self._tidier is None:
+                    self._tidier = threading.Thread(target=self._tidy, daemon=True)
+                    self._tidier.start()
+            for surplus in closing:
                 surplus.close()
             return
         try:
@@ -218,15 +248,13 @@ class _Pool:
             raise
         connection.close()
 
-    def _keep(self, address: _Address, connection: AgentConnection) -> list[AgentConnection]:
-        """Return the connections to close for room: spare ones before any database's last."""
+    def _take_surplus(self) -> list[AgentConnection]:
+        """Under the lock, take the connections to close: spare ones before any database's last."""
         surplus = []
-        with self._lock:
-            self._idle.append((address, connection))
-            while len(self._idle) > self._most_idle:
-                counts = Counter(each for each, _ in self._idle)
-                spare = (n for n, (each, _) in enumerate(self._idle) if counts[each] > 1)
-                surplus.append(self._idle.pop(next(spare, 0))[1])
+        while len(self._idle) > self._most_idle:
+            counts = Counter(each for each, _ in self._idle)
+            spare = (n for n, (each, _) in enumerate(self._idle) if counts[each] > 1)
+            surplus.append(self._idle.pop(next(spare, 0))[1])
         return surplus
 
     def _recover(self, address: _Address, connection: AgentConnection) -> None:
@@ -234,6 +262,11 @@ class _Pool:
             self._put_back(address, connection)
         else:
             connection.close()
+
+
+def _has_ended_trials(address: _Address, connection: AgentConnection) -> bool:
+    is_trial = address[1].startswith(Use.TRIAL.value)
+    return is_trial and connection.idle_seconds > TRIAL_SECONDS / 2
 
 
 def _is_transient(error: Exception) -> bool:

@@ -110,6 +110,44 @@ def test_after_the_keeper_is_killed_too_the_next_start_cleans_up(start_worker, p
     assert not folder.path.exists() and not processes_of(folder)
 
 
+def test_a_dead_clusters_files_are_deleted_while_the_next_one_serves(start_worker, eventually):
+    worker, folder = start_worker()
+    (folder.path / (left := f"left-by-{worker.pid}")).touch()
+    postmaster_of(folder).parent().kill()
+    assert ask(start_worker()[0], "SELECT 1") == "1"
+    eventually(lambda: not any((each / left).exists() for each in folder.path.parent.iterdir()))
+
+
+def test_an_idle_worker_gives_up_connections_when_another_comes(
+    open_dump, own_cluster, processes_of, eventually, monkeypatch
+):
+    from sql_env.server.engines.postgres import pool
+
+    monkeypatch.setattr(pool, "MOST_IDLE", 2)
+    limits, folder = own_cluster
+    for n in range(2):
+        open_dump(f"CREATE TABLE t AS SELECT {n}", **limits).run("TABLE t")
+    assert len(processes_of(folder, "agent")) == 2
+    (folder.clients / f"{os.getppid()}-{postmaster_of(folder).pid}").touch()
+    eventually(lambda: len(processes_of(folder, "agent")) == 1)
+
+
+def test_a_copy_for_making_variants_is_dropped_once_they_are_made(
+    open_dump, own_cluster, variant_of, processes_of, eventually, monkeypatch
+):
+    from sql_env.server.engines.postgres import copies, pool
+
+    for module in (copies, pool):
+        monkeypatch.setattr(module, "TRIAL_SECONDS", 0)
+    limits, folder = own_cluster
+    variant = variant_of(database := open_dump(**limits))
+    assert list(folder.copies.glob("trial*.built"))
+    eventually(lambda: not processes_of(folder, "agent trial"))
+    assert variant.run("SELECT count(*) FROM keepers").rows == [(3,)]
+    assert not list(folder.copies.glob("trial*.built"))
+    assert variant_of(database).run("SELECT count(*) FROM keepers").rows == [(3,)]
+
+
 def test_a_cluster_whose_start_was_cut_short_is_not_joined(start_worker):
     _, folder = start_worker()
     unfinished = postmaster_of(folder)
