@@ -4,6 +4,7 @@ Every command's file is imported to print the help, so each keeps its heavy impo
 function.
 """
 
+import gc
 import io
 import logging
 import sys
@@ -95,6 +96,7 @@ def _options(
 
 def main() -> None:
     skip_stock_web_ui()
+    gc.set_threshold(50_000)  # By default the collector takes a fifth of a large import's time.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A table's name must not crash an ASCII terminal.
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(levelname)s: %(message)s")

@@ -1,5 +1,6 @@
 """Reading and writing files: their text, their state, the cache's folder, and whole writes."""
 
+import io
 import json
 import logging
 import os
@@ -66,11 +67,17 @@ def read_lines(
 ) -> Generator[str, None, None]:
     """Yield a file's lines, or raise a DataError that names one which is not text."""
     with open_text(path, encoding, newline) as file:
-        for number, line in enumerate(file, start=1):
-            if "\0" in line and not drop_nul:
-                raise _has_nul(path, number)
-            # Joining files leaves byte order marks in the middle.
-            yield line.replace("\0", "").lstrip("\ufeff")
+        done = 0
+        while lines := file.readlines(io.DEFAULT_BUFFER_SIZE):
+            if "\0" not in (text := "".join(lines)) and "\ufeff" not in text:
+                yield from lines
+            else:
+                for number, line in enumerate(lines, start=done + 1):
+                    if "\0" in line and not drop_nul:
+                        raise _has_nul(path, number)
+                    # Joining files leaves byte order marks in the middle.
+                    yield line.replace("\0", "").lstrip("\ufeff")
+            done += len(lines)
 
 
 def read_blocks(path: Path) -> Generator[str, None, None]:

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from itertools import filterfalse
 
 from sql_env.server.engines.result import Value
@@ -60,10 +60,10 @@ _LOCAL_DATE = re.compile(
     r"|(\d\d?[ -][A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?),?[ -](\d\d){1,2})(,? .*|T.*)?"
 )
 _SMALL_INT = r"-?(?:0|[1-9][0-9]{0,14})"
-_ISO_DAY = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-_ISO_TIME = r"\d\d:\d\d(:\d\d(\.\d+)?)?"
-_SURE_DAY = r"[12]\d{3}-(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])"
-_SURE_TIME = r"[T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
+_ISO_DAY = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
+_ISO_TIME = r"\d\d:\d\d(?::\d\d(?:\.\d+)?)?"
+_SURE_DAY = r"[12]\d{3}-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])"
+_SURE_TIME = r"[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d+)?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,20 +80,42 @@ class CellFormat:
     """The pattern of a date that is read with no option."""
     doubts_century: bool = False
     """Whether its years have two digits, some of which could be past or future."""
+    built_in: Callable[[str], Value] | None = None
+    """Parses an accepted value as `parse` does but faster, or else raises ValueError."""
 
-    def first_misfit(self, values: Iterable[str]) -> str | None:
+    def first_misfit(self, values: Sequence[str]) -> str | None:
+        if self.usual and _list_of(self.usual).fullmatch("\0".join(values)):
+            return None
         doubtful = filterfalse(self.usual.fullmatch, values) if self.usual else values
         return next(filterfalse(self.accepts, doubtful), None)
 
     def convert(self, cells: Sequence[str]) -> list[Value]:
         if self is TEXT:
             return [cell or None for cell in cells]
-        return [None if text in _GAPS else self.parse(text) for text in map(str.strip, cells)]
+        try:
+            return _parsed(cells, self.built_in or self.parse)
+        except ValueError:
+            return _parsed(cells, self.parse)
+
+
+def _parsed(cells: Sequence[str], parse: Callable[[str], Value]) -> list[Value]:
+    return [None if text in _GAPS else parse(text) for text in map(str.strip, cells)]
+
+
+@cache
+def _list_of(one: re.Pattern[str]) -> re.Pattern[str]:
+    """Match values that are joined by NUL, which no cell holds. That is one call for a batch."""
+    return re.compile(rf"(?:(?:{one.pattern})(?:\0|\Z))++", one.flags)
+
+
+def _matching(kind: str, pattern: str, parse: Callable[[str], Value] = str) -> CellFormat:
+    return CellFormat(kind, re.compile(pattern).fullmatch, parse, usual=re.compile(pattern))
 
 
 TEXT = CellFormat("TEXT", bool, str)
-WHOLE_ID = CellFormat(
-    "INTEGER", re.compile(r"(0|[1-9][0-9]{0,14})(\.0)?").fullmatch, lambda text: int(float(text))
+WHOLE_ID = replace(
+    _matching("INTEGER", r"(?:0|[1-9][0-9]{0,14})(?:\.0)?", lambda text: int(float(text))),
+    built_in=int,
 )
 """pandas writes the ids of a column that has gaps as 1.0, 2.0."""
 
@@ -127,14 +149,17 @@ class ColumnSurvey:
         if not self.candidates:
             return
         texts = list(map(str.strip, cells))
-        values = list(filterfalse(_GAPS.__contains__, dict.fromkeys(texts)))
+        distinct = dict.fromkeys(texts)
+        for gap in _GAPS:
+            distinct.pop(gap, None)
+        values = list(distinct)
 
         def example(text: str) -> _Example:
             return _Example(f"{self._unit} {lines[texts.index(text)]}", text)
 
         self._first += values[: 20 - len(self._first)]
         self._example = self._example or next(map(example, values), None)
-        if self.marked is None:
+        if self.marked is None and _MARK.search("".join(values)):
             self.marked = next(map(example, filter(_MARK.search, values)), None)
 
         misfits = {form: form.first_misfit(values) for form in self.candidates}
@@ -198,12 +223,11 @@ def cell_formats(
     for mark in marks:
         found += _number_formats(mark)
     # What SQLite already reads and sorts rightly is stored as written.
-    found.append(CellFormat("DATE", re.compile(_ISO_DAY).fullmatch, str))
+    found.append(_matching("DATE", _ISO_DAY))
     for gap in " T":
-        as_written = re.compile(f"{_ISO_DAY}({gap}{_ISO_TIME})?")
-        found.append(CellFormat("DATETIME", as_written.fullmatch, str))
+        found.append(_matching("DATETIME", f"{_ISO_DAY}(?:{gap}{_ISO_TIME})?"))
     for spelling in _spellings(date_formats):
-        for kind, usual in (("DATE", _SURE_DAY), ("DATETIME", f"{_SURE_DAY}({_SURE_TIME})?")):
+        for kind, usual in (("DATE", _SURE_DAY), ("DATETIME", f"{_SURE_DAY}(?:{_SURE_TIME})?")):
             parse = partial(_to_iso, spelling=spelling, timed=kind == "DATETIME")
             quick = re.compile(usual, re.ASCII) if spelling is _YEAR_FIRST else None
             found.append(CellFormat(kind, parse, parse, usual=quick, spelling=spelling))
@@ -222,12 +246,10 @@ def _number_formats(decimal: DecimalMark) -> tuple[CellFormat, CellFormat]:
     ).fullmatch
 
     def to_int(text: str) -> int:
-        return int(text if text.isdigit() else text.translate(plain))
+        return int(text.translate(plain))
 
     def to_float(text: str) -> float:
-        return float(
-            text if decimal == "." and text.replace(".", "").isdigit() else text.translate(plain)
-        )
+        return float(text.translate(plain))
 
     def fits_int(text: str) -> object:
         return is_whole(text) and (len(text) < 19 or (len(text) < 30 and abs(to_int(text)) < 2**63))
@@ -240,11 +262,11 @@ def _number_formats(decimal: DecimalMark) -> tuple[CellFormat, CellFormat]:
             not is_whole(text) and Decimal(repr(value)) == Decimal(text.translate(plain))
         )
 
+    usual_int, usual_real = re.compile(_SMALL_INT), re.compile(rf"{_SMALL_INT}(?:{point}[0-9]+)?")
+    as_float = float if decimal == "." else None  # It would misread the point in 1.234,5.
     return (
-        CellFormat("INTEGER", fits_int, to_int, decimal, re.compile(_SMALL_INT)),
-        CellFormat(
-            "REAL", fits_float, to_float, decimal, re.compile(rf"{_SMALL_INT}(?:{point}[0-9]+)?")
-        ),
+        CellFormat("INTEGER", fits_int, to_int, decimal, usual_int, built_in=int),
+        CellFormat("REAL", fits_float, to_float, decimal, usual_real, built_in=as_float),
     )
 
 

@@ -1,12 +1,14 @@
-"""Makes a table from rows of text, which are read once to learn their types and once to store."""
+"""Makes a table from rows of text, which are surveyed for their types and then stored."""
 
 import logging
+import marshal
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
+from tempfile import TemporaryFile
+from typing import IO, Protocol
 
 from sql_env.datatools.importing.csv_types import (
     TEXT,
@@ -27,6 +29,9 @@ _NULL_WORDS = ("NULL", "\\N")
 _ID_NAME = re.compile(r"(^|[_ ])id$|I[Dd]$")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b.{0,20}", re.IGNORECASE)
 _ONLY_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\W*", re.IGNORECASE)
+
+_Columns = list[Sequence[str]]
+"""A batch of rows, by column. A marker of NULL is an empty cell, and no cell holds a NUL."""
 
 
 class TextRows(Protocol):
@@ -49,6 +54,25 @@ class Formatting:
     """The columns that store a number with a fraction, so that their point is a decimal one."""
     texts: dict[int, str] = field(default_factory=dict)
     """The columns that store text which would be another value as a number, with an example."""
+
+
+class _Spool:
+    """Keeps batches of columns in a file, which is far quicker to read again than their source."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._sizes = file, list[int]()
+
+    def clear(self) -> None:
+        self._file.seek(0)
+        self._sizes.clear()
+
+    def add(self, columns: _Columns) -> None:
+        self._sizes.append(self._file.write(marshal.dumps(list(map("\0".join, columns)))))
+
+    def __iter__(self) -> Iterator[_Columns]:
+        self._file.seek(0)
+        for size in self._sizes:
+            yield [text.split("\0") for text in marshal.loads(self._file.read(size))]
 
 
 class TextTable:
@@ -84,15 +108,19 @@ class TextTable:
 
     def stage(self, snapshot: SnapshotWriter, on_rows: OnRows) -> Table:
         """Store the typed rows in a table that has no keys yet."""
-        kept = self._choose_formats(on_rows)
-        table = Table(self.name, tuple(Column(self.columns[n], f.type) for n, f in kept.items()))
-        snapshot.create(table, staged=True)
-        for _, cells in self._batches(on_rows):
-            values = [form.convert(cells[position]) for position, form in kept.items()]
-            snapshot.insert(table, zip(*values, strict=True))
+        with TemporaryFile() as file:
+            spool = _Spool(file)
+            kept = self._choose_formats(spool, on_rows)
+            columns = (Column(self.columns[position], form.type) for position, form in kept.items())
+            table, done = Table(self.name, tuple(columns)), 0
+            snapshot.create(table, staged=True)
+            for cells in spool:
+                values = [form.convert(cells[position]) for position, form in kept.items()]
+                snapshot.insert(table, zip(*values, strict=True))
+                on_rows(self.name, done := done + len(cells[0]))
         return table
 
-    def _choose_formats(self, on_rows: OnRows) -> dict[int, CellFormat]:
+    def _choose_formats(self, spool: _Spool, on_rows: OnRows) -> dict[int, CellFormat]:
         """Return each column's format by position, less those with neither a name nor a value."""
         options = self._options
         candidates = cell_formats(options.decimal, options.date_formats, options.latest_year)
@@ -104,20 +132,22 @@ class TextTable:
         unused = unnamed if options.has_header else set()
         null_words: dict[int, str] = {}
         last = None
-        for batch, cells in self._batches(on_rows):
-            lines, last = [row.line for row in batch], batch[-1]
+        spool.clear()
+        for lines, cells, last_of_batch in self._batches(on_rows):
+            spool.add(cells)
+            last = last_of_batch
             for position, (survey, column) in enumerate(zip(surveys, cells, strict=True)):
                 survey.add(lines, column)
                 for marker in filter(column.__contains__, _NULL_WORDS):
                     null_words[position] = marker
             unused = {position for position in unused if not "".join(cells[position]).strip()}
         if last and not self._total and _TOTAL.fullmatch(label := _label(last)):
-            if _ONLY_TOTAL.fullmatch(label) and self._adds_up(last, surveys):
+            if _ONLY_TOTAL.fullmatch(label) and self._adds_up(last, surveys, spool):
                 logger.warning(
                     "%s is the total of the rows above, and is left out", self._at(last.line)
                 )
                 self._total = last
-                return self._choose_formats(on_rows)
+                return self._choose_formats(spool, on_rows)
             logger.warning("%s looks like a total, but is kept as a row", self._at(last.line))
         # pandas leaves the first column unnamed.
         if options.has_header and options.skip_lines is None and (made := unnamed - unused - {0}):
@@ -147,7 +177,7 @@ class TextTable:
                     logger.warning("%s: the column %r %s", self.place, name, warning)
         return chosen
 
-    def _adds_up(self, last: CsvRow, surveys: Sequence[ColumnSurvey]) -> bool:
+    def _adds_up(self, last: CsvRow, surveys: Sequence[ColumnSurvey], spool: _Spool) -> bool:
         """Tell whether each number in the last row is the sum of two or more above it."""
         sums = {
             (position, form): 0.0
@@ -156,8 +186,8 @@ class TextTable:
             if form.decimal and form.accepts(last.cells[position].strip())
         }
         count = 0
-        for batch, cells in self._batches(lambda table, rows: None):
-            count += len(batch)
+        for cells in spool:
+            count += len(cells[0])
             for position, form in sums:
                 sums[position, form] += sum(map(float, filter(None, form.convert(cells[position]))))
         matching = {
@@ -168,18 +198,18 @@ class TextTable:
         }
         return count > 2 and bool(matching) and matching == {position for position, _ in sums}
 
-    def _batches(self, on_rows: OnRows) -> Iterator[tuple[list[CsvRow], list[Sequence[str]]]]:
-        """Yield rows, and the same cells by column. There, a marker of NULL is an empty cell."""
+    def _batches(self, on_rows: OnRows) -> Iterator[tuple[Sequence[int], _Columns, CsvRow]]:
+        """Yield the lines of some rows, their cells, and the last of them as it was read."""
         done, nulls = 0, set(self._options.nulls)
-        below_header = islice(self._source.rows(), self._header_rows - 1, None)
-        rows = (row for row in below_header if row != self._total)
+        rows: Iterator[CsvRow] = islice(self._source.rows(), self._header_rows - 1, None)
+        rows = filter(self._total.__ne__, rows) if self._total else rows
         while batch := list(islice(rows, batch_rows(len(self.columns)))):
-            columns: list[Sequence[str]] = list(zip(*(row.cells for row in batch), strict=True))
+            lines, by_row = zip(*batch, strict=True)
+            columns: _Columns = list(zip(*by_row, strict=True))
             if nulls:
                 columns = [["" if c.strip() in nulls else c for c in cells] for cells in columns]
-            yield batch, columns
-            done += len(batch)
-            on_rows(self.name, done)
+            yield lines, columns, batch[-1]
+            on_rows(self.name, done := done + len(batch))
 
     def _at(self, line: int) -> str:
         return f"{self.place}, {self._unit} {line}"

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from itertools import islice, pairwise
+from itertools import dropwhile, islice, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -38,6 +38,9 @@ class CsvRow(NamedTuple):
 
     line: int
     cells: list[str]
+
+
+_new_row = partial(tuple.__new__, CsvRow)  # A call of CsvRow takes half as long as parsing the row.
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,17 +120,20 @@ class CsvFile:
 
     def rows(self) -> Iterator[CsvRow]:
         """Yield the rows below the header, each as wide as it, less blank ones."""
-        header, has_header = self.header, self._options.has_header
-        first: CsvRow | None = None
-        for row in self._read(self.delimiter, self._spaced, width=len(header.cells)):
-            # Joining files with `cat` repeats the header.
-            if has_header and (
-                row.line <= header.line or (row.cells == header.cells and len(row.cells) > 1)
-            ):
+        (header_line, names), has_header = self.header, self._options.has_header
+        width = len(names)
+        rows: Iterator[CsvRow] = self._read(self.delimiter, self._spaced, width=width)
+        if has_header:
+            rows = dropwhile(lambda row: row.line <= header_line, rows)
+        # Joining files with `cat` repeats the header.
+        repeated = names if has_header and width > 1 else None
+        first, is_regular = None, False
+        for row in rows:
+            if (cells := row.cells) == repeated:
                 continue
-            first = first or row
-            regular = len(row.cells) == len(first.cells) == len(header.cells)
-            yield row if regular else self._fitted(row, first)
+            if first is None:
+                first, is_regular = row, len(cells) == width
+            yield row if is_regular and len(cells) == width else self._fitted(row, first)
 
     def _fitted(self, row: CsvRow, first: CsvRow) -> CsvRow:
         """Allow for a delimiter that ends every row, or only the header."""
@@ -232,7 +238,7 @@ class CsvFile:
                     if last > line and width > 1 and quotes is None:
                         self._check_for_swallowed_rows(CsvRow(line, cells), last, width)
                     if "".join(cells).strip(" \t\xa0\x1a"):  # Ctrl-Z ends files from DOS.
-                        yield CsvRow(line, cells)
+                        yield _new_row((line, cells))
                     line = last + 1
             except csv.Error as error:
                 hint = self._hint(
