@@ -12,6 +12,7 @@ from typing import Literal
 
 from sql_env.errors import DataError, UsageError
 from sql_env.server import blocking
+from sql_env.server.engines.contract import ScriptError
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.prepared.cache import Store, name_of
@@ -20,7 +21,7 @@ from sql_env.server.grading.prepared.played import on_engine
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
 from sql_env.server.processes import Preparers
-from sql_env.server.tasks.task import Task
+from sql_env.server.tasks.task import Script, Task
 from sql_env.vocabulary import EngineName
 
 Fate = Literal["ready", "gold fails", "not kept"]
@@ -63,6 +64,10 @@ def fill_store(
                 fates = preparers.call(_prepare_there, address, prepared.store, batch, engine)
             except DataError as error:
                 fates = [f"{batch[0].database.name}: {error}"] * len(batch)
+                if isinstance(error, ScriptError) and isinstance(
+                    batch[0].database.location, Script
+                ):
+                    fates = ["gold fails"] * len(batch)
             with lock:
                 tally.update(fates)
                 advance(len(batch))

@@ -13,7 +13,7 @@ from sql_env.server.grading.hidden.writes import ParsedWrite
 from sql_env.server.grading.prepared.graders import grader_of
 from sql_env.server.grading.prepared.meant import Slip
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.tasks.task import Task
+from sql_env.server.tasks.task import Script, Task
 
 _Unfit = Literal[
     "broken",
@@ -51,7 +51,14 @@ def audit(prepared: PreparedTasks, task: Task) -> list[Finding]:
         replace(finding, message=f"alternative {n}: {finding.message}") if n else finding
         for n, one in enumerate(task.for_each_gold())
         for finding in dict.fromkeys(_faults(prepared, one))
+        if finding.fault not in ("empty", "zero", "null") or not _is_only_schema(prepared, task)
     ]
+
+
+def _is_only_schema(prepared: PreparedTasks, task: Task) -> bool:
+    """Whether the task holds its own database, and gives it no rows."""
+    tables = prepared.open_for(task).tables.values()
+    return isinstance(task.database.location, Script) and not any(t.row_count for t in tables)
 
 
 def is_playable(prepared: PreparedTasks, task: Task) -> bool:

@@ -343,6 +343,8 @@ def _fill_own_database(values: Values) -> Values:
 
 
 def _skip_own_database(values: Values) -> str | None:
+    if "sql_context" in values and not (values.get("db") or values.get("db_sql")):
+        return "its sql_context is empty"
     if not (_own_script(values) and "query" in values):
         return None
     statements = statements_in(str(values["query"] or ""))

@@ -60,8 +60,9 @@ def test_each_task_has_its_own_database_which_loading_does_not_make(write, monke
 
 def test_a_gold_that_writes_is_a_write_and_any_other_statement_is_skipped(write):
     golds = ["DELETE FROM items WHERE price < 50;", "DROP TABLE items", f"{GOLD}; {GOLD}", ""]
-    split = load_catalogue([write(*(GRETEL | {"sql": gold} for gold in golds))]).split("own")
-    assert (split.at(0).kind, sum(split.ungraded.values())) == ("write", 3)
+    records = [*(GRETEL | {"sql": gold} for gold in golds), GRETEL | {"sql_context": " "}]
+    split = load_catalogue([write(*records)]).split("own")
+    assert (split.at(0).kind, sum(split.ungraded.values())) == ("write", 4)
 
 
 def test_a_context_beside_a_database_is_the_users_own_field(write):
@@ -115,3 +116,11 @@ def test_selected_tasks_keep_their_databases(write, tmp_path):
         (t.kind, t.gold, t.database.location) for t in before
     ]
     assert '"domain": "retail"' in out.read_text()
+
+
+@pytest.mark.full
+def test_neither_no_rows_nor_failing_sql_is_an_error_of_a_command(write):
+    folder = write(GRETEL | {"sql_context": TABLE}, GRETEL | {"sql_context": "CREATE SCHEMA a"})
+    arguments = "--data", folder, "--split", "own"
+    assert "2 tasks: 1 with a fault" in command("data", "check", *arguments)
+    assert "1 left out, as the gold query fails" in command("data", "prepare", *arguments)
