@@ -23,7 +23,7 @@ from sql_env.vocabulary import EngineName
 
 __all__ = ["SQLReward", "compute_score"]
 
-_GOLD_COLUMNS = ("gold", "query", "SQL", "sql", "gold_sql")
+_GOLD_COLUMNS = ("gold", "query", "SQL", "sql", "gold_sql", "gt_sql")
 _BESIDE_A_GOLD = ("question", "evidence", "alternatives", "ordered", "faulty_query", "now")
 # These columns are read as a task file's fields are. SkyRL's hold a prompt, and no more of a task.
 _AS_IN_A_FILE = {
@@ -139,38 +139,35 @@ def _read_row(row: Row, given: Row) -> tuple[dict[str, Any], dict[str, Any]]:
     options = _options_in(row.get("extra_info"), without=set(given))
     options |= _allowances(record, {**given, **options})
     if row.get("task_id") is not None:
-        for name in ("ordered", "alternatives", "condition_cols"):
+        for name in ("ordered", "alternatives", "condition_cols", "engine"):
             if row.get(name) is not None:
                 _ROWS.warn(f"ignored {name!r} beside a task_id, since that task has its own")
         return {name: row.get(name) for name in ("task_id", "turn", "now")}, options
     if cause := fields.skip_cause():
         raise UsageError(f"This row cannot be graded, because {cause}")
-    if not (record.query and (database or record.db_sql)):
+    if not (record.query and (record.db or record.db_sql)):
         raise UsageError("A row needs a task_id, or else a gold and its db or db_id")
     if engine := record.engine or (fields.dialect and dialect_called(fields.dialect)):
         if (given.get("engine") or engine) != engine:
             raise UsageError(f"This row's gold is for {engine}, but engine is {given['engine']}")
         options["engine"] = engine
 
-    item = {database: row[database]} if database else {"db_sql": record.db_sql}
+    item: dict[str, Any] = {"db_id": record.db} if record.db else {"db_sql": record.db_sql}
+    item = {database: row[database]} if database else item
     for name in _BESIDE_A_GOLD:
         item[name] = getattr(record, name) if row.get(name) is None else row[name]
     # Only a write needs its kind, and a data set may mean something else by that column.
     kind = "write" if "write" in (row.get("kind"), record.kind) else None
-    return item | {
-        "gold": gold or record.query,
-        "kind": kind,
-        "condition_cols": record.condition_cols,
-    }, options
+    item |= {"gold": gold or record.query, "kind": kind, "condition_cols": record.condition_cols}
+    return item, options
 
 
 def _allowances(record: TaskRecord, options: Row) -> dict[str, Any]:
     """Add what a row allows to what the options do, as for a task of a file."""
     allowed: dict[str, Any] = {"allow_extra_columns": True} if record.allow_extra_columns else {}
     if record.decimals is not None:
-        allowed["decimals"] = min(
-            n for n in (record.decimals, options.get("decimals")) if n is not None
-        )
+        given = options.get("decimals")
+        allowed["decimals"] = record.decimals if given is None else min(record.decimals, given)
     return allowed
 
 

@@ -218,10 +218,11 @@ class TextTable:
 def _joined(header: Sequence[CsvRow], merged: dict[int, list[range]]) -> list[str]:
     """Join each column's names in several rows. An upper name may stand over several columns."""
     rows = [[cell.strip() for cell in row.cells] for row in header]
+    has_merges = any(row.line in merged for row in header)
     for (line, _), cells in zip(header[:-1], rows, strict=False):
         for n in range(1, len(cells)):
             # Saved as CSV, a merged cell leaves only blanks to its right.
-            is_covered = not merged or any(n in span[1:] for span in merged.get(line, ()))
+            is_covered = not has_merges or any(n in span[1:] for span in merged.get(line, ()))
             if is_covered and rows[-1][n]:
                 cells[n] = cells[n] or cells[n - 1]
     return [" ".join(dict.fromkeys(filter(None, names))) for names in zip(*rows, strict=True)]

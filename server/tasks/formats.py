@@ -34,6 +34,7 @@ from sql_env.server.tasks.records import (
     member,
     parquet_columns,
 )
+from sql_env.server.tasks.results import result_golds
 
 SPIDER_SPLITS = {
     "train_spider.json": "spider-train",
@@ -49,6 +50,7 @@ _DATABASE_FOLDERS = ("database", "databases", "test_database", *_BIRD_FOLDERS)
 
 _REWORDED_FILE = re.compile(r"(?i:spider[-_]?(dk|realistic)\.json)")
 _SPIDER_2_FILE = re.compile(r"spider2-lite\.jsonl?")
+_SPIDER_2_DATABASES = ("resource/databases/spider2-localdb", "resource/databases/local_sqlite")
 _KAGGLE_FILE = re.compile(r"\w+_(test|fewshot)\.json")
 _DEFOG_FILE = re.compile(r"(?:questions_gen|instruct_basic|instruct_advanced)_([a-z]+)\.csv")
 
@@ -300,11 +302,9 @@ def _as_spider_2(path: Path, _: Set[str]) -> TaskFile | None:
     folder, golds = path.parent, path.parent / SPIDER_2_GOLDS
     if not _SPIDER_2_FILE.fullmatch(path.name):
         names = json_names(path) if golds.is_dir() and path.is_file() else set()
-        if "instance_id" not in names or names & {"query", "sql", "gold", "gold_sql"}:
+        if names != {"instance_id", "db", "question", "external_knowledge"}:
             return None
-    databases = (
-        folder / "resource/databases" / name for name in ("spider2-localdb", "local_sqlite")
-    )
+    databases = (folder / name for name in _SPIDER_2_DATABASES)
     parts = [golds, golds / "sql", golds / "exec_result", *(folder / d for d in SPIDER_2_DOCUMENTS)]
     return TaskFile(path.stem, path, (*databases, folder), (*parts, *golds.glob("*.jsonl")))
 
@@ -326,10 +326,16 @@ def _fill_nemo(values: Values) -> Values:
 
 
 def _skip_nemo(values: Values) -> str | None:
-    """Skip the part of NeMo Gym's Spider 2.0 that is for a warehouse."""
-    engine = str(values.get("engine"))
-    is_other = values.get("gold_result") and dialect_called(engine) not in (None, *ENGINES)
-    return other_dialect(engine) if is_other else None
+    """Skip the part of NeMo Gym's Spider 2.0 that is for a warehouse, or has no usable gold."""
+    if not (results := values.get("gold_result")):
+        return None
+    if dialect_called(engine := str(values.get("engine"))) not in (None, *ENGINES):
+        return other_dialect(engine)
+    try:
+        has_gold = values.get("query") or result_golds(results, values.get("condition_cols"))
+    except ValueError as error:
+        return f"its {error}"
+    return None if has_gold else "it has no gold"
 
 
 def _fill_own_database(values: Values) -> Values:

@@ -44,7 +44,7 @@ def _spelled_out(table: object, positions: list[int]) -> str:
     if not rows:
         return "SELECT NULL LIMIT 0"
     if max(positions, default=0) >= len(rows[0]):
-        raise ValueError(f"'condition_cols' has {max(positions)}, but the gold has no such column")
+        raise ValueError("'condition_cols' names a column that its gold lacks")
     kept = ([row[n] for n in positions] or row for row in rows)
     return "VALUES " + ", ".join(f"({', '.join(map(_literal, row))})" for row in kept)
 

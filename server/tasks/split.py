@@ -290,13 +290,10 @@ def _find(
         # In Hugging Face's cache each file is a link, and only the links keep their folders.
         beside = (f"{os.path.dirname(each)}/database_description" for each in (real, candidate))
         descriptions = next(filter(os.path.isdir, beside), None)
-        name = path.stem.removesuffix(
-            TEMPLATE if path.stem == path.parent.name + TEMPLATE else ending
-        )
-        if not descriptions and os.path.isfile(
-            meanings := f"{path.parent}/{name}{MEANINGS_SUFFIX}"
-        ):
-            descriptions = meanings
+        is_template = path.stem == path.parent.name + TEMPLATE  # As `data select` names one.
+        name = path.stem.removesuffix(TEMPLATE if is_template else ending)
+        meanings = f"{os.path.dirname(candidate)}/{name}{MEANINGS_SUFFIX}"
+        descriptions = descriptions or (meanings if os.path.isfile(meanings) else None)
         return DatabaseRef(
             name=name,
             location=path if real == candidate else Path(real),

@@ -59,16 +59,14 @@ def read_row(fields: Fields, kinds: KindReader, index: int) -> Row:
     attributes["decimals"] = record.decimals
     attributes["allow_extra_columns"] = record.allow_extra_columns
     if record.condition_cols and not attributes.get("has_only_result"):
-        attributes |= (
-            fields.if_valid("condition_cols", _some_columns, fields, record, attributes) or {}
-        )
+        counted = fields.if_valid("condition_cols", _some_columns, fields, record, attributes)
+        attributes |= counted or {}
     name = record.db or ("" if record.db_sql else fields.required("db"))
     attributes["db_sql"] = None if name else record.db_sql
     attributes["now"] = record.now
     in_engine = (record.engine, version) if record.engine else ()
-    if (
-        dialect := fields.dialect and dialect_called(fields.dialect)
-    ) and dialect != DEFAULT_ENGINE.dialect:
+    dialect = dialect_called(fields.dialect) if fields.dialect else None
+    if dialect and dialect != DEFAULT_ENGINE.dialect:
         in_engine = (dialect, FIELD_VERSIONS["engine"])
     return Row(
         fields.line,
@@ -116,12 +114,7 @@ def _question(fields: Fields, record: TurnRecord) -> Attributes:
 
 
 def _only_result(fields: Fields) -> Attributes:
-    try:
-        gold, *others = result_golds(
-            fields.values["gold_result"], fields.values.get("condition_cols")
-        )
-    except ValueError as error:
-        raise fields.error(str(error)) from None
+    gold, *others = result_golds(fields.values["gold_result"], fields.values.get("condition_cols"))
     return {
         "question": fields.required("question"),
         "gold": gold,

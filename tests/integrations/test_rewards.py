@@ -144,7 +144,7 @@ ON_OWN = {"db_id": "db", "gold": "SELECT round(avg(n) / 3, 1), max(n) FROM t"}
         (ON_OWN | {"decimals": 1.0}, "SELECT avg(n) / 3, max(n) FROM t"),
         (ON_OWN | {"condition_cols": [1]}, "SELECT max(n) FROM t"),
         ({"task_id": "own/0", "allow_extra_columns": True}, "SELECT n, 2 * n FROM t"),
-        ({"db_id": "db", "gt_sql": f"{GOLD} ORDER BY n DESC", "ignore_order": True}, GOLD),
+        ({"db_name": "db", "gt_sql": f"{GOLD} ORDER BY n DESC", "ignore_order": True}, GOLD),
         ({"sql_prompt": "Which?", "sql_context": TABLE, "sql": NEAR}, NEAR),
         ({"question": "Drop them.", "context": TABLE, "answer": "DELETE FROM t"}, "DELETE FROM t"),
         pytest.param(
@@ -158,7 +158,7 @@ def test_a_rows_fields_count_as_in_a_task_file(own, row, reply):
     columns = {name: [cell] * 2 for name, cell in row.items()}
     right, wrong = SQLReward(own)([reply, "SELECT 7"], **columns)
     assert right == 1 > wrong
-    if "gt_sql" not in row and "answer" not in row:
+    if "answer" not in row:
         for truth in (row, json.dumps(row)):
             assert compute_score("any", reply, truth, {"index": 0}, data=own)["score"] == 1
 

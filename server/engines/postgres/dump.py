@@ -51,7 +51,7 @@ _NOT_KEPT = {
 }
 _EXTENSION = re.compile(r'create\s+extension\s+(?:if\s+not\s+exists\s+)?"?([\w-]+)', re.IGNORECASE)
 _OF_COLUMNS = re.compile(r"(create|alter) (\w+ )?(table|domain|type)\b|insert\b|update\b")
-_FILLS_TABLE = re.compile(r"^(insert|update)\b|\b(select|values ?\(|using)")
+_FILLS_TABLE = re.compile(r"^(insert|update)\b|\b(select|values|using)\b")
 _OF_DATA = re.compile(r"create (\w+ )?table\b|(insert|update|delete|merge|copy|with|do|call)\b")
 _ENCODING = re.compile(
     r"^(?:SET (?:client_encoding *(?:=|TO)|NAMES)|\\encoding) *'?([\w-]+)",
@@ -88,10 +88,8 @@ class Dump:
     """An `Origin` that is SQL: pg_dump's plain format, a script that was typed, or a task's own."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._version = (
-            source,
-            file_version(source) if isinstance(source, Path) else (),
-        )
+        self._source = source
+        self._version = file_version(source) if isinstance(source, Path) else ()
         if isinstance(source, Path):
             self._place, self.name, self.size = str(source), source.name, source.stat().st_size
         else:
@@ -192,12 +190,13 @@ class Dump:
         """Run a statement. If it needs what is not here, adapt it or else pass over it."""
         text = _as_ours(statement)
         # A savepoint keeps the dump's transaction alive, but would slow each of a million INSERTs.
-        may_fail = statement.verb not in (_OF_TRANSACTIONS + _OF_ROWS * (not self._missing))
+        is_plain = statement.verb in _OF_TRANSACTIONS or (
+            statement.verb in _OF_ROWS and not self._missing
+        )
+        has_savepoint = _is_in_transaction(owner) and not is_plain
         while True:
             try:
-                with (
-                    owner.transaction() if may_fail and _is_in_transaction(owner) else nullcontext()
-                ):
+                with owner.transaction() if has_savepoint else nullcontext():
                     return _execute(owner, text, rows)
             except psycopg.Error as error:
                 if owner.broken:

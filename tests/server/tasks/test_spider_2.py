@@ -146,5 +146,5 @@ def test_columns_that_the_gold_lacks_are_refused(own):
         Scorer(own(condition_cols=[2])).score(HOME, "own/0")
     with pytest.raises(DataError, match="line 1: 'condition_cols' must list positions"):
         load_catalogue([own(condition_cols=["name"])])
-    with pytest.raises(DataError, match="line 1: 'gold_result' must be a list of results"):
+    with pytest.raises(DataError, match="because its 'gold_result' must be a list of results"):
         load_catalogue([own(query=None, gold_result=[[[1], [1, 2]]])])
