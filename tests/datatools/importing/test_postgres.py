@@ -431,3 +431,24 @@ def test_the_foreign_keys_of_partitions_are_their_tables(snapshot, database, tmp
     assert re.search(r"payer[^,]* references customer", prompt), prompt
     # The join drops no payment only if the hidden databases keep the key too.
     assert env.step(f"{gold} JOIN customer ON customer_id = payer").reward == 1.0
+
+
+def test_a_snapshot_loads_without_the_extensions_that_its_server_had(database, tmp_path):
+    url = database(
+        "extended",
+        """
+        CREATE EXTENSION moddatetime; CREATE EXTENSION earthdistance CASCADE;
+        CREATE EXTENSION file_fdw;
+        CREATE TABLE shops (lat float8, lon float8, spot earth, changed timestamp);
+        CREATE INDEX near ON shops USING gist (ll_to_earth(lat, lon));
+        CREATE TRIGGER stamp BEFORE UPDATE ON shops
+            FOR EACH ROW EXECUTE FUNCTION moddatetime(changed);
+        COMMENT ON TRIGGER stamp ON shops IS 'Keeps the time';
+        CREATE SERVER files FOREIGN DATA WRAPPER file_fdw;
+        CREATE FOREIGN TABLE far (n int) SERVER files OPTIONS (filename 'none');
+        COMMENT ON COLUMN far.n IS 'Elsewhere';
+        INSERT INTO shops VALUES (0, 0, ll_to_earth(0, 0));
+    """,
+    )
+    result = import_as_postgres(url, tmp_path / "shops.sql")
+    assert "shops: 1 row" in result.stdout and "spot text" in result.stdout, result.output
