@@ -30,6 +30,7 @@ from sql_env.errors import UsageError
 from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import join
+from sql_env.server.engines.postgres.copies import TRIAL_SECONDS
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.audit import NEVER_DRAWN
 from sql_env.server.grading.prepared.played import on_engine
@@ -233,7 +234,7 @@ def scale(folder: Path) -> None:
             server = stack.enter_context(serve(f"--data={spider}", SQL_ENV_CACHE=cache))
             play(server, items)
             if count in (1, 4):
-                time.sleep(2)  # Idle workers give up connections once a second.
+                time.sleep(TRIAL_SECONDS)  # By then, workers have closed what they will.
                 cluster = keeper.children(recursive=True)
                 disk = sum(f.stat().st_blocks * 512 for f in Path(postmaster.cwd()).rglob("*"))
                 print(
