@@ -9,7 +9,7 @@ from importlib.resources import files
 
 import pytest
 
-from sql_env import SQLEnvironment
+from sql_env import SQLEnvironment, data
 from sql_env.data import BUILT_IN
 from sql_env.server.grading.audit import audit
 from sql_env.server.grading.prepared.tasks import PreparedTasks
@@ -204,3 +204,13 @@ def test_the_plain_answer_to_a_shop_task_is_right(task, answer):
     env = SQLEnvironment()
     env.reset(task_id=task)
     assert env.step(answer).reward == 1.0
+
+
+def test_a_database_in_the_cache_is_built_again_only_if_it_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path))
+    build = data._build.__wrapped__
+    image, [kept] = build("ecommerce"), tmp_path.glob("built-in/*")
+    kept.write_bytes(kept.read_bytes()[:-1])
+    assert build("ecommerce") == image
+    monkeypatch.setattr(data, "build_image", None)
+    assert build("ecommerce") == image
