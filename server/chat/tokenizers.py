@@ -149,6 +149,8 @@ def _load_in_child(name: str) -> Chat:
 
 
 def _save(name: str, path: str) -> None:
+    # transformers takes seconds longer to import if it finds torch, which no tokenizer needs.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         Path(path).write_bytes(pickle.dumps(_load(name)))
     except TokenizerError as error:
