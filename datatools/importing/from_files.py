@@ -1,7 +1,7 @@
 """Imports files that hold rows but declare no keys: CSV, Excel and Parquet."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -71,9 +71,9 @@ class _ParquetTable:
                 on_rows(self.name, done)
         return table
 
-    def _converted(self, convert: Converter, name: str, array: Any) -> Iterator[Any]:
+    def _converted(self, convert: Converter, name: str, array: Any) -> Iterable[Any]:
         try:
-            return map(convert, _values(array))
+            return convert.each(_values(array))
         except (ValueError, OverflowError) as error:
             raise DataError(f"{self.place}: the column {name!r} cannot be read: {error}") from None
 

@@ -64,8 +64,8 @@ def import_tables(
         converters = [Converter(f"{name}.{column.name}", column.type) for column in table.columns]
         done = 0
         for batch in source.batches(origin.schema, original, batch_rows(len(converters))):
-            rows = ([to(value) for to, value in zip(converters, row, strict=True)] for row in batch)
-            snapshot.insert(table, rows)
+            columns = map(Converter.each, converters, zip(*batch, strict=True))
+            snapshot.insert(table, zip(*columns, strict=True))
             done += len(batch)
             on_rows(name, done)
         snapshot.index(table)

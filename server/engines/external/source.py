@@ -3,9 +3,11 @@
 import json
 import logging
 import math
+import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from types import NoneType
 from typing import Any, Protocol
 
 import sqlalchemy as sa
@@ -73,6 +75,13 @@ class Converter:
     def __init__(self, column: str, snapshot_type: str) -> None:
         self._column, self._type = column, snapshot_type
         self._warned: set[str] = set()
+
+    def each(self, values: Sequence[Any]) -> Iterable[Value]:
+        """Convert a batch. Most are SQLite's own already, and are passed on as they are."""
+        own = {NoneType, str, bytes, float, *[int] * (self._type != "TEXT")}
+        # Only NaN differs from itself.
+        is_own = own.issuperset(map(type, values)) and all(map(operator.eq, values, values))
+        return values if is_own else map(self, values)
 
     def __call__(self, value: object) -> Value:
         match value:
