@@ -124,14 +124,15 @@ def scorer(spider: Path) -> None:
     published = [
         (task, sql) for task in tasks for sql in sorted({s[task.index].strip() for s in systems})
     ]
-    ours, serial = Scorer(data=spider), count()
+    usual, bird = Scorer(spider), Scorer(spider, verifier="bird", reward="binary")
+    serial = count()
 
-    def singly(turn: Answers, **options: Any) -> None:
+    def singly(ours: Scorer, turn: Answers) -> None:
         for task, reply in turn:
-            ours.score(reply, task.id, **options)
+            ours.score(reply, task.id)
 
-    def batched(turn: Answers, **options: Any) -> None:
-        ours.score_many([{"reply": reply, "task_id": task.id} for task, reply in turn], **options)
+    def batched(ours: Scorer, turn: Answers) -> None:
+        ours.score_many([{"reply": reply, "task_id": task.id} for task, reply in turn])
 
     def theirs(turn: Answers) -> None:
         for task, reply in turn:
@@ -150,12 +151,11 @@ def scorer(spider: Path) -> None:
         _row(name, own, "skyrl-gym", other, faster=True)
 
     golds = [(task, task.gold) for task in tasks]
-    bird: dict[str, Any] = {"verifier": "bird", "reward": "binary"}
-    singly(golds)  # It reads the tasks from the store.
-    report("`score`, with `bird` and `binary`", partial(singly, **bird), published)
-    report("`score_many`, with `bird` and `binary`", partial(batched, **bird), published)
-    report("`score` by default, on the golds", singly, golds * 4)
-    report("`score` by default, on published answers", singly, published)
+    singly(usual, golds)  # It reads the tasks from the store.
+    report("`score`, with `bird` and `binary`", partial(singly, bird), published)
+    report("`score_many`, with `bird` and `binary`", partial(batched, bird), published)
+    report("`score` by default, on the golds", partial(singly, usual), golds * 4)
+    report("`score` by default, on published answers", partial(singly, usual), published)
 
 
 def step_cost(spider: Path) -> None:

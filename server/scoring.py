@@ -26,7 +26,7 @@ from sql_env.server.actions.reading import final_query, typed_command
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import task_named, unplayable
-from sql_env.server.episode.perform import Performer, breakdown_of
+from sql_env.server.episode.perform import breakdown_of, mistake
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import SeenData
 from sql_env.server.files import without_surrogates
@@ -134,12 +134,18 @@ def renumbering(positions: Sequence[int | None]) -> Iterator[None]:
 def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions) -> list[Grade]:
     """Grade the items. The first that is at fault raises, before any reply is run."""
     blocking.may_block()
-    asked, seen = [], []
+    asked, seen = list[Question](), list[SeenData]()
     for position, item in enumerate(items):
         blocking.stop_if_abandoned()
+        # A group's replies to one task come together, and it is looked up once for them.
+        is_same_task = position and vars(items[position - 1]) | {"reply": item.reply} == vars(item)
         with blaming(position):
-            asked.append(_asked_by(resources, item, options))
-            seen.append(SeenData.of(resources.prepared, asked[-1].task.database))
+            asked.append(asked[-1] if is_same_task else _asked_by(resources, item, options))
+            seen.append(
+                seen[-1]
+                if is_same_task
+                else SeenData.of(resources.prepared, asked[-1].task.database)
+            )
 
     exam = _exam_options(options)
     at_once = min(_CORES, resources.settings.sandboxes)
@@ -147,13 +153,16 @@ def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions
     def grade(position: int) -> Grade:
         with blaming(position):
             turn, reply = asked[position], items[position].reply
-            graded = _grade(resources, turn, exam, reply, thinking=options.thinking)
-            seen[position].check(turn.task.database)
+            graded = _grade(turn, exam, reply, thinking=options.thinking)
+            # Each read has checked the file, but another thread may have opened a newer one.
+            seen[position].caught_up(resources.prepared, turn.task.database)
             return graded
 
-    grades = []
+    grades: list[Grade] = []
     for start in range(0, len(items), _RUN_ITEMS):
         run = range(len(items))[start : start + _RUN_ITEMS]
+        if len(run) == 1:  # It has no other to wait beside.
+            return [*grades, grade(start)]
         # A reply to a task with no variants yet would otherwise be run again, in a thread.
         for position in run if options.verifier == "robust" else ():
             blocking.stop_if_abandoned()
@@ -168,21 +177,21 @@ def _exam_options(options: ScoreOptions) -> ResetOptions:
     return ResetOptions.model_validate({"mode": "exam", **options.model_dump(exclude={"thinking"})})
 
 
-def _grade(
-    resources: Resources, asked: Question, exam: ResetOptions, reply: str, *, thinking: bool
-) -> Grade:
+def _grade(asked: Question, exam: ResetOptions, reply: str, *, thinking: bool) -> Grade:
     command = typed_command("answer", reply, thinking=thinking)
-    outcome = Performer(resources, asked, exam).perform(command)
-    verdict, answer = outcome.verdict, outcome.answer
-    assert verdict is not None and answer is not None
-    key = None if isinstance(answer, QueryError) else asked.result_key(command.argument, answer)
+    answer = asked.run(command.argument)
+    verdict, key, error = asked.verify(command.argument, answer, exam), None, None
+    if isinstance(answer, QueryError):
+        error = mistake(answer.kind, answer.message).error
+    else:
+        key = asked.result_key(command.argument, answer)
     has_sql = key is not None or bool(command.argument and final_query(reply))
     return Grade(
         reward=verdict.score.total,
         correct=verdict.correct,
         reward_breakdown=breakdown_of(verdict.score),
         miss=verdict.miss,
-        error=outcome.error if has_sql else _NO_SQL,
+        error=error if has_sql else _NO_SQL,
         sql=command.argument if has_sql else None,
         result_key=key,
     )

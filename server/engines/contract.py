@@ -258,6 +258,8 @@ def check_version(source: Source, version: Version) -> None:
 
 def log_version(database: str) -> Version:
     """Return the state of a database's write-ahead log, or () if the log is absent or empty."""
+    if not os.access(f"{database}-wal", os.F_OK):  # Each query asks, and an exception is slow.
+        return ()
     try:
         log = os.stat(f"{database}-wal")
     except FileNotFoundError:

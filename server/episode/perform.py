@@ -31,8 +31,6 @@ class Outcome:
     error: StepError | None = None
     graded_sql: str = ""
     verdict: Verdict | None = None
-    answer: Answer | None = None
-    """All that the graded query gave, of which `result` is what may be shown."""
 
 
 def mistake(kind: ErrorKind, message: str) -> Outcome:
@@ -172,7 +170,7 @@ class Performer:
         answer = self._asked.run(sql)
         seen = self._show(answer)
         verdict = self._asked.verify(sql, answer, self._options)
-        return Outcome(seen.text, seen.result, seen.error, sql, verdict, answer)
+        return Outcome(seen.text, seen.result, seen.error, sql, verdict)
 
     def _show(self, answer: Answer) -> Outcome:
         if isinstance(answer, QueryError):

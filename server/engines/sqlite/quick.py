@@ -37,6 +37,7 @@ _MAX_PATTERN_BYTES = 64
 _MAX_SQL_CHARS = 2000
 _MAX_EXPANDED_CHARS = 400_000
 _CHECK_EVERY = 1000
+_KEPT_DECLINED = 128
 _KEPT_IMAGES, _KEPT_IMAGE_BYTES = 4096, 32_000
 
 # Each of these takes time in proportion to its input, given the limits above.
@@ -61,6 +62,7 @@ class Connections:
     def __init__(self, capacity: int, *, swaps: bool = False) -> None:
         """With `swaps`, an owner has many images with one schema, which share a connection."""
         self._capacity, self._swaps = capacity, swaps
+        self._declined: set[tuple[str, Source]] = set()
         self._clear()
         os.register_at_fork(after_in_child=self._clear)
 
@@ -72,6 +74,9 @@ class Connections:
         self, owner: object, source: Source, sql: str, limits: Limits, budget: Budget, writes: bool
     ) -> Result | Changes | None:
         """Return what a query gives or a write changes, or None if it needs a sandbox."""
+        if (sql, source) in self._declined:  # The work has started again, in a thread.
+            self._declined.discard((sql, source))
+            return None
         owner = (owner, writes) if writes else owner
         image = _unpacked(source) if self._swaps and isinstance(source, bytes) else b""
         with self._lock:
@@ -84,7 +89,9 @@ class Connections:
         elif connection.file:
             connection.file.image = image
         try:
-            return connection.run(sql, budget)
+            if (outcome := connection.run(sql, budget)) is None:
+                self._declined = {*list(self._declined)[:_KEPT_DECLINED], (sql, source)}
+            return outcome
         finally:
             with self._lock:
                 if self._idle.setdefault(owner, connection) is not connection:

@@ -82,15 +82,19 @@ class Memory:
     ) -> Callable[[K], V]:
         """Put `make` behind this cache. No other function of it may have the same keys."""
         kept = self._kept
+        latest: tuple[Hashable, Any] = object(), None
 
         def get(of: K) -> V:
-            name = key(of)
+            nonlocal latest
+            name, (latest_name, value) = key(of), latest
+            if name == latest_name:  # A step asks for one value again and again.
+                return value
             with _lock:
                 if found := kept.get(name):
                     kept.move_to_end(name)
-                    return found[0]
-            value = make(of)
-            return self._keep(name, value, size(of, value))
+            value = found[0] if found else self._keep(name, made := make(of), size(of, made))
+            latest = name, value
+            return value
 
         return get
 
