@@ -146,7 +146,9 @@ class PreparedTasks:
     def is_stored(self, task: Task) -> bool:
         """Whether another process would find all that it needs for the first gold."""
         opened = self.open_for(task)
-        needed: list[tuple[Any, ...]] = [(proofread, *_spellings(task))]
+        if not opened.is_stored(proofread, *_spellings(task)):
+            return False
+        needed: list[tuple[Any, ...]] = []
         for reading in filter(None, (task, self.meant(task).task)):
             needed.append((_run_gold, gold := GoldSql.of(reading)))
             if not self.key(reading).is_random:
