@@ -59,7 +59,8 @@ def test_a_database_is_built_once():
     assert BUILT_IN["school"]() is BUILT_IN["school"]()
 
 
-def test_the_shop_is_built_without_loading_the_orm():
+def test_the_shop_is_built_without_loading_the_orm(tmp_path, monkeypatch):
+    monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path))
     code = "import sys, sql_env.data as d; d.BUILT_IN['ecommerce'](); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     assert "sql_env.data.ecommerce" in loaded
