@@ -8,6 +8,8 @@ docs/testing.md describes the folder, and docs/reward.md explains each figure. `
 
 import argparse
 import json
+import re
+import shutil
 import tempfile
 import time
 from collections import Counter
@@ -26,10 +28,11 @@ from sql_env.options import Grading
 from sql_env.server import verifier
 from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.grading.prepared.rules import DeclaredRule, add_rules
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
-from sql_env.server.tasks.task import DatabaseRef, Script, Task
+from sql_env.server.tasks.task import DatabaseRef, Script, Task, rules_beside
 from sql_env.vocabulary import RULES, Rule
 
 SOURCES = ("bird", "defog", "geoquery", "pgexercises", "tpch")
@@ -115,6 +118,34 @@ def _report_messy(bench: Bench, cases: Sequence[Case]) -> None:
 
 def messy(bench: Bench) -> None:
     _report_messy(bench, _messy_cases(bench, bench.folder / "messy"))
+
+
+def _as_rule(fact: dict[str, Any]) -> DeclaredRule:
+    """Turn a query for the rows that break a fact into a condition that the others obey."""
+    table, sql = quote(fact["table"]), fact["sql"]
+    if key := re.search(r"PARTITION BY (.*?)\) AS n FROM \S+?( WHERE .*)?\) WHERE n > 1$", sql):
+        columns, only = key[1], (key[2] or " WHERE 1 = 1")
+        repeated = f"SELECT {columns} FROM {table}{only} GROUP BY {columns} HAVING count(*) > 1"
+        breaks = f"{only.removeprefix(' WHERE ')} AND ({columns}) IN ({repeated})"
+    else:
+        breaks = re.sub(r"\bt\.", f"{table}.", sql.partition(" AS t WHERE ")[2])
+    return DeclaredRule(fact["table"], f"NOT ({breaks})", fact["says"])
+
+
+def declare_messy_rules(messy: Path, folder: Path) -> None:
+    """Lay the messy tasks out in a folder, with their facts as rules beside links to the data."""
+    (folder / "database").mkdir()
+    shutil.copy(messy / "tasks.jsonl", folder)
+    facts = records(messy / "rules.jsonl")
+    for database in (messy / "database").glob("*.sqlite"):
+        (link := folder / "database" / database.name).symlink_to(database.resolve())
+        add_rules(rules_beside(link), (_as_rule(f) for f in facts if f["db"] == database.stem))
+
+
+def messy_with_rules(bench: Bench) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        declare_messy_rules(bench.folder / "messy", Path(scratch))
+        _report_messy(bench, _messy_cases(bench, Path(scratch)))
 
 
 def unseen(bench: Bench) -> None:
@@ -309,7 +340,7 @@ def golds(bench: Bench) -> None:
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(messy, unseen, development, beyond_spider, spider),
+        *(messy, messy_with_rules, unseen, development, beyond_spider, spider),
         *(no_rows, copies, blind, order, systems, golds, preparation),
     )
 }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from sql_env.cli.data_rules import carry_rules
 from sql_env.cli.options import ForceOption
 from sql_env.cli.terminal import progress_bar
 from sql_env.errors import UsageError
@@ -149,6 +150,7 @@ def data_import(
             "To keep a column's real values, add --keep COLUMN"
         )
     typer.echo(f"Wrote {out}")
+    carry_rules(sources, out)
 
 
 def _show_tables(snapshot: "Database", hidden: "set[ColumnRef]") -> None:

@@ -16,6 +16,7 @@ from typer.core import TyperGroup
 from sql_env.cli.data import data_check, data_fetch, data_list, data_prepare
 from sql_env.cli.data_generate import data_generate
 from sql_env.cli.data_import import data_import
+from sql_env.cli.data_rules import data_rules
 from sql_env.cli.eval import evaluate
 from sql_env.cli.grade import explain, grade, report
 from sql_env.cli.options import with_episode_flags
@@ -64,6 +65,7 @@ app.command(cls=with_episode_flags())(mcp)
 data_app.command("list")(data_list)
 data_app.command("check")(data_check)
 data_app.command("prepare")(data_prepare)
+data_app.command("rules")(data_rules)
 app.command()(grade)
 app.command(cls=with_episode_flags(only=_EXPLAIN_OPTIONS))(explain)
 data_app.command("fetch")(data_fetch)

@@ -23,6 +23,7 @@ from sql_env.server.grading.compare.expected import Expected, is_blank
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.compare.miss import explanation_of
 from sql_env.server.grading.hidden.ambiguity import Fairness, definite_result
+from sql_env.server.grading.hidden.enforcer import broken_rules
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.writes import ParsedWrite
 from sql_env.server.grading.prepared.graders import Answer
@@ -34,6 +35,11 @@ from sql_env.vocabulary import Miss
 
 _SHOWN = Limits(max_shown_rows=40)
 _WIDTH = 88
+_ADVICE = (
+    "If these rows could never occur, declare a rule in {file}, beside the database: a line "
+    '[[rule]], then table = "..." and holds = "a SQL condition on its rows". `sql-env data rules` '
+    "shows what hidden rows keep already."
+)
 
 _Tables = Iterator[tuple[str, Result]]
 
@@ -50,6 +56,8 @@ class Findings:
     """Each is a title, and a table as text."""
     meant: str | None = None
     """The repaired reading of a gold, if the verdict is against that."""
+    advice: str | None = None
+    """How to rule out the hidden rows that are shown."""
 
 
 def explain(
@@ -74,17 +82,21 @@ def explain(
             where = f"on the real database and {variants}"
         return Findings(f"Correct, {where}.", correct=True, score=score, meant=meant)
 
-    said = "Wrong on the real database."
+    said, advice = "Wrong on the real database.", None
     shown: list[tuple[str, Result]] = []
     if trial.hidden is not None:
         said = "Right on the real database, but not on this one."
         counterexample = _Counterexample(prepared, against, sql, grading, trial)
         # On fewer rows, the answer might match another of the golds.
         trial, shown = counterexample.shown(task, shrinks=not task.alternatives)
+        if rules := task.database.rules_file:
+            advice = _ADVICE.format(file=rules.name)
     tables = prepared.open_for(task).tables
     outcomes = zip(_titles(task, trial), (trial.expected.gold, trial.answer), strict=True)
     sections = tuple((title, _text(each, tables)) for title, each in (*shown, *outcomes))
-    return Findings(said, miss=verdict.miss, score=score, sections=sections, meant=meant)
+    return Findings(
+        said, miss=verdict.miss, score=score, sections=sections, meant=meant, advice=advice
+    )
 
 
 def findings_text(task: Task, sql: str, found: Findings, turn: int = 0) -> str:
@@ -105,6 +117,8 @@ def findings_text(task: Task, sql: str, found: Findings, turn: int = 0) -> str:
     lines.append(f"{found.verdict} Score: {found.score:.3f}" if found.sections else found.verdict)
     for title, text in found.sections:
         lines += ["", f"{title}:", *(f"  {line}" for line in text.split("\n"))]
+    if found.advice:
+        lines += ["", textwrap.fill(found.advice, _WIDTH, break_on_hyphens=False)]
     return "\n".join(lines)
 
 
@@ -149,14 +163,15 @@ class _Counterexample:
     def _shrunk(self, tables: Collection[str], never_empty: Collection[str]) -> Trial:
         """Take rows out of these tables, one at a time, while the answer stays wrong.
 
-        What is left must convince a reader. So no row loses one that it refers to, and the gold's
-        result stays definite.
+        What is left must convince a reader. So no row loses one that it refers to, the declared
+        rules hold, and the gold's result stays definite.
         """
         facts, trial, expect = self._facts, self._trial, self._definite_result()
         assert trial.hidden is not None
         rows = {
             name: trial.hidden.run_trusted(facts.tables[name].all_rows_sql).rows for name in tables
         }
+        ruled = [name for name, own in facts.declared.items() if rows.keys() >= set(own.tables)]
         orphans, before = _orphans(facts, rows), None
         with closing(facts.database.empty_copy()) as scratch:
             while rows != before:  # A parent can go only once its children have.
@@ -168,6 +183,8 @@ class _Counterexample:
                         if is_emptied or _orphans(facts, fewer) > orphans:
                             continue
                         with suppress(QueryError), scratch.holding(fewer):
+                            if any(broken_rules(facts, scratch, each) for each in ruled):
+                                continue
                             if smaller := self._exposure(scratch, expect(scratch)):
                                 rows, trial = fewer, smaller
         return trial

@@ -33,7 +33,7 @@ from sql_env.server.files import without_surrogates
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.catalogue import Catalogue
 from sql_env.server.tasks.fields import MAX_ALTERNATIVES
-from sql_env.server.tasks.task import DatabaseRef, Script, Task
+from sql_env.server.tasks.task import DatabaseRef, Script, Task, rules_of_link
 from sql_env.vocabulary import DIFFICULTIES, EngineName
 
 MAX_REQUEST_ITEMS = 1024
@@ -264,8 +264,9 @@ def _as_in_a_file(text: str | None) -> str:
 def _file(path: Path, engine: EngineName | None) -> DatabaseRef:
     if "\0" in str(path):
         raise UsageError("db holds a NUL character, which no path may")
-    path = Path(os.path.realpath(os.path.expanduser(path)))
-    ref = _for(engine, DatabaseRef(path.stem, path))
+    given = Path(os.path.expanduser(path)).absolute()
+    path = Path(os.path.realpath(given))
+    ref = _for(engine, DatabaseRef(path.stem, path, rules=rules_of_link(given)))
     ref.engine.check_file(path)
     return ref
 

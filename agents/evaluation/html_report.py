@@ -283,6 +283,7 @@ def _turn(
     if findings:
         shown["finding"] = findings.verdict
         shown["sections"] = [[title, texts[text]] for title, text in findings.sections]
+        shown |= {"advice": texts[findings.advice]} if findings.advice else {}
     return shown
 
 

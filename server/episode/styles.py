@@ -14,6 +14,7 @@ from typing import Any
 
 from sql_env.errors import DataError
 from sql_env.server.files import read_lines
+from sql_env.server.tasks.task import RULES_SUFFIX
 from sql_env.vocabulary import BUILT_IN_STYLES, BuiltInStyle
 
 # Any other brace is text, so that a prompt can show JSON or \boxed{...} as it is.
@@ -150,7 +151,8 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         raise DataError(f"There is no style file or folder at {path}")
     # Editors and macOS leave hidden copies beside a file.
-    if files := sorted(file for file in path.glob("[!.]*.toml") if file.is_file()):
+    found = (file for file in path.glob("[!.]*.toml") if not file.name.endswith(RULES_SUFFIX))
+    if files := sorted(filter(Path.is_file, found)):
         return files
     raise DataError(f"{path} holds no style: no file in it ends in .toml")
 

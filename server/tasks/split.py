@@ -25,7 +25,7 @@ from sql_env.server.tasks.descriptions import MEANINGS_SUFFIX
 from sql_env.server.tasks.formats import TEMPLATE, TaskFile, as_own, collection_folders
 from sql_env.server.tasks.records import error_at, place
 from sql_env.server.tasks.table import DatabaseName, TaskTable
-from sql_env.server.tasks.task import DatabaseRef, FollowUp, Script, Task
+from sql_env.server.tasks.task import DatabaseRef, FollowUp, Script, Task, rules_of_link
 from sql_env.server.tasks.task_file import read_rows, with_lower_case_names
 from sql_env.vocabulary import DIFFICULTIES, parse_time
 
@@ -298,6 +298,7 @@ def _find(
             name=name,
             location=path if real == candidate else Path(real),
             descriptions=Path(descriptions) if descriptions else None,
+            rules=rules_of_link(path),
             engine=engine,
             link=path if real != candidate and os.path.islink(path) else None,
         )

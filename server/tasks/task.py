@@ -1,15 +1,20 @@
 """A question, a database and a gold query, with what each kind of task adds."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 
 from sql_env.errors import UsageError
 from sql_env.server.engines.contract import Engine, Version
 from sql_env.server.engines.limits import DEFAULT_NOW
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
+from sql_env.server.files import stamp
 from sql_env.vocabulary import Difficulty, TaskKind
+
+RULES_SUFFIX = ".rules.toml"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +40,8 @@ class DatabaseRef:
     engine: Engine = DEFAULT_ENGINE
     link: Path | None = field(default=None, compare=False)
     """The symbolic link through which a task named the file, and which gave it its name."""
+    rules: Path | None = None
+    """Its file of rules, if that is not the one beside `location`."""
 
     def __hash__(self) -> int:
         # Every step looks one up, and hashing a path is slow.
@@ -59,9 +66,30 @@ class DatabaseRef:
             )
         return replace(self, engine=engine)
 
+    @property
+    def rules_file(self) -> Path | None:
+        """Where its rules are, or would be. A built-in database has none."""
+        if not isinstance(self.location, Path):
+            return None
+        return self.rules or rules_beside(self.location)
+
     def version(self) -> Version:
-        """Return the state of its file at this moment. A built-in database has only one."""
-        return self.engine.file_version(self.location) if isinstance(self.location, Path) else ()
+        """Return the state of its file and its rules. A built-in database has only one."""
+        if not isinstance(self.location, Path):
+            return ()
+        rules = stamp(self.rules or rules_beside(self.location))
+        return *self.engine.file_version(self.location), *(rules or ())
+
+
+@lru_cache(4096)  # Every step asks.
+def rules_beside(database: Path) -> Path:
+    """Name the file of rules that belongs to a database's file."""
+    return database.with_suffix(RULES_SUFFIX)
+
+
+def rules_of_link(link: Path) -> Path | None:
+    """Return the file of rules beside a link to a database, if there is one."""
+    return rules_beside(link) if os.path.islink(link) and rules_beside(link).exists() else None
 
 
 @dataclass(frozen=True, slots=True)

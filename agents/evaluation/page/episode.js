@@ -175,6 +175,7 @@ function findingsOf(episode, turn) {
   return [
     element("h4", "", headingFor(episode, turn.finding)),
     ...[tables, results].map((some) => element("div", "findings", ...some)),
+    ...("advice" in turn ? [element("p", "meta", texts[turn.advice])] : []),
   ];
 }
 

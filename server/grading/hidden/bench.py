@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 
 from sqlglot import exp
 
@@ -13,6 +14,7 @@ from sql_env.server.grading.compare.expected import Expected, is_blank
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.hidden.ambiguity import Standard, definite_result
 from sql_env.server.grading.hidden.draft import Draft
+from sql_env.server.grading.hidden.enforcer import Enforcer
 from sql_env.server.grading.hidden.goals import Mutant
 
 _YES_OR_NO = (exp.Predicate, exp.Connector, exp.Not, exp.Case, exp.If)
@@ -36,6 +38,7 @@ class Bench:
         self.gold = gold
         self.mutants = mutants
         self.loads = 0
+        self._enforcer = Enforcer(scratch)
         self._broken: set[Mutant] = set()
         """Mutants that are not valid SQL, or that run away."""
 
@@ -46,10 +49,15 @@ class Bench:
 
     @contextmanager
     def holding(self, draft: Draft) -> Iterator[None]:
-        """Load a draft. It loses the rows that the engine rejects, and their children."""
+        """Load a draft. It loses the rows that the engine rejects, and their children.
+
+        It is changed until it obeys the declared rules.
+        """
         self.loads += 1
-        while True:
+        for round_ in count():
             with self.scratch.holding(draft.rows()) as has_all:
+                if has_all and self._enforcer.amend(draft, round_):
+                    continue
                 if has_all:
                     yield
                     return

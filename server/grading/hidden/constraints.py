@@ -126,6 +126,7 @@ def make_plan(task: TaskEvidence) -> Plan:
     for name in needed:  # The list grows as it is read.
         others = [link.parent for link in task.links if link.child == name]
         others += [t.link.child for t in totals[name] if (name, t.column) in task.reads]
+        others += task.facts.declared[name].tables if name in task.facts.declared else ()
         needed += [other for other in dict.fromkeys(others) if other not in needed]
     return Plan(
         task.facts,

@@ -109,7 +109,10 @@ class Draft:
         self.edited: set[str] = set()
         self.has_moved_parent = False
         """A row was repaired by changing its parent, which must then be checked again."""
-        self._keep: ColumnRef | None = None
+        self.kept: ColumnRef | None = None
+        """The column that the last repair had to leave as it was."""
+        self.settled: set[ColumnRef] = set()
+        """Columns that were just set to obey a declared rule, which no mined one should undo."""
 
     def copy(self) -> "Draft":
         copy = Draft(self.plan, self.random, {t: list(rows) for t, rows in self.tables.items()})
@@ -186,15 +189,15 @@ class Draft:
         return self._unused(place, {}, place[1:], taken)
 
     def weight(self, place: ColumnRef) -> tuple[bool, ...]:
-        """Give the plan's weight of a column, except that the one being kept outweighs all."""
-        return place == self._keep, *self.plan.weight(place)
+        """Give the plan's weight of a column, except that those being kept outweigh all."""
+        return place == self.kept, place in self.settled, *self.plan.weight(place)
 
     def repair(self, tables: Collection[str] = (), keep: ColumnRef | None = None) -> Self:
         """Restore the constraints of these tables and of any that were edited, in place.
 
         Where two cells disagree, the one that matters less to the gold changes, and never `keep`.
         """
-        plan, self._keep = self.plan, keep
+        plan, self.kept = self.plan, keep
         self.edited.update(tables)
         for _ in range(_PASSES):
             self.has_moved_parent = False

@@ -184,6 +184,18 @@ class TableFacts:
 
 
 @dataclass(frozen=True, slots=True)
+class Declared:
+    """The rules that a database's owner has stated of one table."""
+
+    conditions: tuple[str, ...]
+    """Each is SQL, in brackets."""
+    tables: tuple[str, ...]
+    """The table itself, and then those that the conditions read."""
+    parts: list = field(default_factory=list, compare=False)
+    """How to mend a row that breaks one, kept once `mends.py` has worked that out."""
+
+
+@dataclass(frozen=True, slots=True)
 class Facts:
     """What is known of a whole database."""
 
@@ -192,6 +204,7 @@ class Facts:
     links: tuple[Link, ...]
     views: dict[str, str]
     longest_value: int
+    declared: dict[str, Declared] = field(default_factory=dict)
 
     def column(self, place: ColumnRef) -> ColumnFacts:
         return self.tables[place[0]].columns[place[1]]

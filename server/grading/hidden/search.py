@@ -11,13 +11,14 @@ from sqlglot import exp
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, ScratchDatabase
 from sql_env.server.engines.result import QueryError, Result, Value
-from sql_env.server.grading.compare.expected import Expected, round_expected
+from sql_env.server.grading.compare.expected import Expected, is_blank, round_expected
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.hidden.ambiguity import Standard, definite_result, standard_for
 from sql_env.server.grading.hidden.bench import Bench, FairDraft
 from sql_env.server.grading.hidden.constraints import TaskEvidence, make_plan
 from sql_env.server.grading.hidden.draft import Draft, Plan
 from sql_env.server.grading.hidden.edits import Editor
+from sql_env.server.grading.hidden.enforcer import with_fewer_rules
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.goals import Aim, AtValue, Mutant, Twins, find_goals
 from sql_env.server.grading.hidden.names import Names, Wording
@@ -77,7 +78,13 @@ def make_variants(
         bench, random = Bench(scratch, gold, mutants), Random(f"{seed} {gold.sql}")
         editor = Editor(queries, names, bench.rows)
         search = _run_strategies(_Search(bench, editor, random, standard, make_plan(task)), task)
-        return tuple(_finished(search, _best(search.found, real)))
+        variants = tuple(_finished(search, _best(search.found, real)))
+    if facts.declared and gives_one_result(variants) and not is_blank(real):
+        # The real rows obey the rules and give the gold something to find, but no draft did both.
+        # On such variants any answer would pass.
+        free = make_variants(with_fewer_rules(facts), rules, gold, wording, real, seed, admits)
+        return variants if gives_one_result(free) else free
+    return variants
 
 
 def gives_one_result(found: Sequence[Variant | FairDraft], decimals: int | None = None) -> bool:

@@ -1,5 +1,6 @@
 """A database, opened once for every episode on it."""
 
+import logging
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -15,22 +16,27 @@ from sql_env.server.engines import render
 from sql_env.server.engines.contract import Database, Source, Version
 from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.limits import DEFAULT_NOW, Limits, timeouts
-from sql_env.server.engines.registry import ENGINES
+from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import Result
 from sql_env.server.engines.schema import Table
 from sql_env.server.files import stamp
+from sql_env.server.grading.hidden.declared import Condition, keepable, with_rules
 from sql_env.server.grading.hidden.facts import Facts, gather_facts, sample_tables
 from sql_env.server.grading.hidden.relations import TableRules, mine_rules
 from sql_env.server.grading.prepared.cache import Entry, Store, name_of, pack, text_size, unpack
+from sql_env.server.grading.prepared.rules import proven_rules, read_rules
 from sql_env.server.processes import FOR_SERVING
 from sql_env.server.tasks.descriptions import read_descriptions
 from sql_env.server.tasks.task import DatabaseRef
+
+logger = logging.getLogger(__name__)
 
 Make = Callable[..., object]
 """Makes a value that is never None, from an `OpenDatabase` and more arguments."""
 
 _OPEN_IN_A_PREPARER = 256
+_NOT_KEPT = "%s: rule %d is not kept, as hidden rows could obey it only if most were dropped"
 _SAMPLE_ROWS = 5
 _MAX_KEPT_SAMPLE_BYTES = 10_000
 _QUICKLY_HASHED_BYTES = 500_000
@@ -57,15 +63,18 @@ class DatabaseAddress:
     version: Version
     limits: Limits
     now: datetime
+    rules: Path | None = None
 
     @classmethod
     def of(cls, ref: DatabaseRef, limits: Limits, now: datetime = DEFAULT_NOW) -> Self:
         source = ref.location.absolute() if isinstance(ref.location, Path) else ref.location()
-        return cls(ref.engine.dialect, source, ref.version(), limits, now)
+        rules = ref.rules and ref.rules.absolute()
+        return cls(ref.engine.dialect, source, ref.version(), limits, now, rules)
 
     def ref(self) -> DatabaseRef:
         location = self.source if isinstance(self.source, Path) else _Content(self.source)
-        return DatabaseRef(str(hash(self.source)), location, engine=ENGINES[self.dialect])
+        engine = ENGINES[self.dialect]
+        return DatabaseRef(str(hash(self.source)), location, engine=engine, rules=self.rules)
 
     def check_unchanged(self) -> None:
         if isinstance(self.source, Path) and self.ref().version() != self.version:
@@ -85,10 +94,17 @@ class OpenDatabase:
         self.address = DatabaseAddress.of(ref, limits, now)
         self.database = ref.engine.open(self.address.source, limits, now)
         self._store = store
+        self.rules_file = ref.rules_file
+        self.rules = read_rules(self.rules_file)
         # These three change no result.
         deciding = astuple(replace(limits, max_shown_rows=0, max_shown_chars=0, sandboxes=0))
         self._identity = store and name_of(
-            ref.engine.dialect, ref.engine.version, self._fingerprint(store), deciding, now
+            ref.engine.dialect,
+            ref.engine.version,
+            self._fingerprint(store),
+            deciding,
+            now,
+            [rule[:2] for rule in self.rules],
         )
         self._schema, self._is_certain = self._shared(self._name(_reflect), self._read_schema)
         schema = self._schema
@@ -121,12 +137,21 @@ class OpenDatabase:
         """Return what is evidently true of the data, and each table's rules."""
         if self._known is None:
             with self._learning():
-                schema = list(self._schema)
+                schema, proven = list(self._schema), self.proven_rules()
                 samples = sample_tables(self.database, schema)
                 facts = gather_facts(self.database, schema, samples)
                 rules = {name: mine_rules(facts, samples, name) for name in samples}
+                if proven:
+                    kept = self.cached(_keepable, derived=(facts, rules, proven), in_worker=False)
+                    facts = with_rules(facts, kept)
+                    for number in (number for number, rule in proven.items() if rule not in kept):
+                        logger.warning(_NOT_KEPT, self.rules_file, number)
             self._known = facts, rules
         return self._known
+
+    def proven_rules(self) -> dict[int, Condition]:
+        """Return the declared rules as they run, by number. Raises DataError for a faulty one."""
+        return self.cached(_prove, in_worker=False) if self.rules else {}
 
     def cached(
         self,
@@ -215,6 +240,21 @@ def _timed(make: Make, *arguments: object) -> Entry:
 def _unpacked(make: Callable[[], Entry]) -> tuple[Any, bool]:
     packed, lasts = make()
     return unpack(packed), lasts
+
+
+def _keepable(
+    opened: OpenDatabase, facts: Facts, mined: dict[str, TableRules], proven: dict[int, Condition]
+) -> list[Condition]:
+    return keepable(facts, mined, list(proven.values()))
+
+
+def _prove(opened: OpenDatabase) -> dict[int, Condition]:
+    address, rules, path = opened.address, opened.rules, opened.rules_file
+    if is_converted := address.ref().is_converted:
+        original = DEFAULT_ENGINE.open(address.source, address.limits, address.now)
+        proven_rules(original, original.read_schema(), rules, path)
+    tables = opened.tables.values()
+    return proven_rules(opened.database, tables, rules, path, is_converted=is_converted)
 
 
 def _reflect(database: Database) -> tuple[Table, ...]:

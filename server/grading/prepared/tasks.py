@@ -180,6 +180,7 @@ class PreparedTasks:
             if isinstance(task.database.location, Path):
                 raise
             return QueryError("sql", f"the SQL of its database fails: {error}")
+        opened.proven_rules()  # A faulty rule is told before an episode starts.
         if task.has_only_result:
             return _given_key(opened, task)
         found, failure = opened.cached(
