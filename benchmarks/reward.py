@@ -109,6 +109,10 @@ def _messy_cases(bench: Bench, folder: Path) -> list[Case]:
 
 
 def _report_messy(bench: Bench, cases: Sequence[Case]) -> None:
+    tasks, started = {case.task for case in cases}, time.process_time()
+    for task in tasks:
+        bench.prepared.hidden(task)
+    print(f"Variants take {(time.process_time() - started) / len(tasks):.2f} s a task to make")
     for name, is_held_out in (("in view", False), ("held out", True)):
         print(f"Databases {name}:")
         bench.report(

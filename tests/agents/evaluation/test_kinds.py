@@ -121,6 +121,7 @@ def test_a_report_explains_each_turn_a_repair_and_a_write(play, evaluate, every_
     [write] = drop["episodes"][0]["turns"]
     assert "copies an id" in texts[write["why"]]
     assert "delete pets" in texts[dict(write["sections"])["The gold changes"]]
+    assert "declare a rule in db.rules.toml" in texts[write["advice"]]
 
 
 @pytest.mark.full
