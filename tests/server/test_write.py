@@ -156,6 +156,12 @@ def test_what_a_trigger_writes_earns_nothing(make_database, effect):
     assert other_column < wrong <= 0.06 and forged == every_row == 0 and slip > 0.3
 
 
+def test_setting_every_row_earns_nothing_though_many_hold_the_value_already(grade):
+    gold = "UPDATE item SET state = 'new' WHERE price > 50"
+    assert grade(gold, "UPDATE item SET state = 'new'").reward == 0
+    assert grade(gold, gold.replace(">", ">=")).reward > 0.1
+
+
 def test_a_slip_in_a_write_is_not_called_rounding(grade):
     gold = "UPDATE item SET price = round(price / 1000 + 5, 2) WHERE price > 80"
     assert grade(gold, gold.replace("+ 5", "+ 5.01")).miss == "values"

@@ -145,6 +145,15 @@ class ParsedWrite:
         found = (self._probe(tree.copy(), name, table) for tree, name, table in self._statements)
         return list(dict.fromkeys(syntax.text(probe, self._engine) for probe in found))
 
+    def without_conditions(self) -> str:
+        """Write the statements again without their WHERE, or that of the query that they insert."""
+        trees = [tree.copy() for tree, _, _ in self._statements]
+        for tree in trees:
+            part = tree.expression if isinstance(tree, exp.Insert) else tree
+            if part is not None:
+                part.set("where", None)
+        return "; ".join(syntax.text(tree, self._engine) for tree in trees)
+
     def tables_named(self) -> list[str]:
         """List the tables that the statements read or write, in lower case."""
         names = (name for tree, _, _ in self._statements for name in syntax.tables_read(tree))

@@ -33,7 +33,7 @@ from sql_env.server.grading.compare.values import (
 )
 from sql_env.server.grading.hidden.names import Wording
 from sql_env.server.grading.hidden.search import gives_one_result, make_variants
-from sql_env.server.grading.hidden.writes import expect, make_write_variants
+from sql_env.server.grading.hidden.writes import ParsedWrite, expect, make_write_variants
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import Miss, Rule
@@ -185,7 +185,9 @@ class WriteGrader:
         real: ExpectedChanges,
     ) -> Sequence[Any]:
         known, tables = opened.known(), opened.tables
-        return make_write_variants(*known, tables, given.sql, wording, real, seed)
+        found = make_write_variants(*known, tables, given.sql, wording, real, seed)
+        everywhere = ParsedWrite(given.sql, opened.database.engine, tables).without_conditions()
+        return [_with_fewer_spared(variant, everywhere) for variant in found]
 
     def compare(
         self, pairs: _Changes, texts: Texts, grading: Grading
@@ -261,6 +263,19 @@ def _accepts(expected: Expected, answer: Result, gold: str, rule: Rule) -> bool:
     if rule == "spider":
         return spider_accepts(gold, expected.gold, answer)
     return bird_accepts(expected.gold, answer)
+
+
+def _with_fewer_spared(variant: Any, everywhere: str) -> Any:
+    """Count as spared only the rows that a gold would change if it had no conditions.
+
+    The others hold its values already, so an answer that sets every row would seem to spare them.
+    """
+    expected, spared = variant.expected, dict(variant.expected.spared)
+    with suppress(QueryError):
+        for name, own in variant.database.write(everywhere).tables.items():
+            more = max(len(own) - len(expected.gold.tables.get(name, ())), 0)
+            spared[name] = min(more, spared.get(name, more))
+    return replace(variant, expected=replace(expected, spared=spared))
 
 
 def _across_engines(expected: ExpectedChanges) -> ExpectedChanges:
