@@ -4,13 +4,18 @@ import json
 import time
 from collections import Counter
 from dataclasses import asdict
-from typing import Annotated
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sql_env.cli.options import DataOption, EngineOption, ForceOption, JsonOption
+from sql_env.cli.options import AgainstOption, DataOption, EngineOption, ForceOption, JsonOption
 from sql_env.cli.terminal import console, progress_bar
 from sql_env.errors import UsageError
+
+if TYPE_CHECKING:
+    from sql_env.server.tasks.task import Task
 
 _NEARLY_FULL = 0.6
 _NOT_KEPT = (
@@ -99,20 +104,40 @@ def data_check(
         bool, typer.Option("--strict", help="Exit with status 1 if any task has a fault.")
     ] = False,
     engine: EngineOption = None,
+    run: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Find golds that this run's samples outvote. May be repeated."
+        ),
+    ] = None,
+    against: AgainstOption = None,
 ) -> None:
-    """Find gold queries that fail, return nothing or are ambiguous."""
+    """Find golds that are broken, ambiguous or likely wrong, and repeated or leaked tasks."""
+    from sql_env.datatools.checking import Duplicates, Leaks, outvoted, read_samples
     from sql_env.server.episode.resources import load_resources, settings_for
     from sql_env.server.kinds import kind_of
 
     resources = load_resources(settings_for(data))
     catalogue = resources.catalogue
-    names = split or [name for name, tasks in catalogue.splits.items() if tasks]
+    samples = read_samples(run or (), resources)
+    if run and max(map(len, samples.values())) < 2:
+        raise UsageError("A vote needs several answers to a task: use --samples, or several --run")
+    others = [
+        name for name, tasks in catalogue.splits.items() if tasks and name not in (against or ())
+    ]
+    names = split or [task.split for task in samples] or others
     tasks = catalogue.select(dict.fromkeys(names))
+    leaks = Leaks(resources, against or (), names)
+    # One file is often made from another, so only a repeat within a split is a fault.
+    duplicates = {name: Duplicates() for name in names}
 
     faulty = {}
     with progress_bar("Checking", len(tasks)) as bar:
         for task in tasks:
-            if findings := kind_of(resources.prepared, resources.on_engine(task, engine)).audit():
+            findings = kind_of(resources.prepared, resources.on_engine(task, engine)).audit()
+            findings += outvoted(resources, task, samples.get(task, ()))
+            findings += [*duplicates[task.split].of(task), *leaks.of(task)]
+            if findings:
                 faulty[task.id] = findings
             bar.advance()
     faults = [dict.fromkeys(finding.fault for finding in found) for found in faulty.values()]
@@ -127,6 +152,8 @@ def data_check(
         for task_id, findings in faulty.items():
             for finding in findings:
                 typer.echo(f"{task_id}  {finding.fault}: {finding.message}")
+                if finding.rival:
+                    _show_rivals(catalogue.get(task_id), finding.rival)
             for meant in dict.fromkeys(finding.meant for finding in findings if finding.meant):
                 typer.echo(f"{task_id}  is wrong, and never drawn. It means: {meant}")
         typer.echo(
@@ -136,6 +163,12 @@ def data_check(
             typer.echo(f"{count:>7}  {fault}")
     if strict and faulty:
         raise typer.Exit(1)
+
+
+def _show_rivals(task: "Task", rival: str) -> None:
+    asked = ((("Asked", turn.question), ("Gold", turn.gold)) for turn in task.turns())
+    for label, text in (*chain(*asked), ("Rival", rival)):
+        typer.echo(f"    {label + ':':<7}{' '.join(text.split())}")
 
 
 def data_prepare(

@@ -21,7 +21,7 @@ from sql_env.cli.eval import evaluate
 from sql_env.cli.grade import explain, grade, report
 from sql_env.cli.options import with_episode_flags
 from sql_env.cli.play import mcp, play
-from sql_env.cli.training_data import data_export, data_select, demos
+from sql_env.cli.training_data import data_export, data_select, data_split, demos
 from sql_env.errors import DataError, ReplayError, ServerError, TokenizerError, UsageError
 from sql_env.startup import skip_stock_web_ui
 
@@ -72,6 +72,7 @@ data_app.command("fetch")(data_fetch)
 data_app.command("import")(data_import)
 data_app.command("generate")(data_generate)
 data_app.command("select")(data_select)
+data_app.command("split")(data_split)
 data_app.command("export", cls=with_episode_flags())(data_export)
 app.command("demos", cls=with_episode_flags(without=["mode"]))(demos)
 app.command("eval", cls=with_episode_flags())(evaluate)

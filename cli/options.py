@@ -54,6 +54,10 @@ EngineOption = Annotated[
     EngineName | None,
     typer.Option(help="Where SQL runs. Default: SQL_ENV_ENGINE, or else each task's own."),
 ]
+AgainstOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SPLIT", help="Look for leaks from this split. May be repeated."),
+]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -1,13 +1,15 @@
 """Output for people. Results go to stdout; progress, warnings and errors go to stderr."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+T = TypeVar("T")
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -28,6 +30,12 @@ class ProgressBar:
 
     def advance(self, amount: int = 1) -> None:
         self._update(advance=amount)
+
+    def through(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield the items, and advance after each."""
+        for item in items:
+            yield item
+            self.advance()
 
     def update(self, done: int, total: int | None = None, description: str | None = None) -> None:
         self._update(completed=done, total=total, description=description)

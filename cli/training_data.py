@@ -1,4 +1,4 @@
-"""The commands that write data to train on: `data select`, `data export` and `demos`."""
+"""The commands that write data to train on: `data select`, `split`, `export` and `demos`."""
 
 import os
 from collections import Counter
@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -55,6 +55,13 @@ ShuffleOption = Annotated[
     int | None,
     typer.Option(min=0, metavar="N", help="Shuffle with this seed, so that --limit is a sample."),
 ]
+DropOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FAULT",
+        help="Leave out tasks with this fault of `data check`, or with any: all. May be repeated.",
+    ),
+]
 QuickOption = Annotated[
     bool,
     typer.Option(
@@ -100,6 +107,8 @@ def data_select(
     limit: LimitOption = None,
     seed: ShuffleOption = None,
     quick: QuickOption = False,
+    drop: DropOption = None,
+    against: options.AgainstOption = None,
     force: options.ForceOption = False,
 ) -> None:
     """Write some tasks as a new task file, such as those that a run solved only sometimes."""
@@ -113,7 +122,7 @@ def data_select(
         split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
     )
     resources = load_resources(settings_for(data))
-    selection = Selection(resources, criteria)
+    selection = Selection(resources, replace(criteria, drop=drop or (), against=against or ()))
     db_of = partial(db_field, folder=out.parent.resolve())
     with (
         reported(selection, out) as tasks,
@@ -121,6 +130,54 @@ def data_select(
         draft.open("wb") as file,
     ):
         file.writelines(task_lines(resources.catalogue, tasks, db_of))
+
+
+def data_split(
+    split: Annotated[
+        list[str], typer.Option(metavar="NAME", help="The split to divide. May be repeated.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="Where to write train.jsonl and test.jsonl.")
+    ],
+    test: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of the tasks to hold out.")
+    ] = 0.2,
+    by: Annotated[
+        Literal["shape", "db"],
+        typer.Option(help="What stays together: golds of one shape, or tasks on one database."),
+    ] = "shape",
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Varies the choice.")] = 0,
+    data: DataOption = None,
+    force: ForceOption = False,
+) -> None:
+    """Divide tasks into a training set and a test set, with no leak between them."""
+    from sql_env.datatools.splitting import hold_out
+    from sql_env.server.engines.render import counted
+    from sql_env.server.episode.resources import load_resources, settings_for
+    from sql_env.server.files import new_file
+    from sql_env.server.tasks.own_fields import task_lines
+
+    if not 0 < test < 1:
+        raise UsageError(f"--test is a share between 0 and 1, such as 0.2, not {test:g}")
+    out = out.expanduser()
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is a file. Name a folder for train.jsonl and test.jsonl")
+    resources = load_resources(settings_for(data))
+    catalogue = resources.catalogue
+    tasks = catalogue.select(dict.fromkeys(split))
+    sources = [catalogue.split(name).file.path for name in split]
+    write = partial(new_file, force=force, sources=sources)
+    with write(out / "train.jsonl") as train, write(out / "test.jsonl") as held_out:
+        with progress_bar("Grouping", len(tasks)) as bar:
+            held = hold_out(resources.prepared, bar.through(tasks), test, by, seed)
+        lines = task_lines(catalogue, tasks, partial(db_field, folder=out.resolve()))
+        with train.open("wb") as train_file, held_out.open("wb") as test_file:
+            for position, line in enumerate(lines):
+                (test_file if position in held else train_file).write(line)
+    typer.echo(
+        f"Wrote {counted(len(tasks) - len(held), 'task')} to {out / 'train.jsonl'}, and "
+        f"{len(held)} ({len(held) / len(tasks):.0%}) to {out / 'test.jsonl'}"
+    )
 
 
 def db_field(database: "DatabaseRef", folder: Path) -> str:
@@ -153,6 +210,8 @@ def data_export(
     limit: LimitOption = None,
     seed: ShuffleOption = None,
     quick: QuickOption = False,
+    drop: DropOption = None,
+    against: options.AgainstOption = None,
     force: options.ForceOption = False,
 ) -> None:
     """Write tasks as the Parquet file that verl and SkyRL train on. It holds no gold query."""
@@ -170,6 +229,7 @@ def data_export(
     criteria = Criteria(
         split or (), difficulty, db_id, run, min_pass_rate, max_pass_rate, limit, seed, quick
     )
+    criteria = replace(criteria, drop=drop or (), against=against or ())
     criteria = replace(criteria, engine=shared.engine, now=shared.now, may_check_later=True)
     selection, unchecked = Selection(resources, criteria), None
     if selection.is_unchecked:

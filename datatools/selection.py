@@ -1,21 +1,23 @@
-"""Choosing tasks to train on: by split, by weight, and by how often a run solved them."""
+"""Choosing tasks to train on: by split, by weight, by their faults, and by a run's pass rates."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache, cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from random import Random
+from statistics import fmean
 
-from sql_env.agents.evaluation.run_file import read_run
-from sql_env.errors import DataError, NotFoundError, UsageError, validated
-from sql_env.options import EpisodeOptions, ResetOptions
+from sql_env.datatools.checking import Duplicates, Leaks, outvoted, read_samples, verdicts
+from sql_env.errors import NotFoundError, UsageError, validated
+from sql_env.options import ResetOptions
 from sql_env.server.engines.result import QueryError
 from sql_env.server.episode.draw import shuffled
 from sql_env.server.episode.resources import Resources
-from sql_env.server.kinds import kind_of
+from sql_env.server.grading.audit import FAULTS, Finding
+from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.catalogue import MOST_CHECKED_AHEAD, Catalogue
 from sql_env.server.tasks.task import Script, Task
 from sql_env.vocabulary import EngineName
@@ -39,6 +41,9 @@ class Criteria:
     now: datetime | None = None
     may_check_later: bool = False
     """Whether the reader of the tasks can pass over an unfit one for itself."""
+    drop: Sequence[str] = ()
+    """Faults that `data check` finds, or "all"."""
+    against: Sequence[str] = ()
 
 
 class Selection:
@@ -48,15 +53,21 @@ class Selection:
         self._criteria, self._resources = criteria, resources
         self.left_out: Counter[str] = Counter()
         catalogue, run = resources.catalogue, criteria.run and criteria.run.expanduser()
-        if run is None and (criteria.min_pass_rate, criteria.max_pass_rate) != (None, None):
+        has_rates = (criteria.min_pass_rate, criteria.max_pass_rate) != (None, None)
+        if run is None and has_rates:
             raise UsageError("A pass rate needs --run: the file of a `sql-env eval`")
-        rates = None if run is None else pass_rates(run, resources)
+        self._drop = _read_faults(criteria)
+        self._samples = read_samples([run] if run else [], resources)
+        # A run that is given to find wrong golds filters by pass rate only if that is asked for.
+        rates = self._pass_rates() if run and (has_rates or "outvoted" not in self._drop) else None
         names, self._weights = _read_splits(criteria.splits, catalogue)
-        names = names or list(dict.fromkeys(task.split for task in rates or ()))
+        names = names or list(dict.fromkeys(task.split for task in self._samples))
         if not names:
             raise UsageError("Name the tasks with --split or --run. See `sql-env data list`")
+        self._leaks, self._duplicates = Leaks(resources, criteria.against, names), Duplicates()
         files = (catalogue.split(name).file for name in catalogue.splits)
-        self.sources = [file.path for file in files if not file.is_extra or file.split in names]
+        read = {*names, *criteria.against}
+        self.sources = [file.path for file in files if not file.is_extra or file.split in read]
         """The files that are read, which the output must not replace."""
         self.sources += [run] if run else []
 
@@ -75,7 +86,7 @@ class Selection:
     def is_unchecked(self) -> bool:
         """Whether there are so many tasks that it is left to their reader to check them."""
         criteria = self._criteria
-        may_wait = criteria.may_check_later and not (criteria.quick or criteria.run)
+        may_wait = criteria.may_check_later and not (criteria.quick or criteria.run or self._drop)
         return may_wait and self.most > MOST_CHECKED_AHEAD
 
     def __iter__(self) -> Iterator[Task]:
@@ -112,7 +123,26 @@ class Selection:
         except QueryError:
             is_fit = False
         self.left_out["with an unsound gold query"] += not is_fit
-        return is_fit
+        findings = self._findings(task, kind) if is_fit and self._drop else ()
+        if fault := next((each.fault for each in findings if each.fault in self._drop), None):
+            self.left_out[f"with the fault `{fault}`"] += 1
+        return is_fit and not fault
+
+    def _findings(self, task: Task, kind: Question) -> Iterator[Finding]:
+        """Yield faults as they are found. Duplicates come last, so that one sound copy is kept."""
+        yield from self._leaks.of(task)
+        if "outvoted" in self._drop:
+            yield from outvoted(self._resources, task, self._samples.get(task, ()))
+        if self._drop - {"leaked", "outvoted", "duplicate"}:
+            yield from kind.audit()
+        yield from self._duplicates.of(task)
+
+    def _pass_rates(self) -> dict[Task, float]:
+        """Return the share of each task's graded episodes that are correct."""
+        return {
+            task: fmean(map(all, verdicts(self._resources, task, samples)))
+            for task, samples in self._samples.items()
+        }
 
     def _in_range(
         self, matching: Sequence[Task], splits: list[str], rates: Mapping[Task, float]
@@ -144,44 +174,16 @@ class Selection:
         return kept
 
 
-def pass_rates(path: Path, resources: Resources) -> dict[Task, float]:
-    """Return the share of each task's graded episodes that are correct, by the run's own rule.
-
-    The answers are graded again, since a gold, a database or the grader may have changed.
-    """
-    run = read_run(path)
-    are_correct = cache(partial(_are_correct, resources, run.config.options))
-    graded: Counter[Task] = Counter()
-    correct: Counter[Task] = Counter()
-    for episode in run.episodes.values():
-        if episode.failure:  # An endpoint's failure says nothing of the task.
-            continue
-        try:
-            task = resources.catalogue.get(episode.task_id)
-        except NotFoundError as error:
-            raise DataError(f"{path} is a run on other tasks. Give its --data. {error}") from None
-        if not episode.is_on(task):
-            raise DataError(f"{path} is a run on other tasks: {task.id} had another question")
-        graded[task] += 1
-        correct[task] += are_correct(task, tuple(turn.answer for turn in episode.each_turn()))
-    if not graded:
-        raise DataError(f"{path} holds no graded episode")
-    return {task: correct[task] / count for task, count in graded.items()}
-
-
-def _are_correct(
-    resources: Resources, options: EpisodeOptions, task: Task, answers: Sequence[str | None]
-) -> bool:
-    kind = kind_of(resources.prepared, resources.on_engine(task, options.engine, options.now))
-    grading = options.model_copy(update={"reward": "binary"})
-    try:
-        kind.check()
-    except QueryError:
-        return False
-    return all(
-        sql is not None and turn.verify(sql, turn.run(sql), grading).correct
-        for turn, sql in zip(kind.turns(), answers, strict=True)
-    )
+def _read_faults(criteria: Criteria) -> set[str]:
+    """Return the faults to drop. Naming a split to check against is asking to drop its leaks."""
+    faults = {name.strip() for text in criteria.drop for name in text.split(",")}
+    for name in sorted(faults - {"all", *FAULTS}):
+        raise UsageError(f"There is no fault {name!r}. Choose from: all, {', '.join(FAULTS)}")
+    if "outvoted" in faults and not criteria.run:
+        raise UsageError("--drop outvoted needs --run: the file of a `sql-env eval`")
+    if "leaked" in faults and not criteria.against:
+        raise UsageError("--drop leaked needs --against: the split that must not leak")
+    return {*FAULTS} if "all" in faults else faults | ({"leaked"} if criteria.against else set())
 
 
 def _read_splits(given: Sequence[str], catalogue: Catalogue) -> tuple[list[str], list[float]]:

@@ -1,14 +1,20 @@
 """Finding what is wrong with a task's gold, and so whether the task is fit to be drawn."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from sqlglot import exp
+
+from sql_env.server.actions.names import name_words
 from sql_env.server.engines import syntax
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.compare.expected import Expected
 from sql_env.server.grading.compare.gold import Gold
+from sql_env.server.grading.hidden.facts import Facts, TableFacts
+from sql_env.server.grading.hidden.names import Names
 from sql_env.server.grading.hidden.writes import ParsedWrite
 from sql_env.server.grading.prepared.graders import grader_of
 from sql_env.server.grading.prepared.meant import Slip
@@ -25,7 +31,10 @@ _Unfit = Literal[
     "no_variants",
     "constant",
 ]
-Fault = _Unfit | Slip | Literal["empty", "zero", "null", "tie", "arbitrary"]
+_Doubtful = Literal["empty", "zero", "null", "tie", "arbitrary", "fan_out"]
+_AmongOthers = Literal["duplicate", "outvoted", "leaked"]
+Fault = _Unfit | Slip | _Doubtful | _AmongOthers
+FAULTS: tuple[Fault, ...] = tuple(name for group in get_args(Fault) for name in get_args(group))
 CANNOT_RUN: tuple[Fault, ...] = ("broken", "untranslated")
 NEVER_DRAWN: tuple[Fault, ...] = get_args(_Unfit)
 """A draw passes over these. It takes one of the last two only if nothing else matches."""
@@ -39,6 +48,8 @@ class Finding:
     message: str
     meant: str | None = None
     """What the gold was meant to say, if this fault is among those that change its result."""
+    rival: str | None = None
+    """The query on whose result a run's samples agree."""
 
     @property
     def keeps_from_draws(self) -> bool:
@@ -91,6 +102,7 @@ def _faults(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
         if key.is_random:
             yield Finding("random", "it calls a random function, which no answer may")
         yield from _open_choices(prepared, task)
+        yield from fan_outs(prepared, task)
     meant = prepared.meant(task)
     repaired = meant.task.gold if meant.task and meant.is_wrong else None
     yield from (Finding(fault, message, repaired) for fault, message in meant.slips)
@@ -140,6 +152,91 @@ def _inner_limits(prepared: PreparedTasks, task: Task) -> Iterator[Expected]:
             with suppress(QueryError):  # A correlated subquery cannot run alone.
                 inner = Gold(syntax.text(query.copy(), database.engine), database.engine)
                 yield inner.expect(database.run_trusted)
+
+
+def fan_outs(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
+    """Find each total that takes one of the real rows several times, as a join repeats it."""
+    opened, engine = prepared.open_for(task), task.database.engine
+    tree = syntax.parse(task.gold, engine)
+    selects = [each for each in tree.find_all(exp.Select) if each.args.get("joins")] if tree else []
+    for select, total in ((each, total) for each in selects for total in syntax.aggregates(each)):
+        facts = opened.facts
+        summed = {source: facts.tables[source.name.lower()] for source in _summed(total, facts)}
+        if not summed or not all(map(_row_key, summed.values())):
+            continue
+        if _is_meant(task.question, facts, [*summed], syntax.sources(select)):
+            continue
+        rows = [
+            syntax.column_of(s, name) for s, table in summed.items() for name in _row_key(table)
+        ]
+        probe = syntax.text(_repeats(select, total, rows), engine)
+        with suppress(QueryError):  # A correlated subquery cannot run alone.
+            if opened.database.run_trusted(probe).rows:
+                tables = " and ".join(table.name for table in summed.values())
+                cause = f"takes a row of {tables} several times, as a join repeats it"
+                yield Finding("fan_out", f"{syntax.text(total.copy(), engine)} {cause}")
+
+
+def _summed(total: exp.Expr, facts: Facts) -> list[exp.Table]:
+    """List the tables whose numbers or keys an aggregate adds up, if it reads nothing else."""
+    names = Names.for_trees(facts, [total.root()])
+    if isinstance(total, exp.Count):
+        # To count the very key that is grouped by can only mean to count the joined rows.
+        place = names.place(total.this)
+        grouped = names.places_in(total.parent_select and total.parent_select.args.get("group"))
+        if not (place and facts.has(place) and facts.is_key(place)) or place in grouped:
+            return []
+    elif not isinstance(total, exp.Sum | exp.Avg):
+        return []
+    # The columns that a CASE only tests add nothing.
+    parts = total.walk(prune=lambda node: isinstance(node, exp.Predicate | exp.Distinct))
+    mentions = [names.mention(node) for node in parts if isinstance(node, exp.Column)]
+    sources = {mention.source if mention else -1 for mention in mentions}
+    tables = [names.sources[source] for source in sorted(sources) if source >= 0]
+    is_here = all(table.parent_select is total.parent_select for table in tables)
+    return tables if is_here and -1 not in sources else []
+
+
+def _is_meant(question: str, facts: Facts, summed: list[exp.Table], joined: list[exp.Expr]) -> bool:
+    """Whether the question is about the rows that repeat these tables, and not about these.
+
+    "The average memory of phones" takes a chip's memory once for each phone that has the chip.
+    """
+    words = {stem for word in re.findall(r"\w+", question) for stem in name_words(word)}
+    parents = {table.name.lower() for table in summed}
+    children = {link.child for link in facts.links if link.parent in parents}
+    children &= {source.name.lower() for source in joined}
+
+    def is_named(table: str) -> bool:
+        return words.issuperset(name_words(facts.tables[table].name)[-1:])
+
+    return bool(children) and all(map(is_named, children)) and not any(map(is_named, parents))
+
+
+def _row_key(table: TableFacts) -> list[str]:
+    """Name the columns that tell a table's rows apart. With no key, all may do so together."""
+    key = table.keys[0] if table.keys else tuple(table.columns)
+    is_key = table.keys or not table.repeats(key).seen
+    return [table.columns[name].name for name in key if is_key and name in table.columns]
+
+
+def _repeats(select: exp.Select, total: exp.Expr, rows: list[exp.Column]) -> exp.Select:
+    """Write a query that finds a row which adds to one group's total more than once."""
+    group = select.args.get("group")
+    keys = (syntax.without_position(key, select) for key in (group.expressions if group else ()))
+    added = total.this.copy()
+    if isinstance(total, exp.Sum):
+        added = exp.Nullif(this=added, expression=exp.Literal.number(0))
+    count: exp.Expr = exp.Count(this=added)
+    if isinstance(total.parent, exp.Filter):
+        count = exp.Filter(this=count, expression=total.parent.expression.copy())
+    query = select.copy()
+    for clause in ("group", "having", "order", "distinct", "offset"):
+        query.set(clause, None)
+    if named := select.args.get("with_") or select.root().args.get("with_"):
+        query.set("with_", named.copy())
+    by = [*(syntax.without_aliases(key, select) for key in keys), *rows]
+    return query.select("1", append=False).group_by(*by).having(count > 1).limit(1)
 
 
 def _weakness(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:

@@ -60,7 +60,7 @@ def test_data_check_lists_faults_and_fails_only_when_strict(tasks):
     assert "own/3  broken: it does not run: no such column: nope" in result.stdout
     strict = CliRunner().invoke(app, [*check, "--strict", "--json"])
     assert strict.exit_code == 1
-    assert json.loads(strict.stdout)["counts"] == {"broken": 1}
+    assert json.loads(strict.stdout)["counts"] == {"broken": 1, "duplicate": 3}
 
 
 def test_the_summary_counts_what_did_not_run_with_the_commonest_error(grade):

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from sql_env import SQLEnvironment
 from sql_env.errors import NotFoundError, UsageError
-from sql_env.server.grading.audit import audit
+from sql_env.server.grading.audit import audit, fan_outs
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.catalogue import load_catalogue
@@ -40,6 +42,39 @@ def file(make_tasks, small):
 def test_the_audit_finds_a_golds_faults_and_no_others(file, gold):
     task = load_catalogue([file]).at("own", list(GOLDS).index(gold))
     assert {finding.fault for finding in audit(PreparedTasks(), task)} == GOLDS[gold]
+
+
+SALES = """
+    CREATE TABLE orders (id INTEGER PRIMARY KEY, city TEXT, freight REAL);
+    CREATE TABLE lines (order_id REFERENCES orders, item TEXT, quantity INT);
+    INSERT INTO orders VALUES (1, 'Oslo', 5), (2, 'Oslo', 5), (3, 'Rome', 9);
+    INSERT INTO lines VALUES (1, 'tea', 2), (1, 'jam', 3), (2, 'tea', 4), (3, 'tea', 1);
+"""
+JOINED = "FROM orders o JOIN lines l ON l.order_id = o.id"
+FANS_OUT = {
+    f"SELECT sum(o.freight) {JOINED}": True,
+    f"SELECT city AS place, avg(freight) {JOINED} GROUP BY place": True,
+    f"SELECT city, count(o.id) {JOINED} GROUP BY 1": True,
+    f"WITH t AS (SELECT city, sum(freight) AS f {JOINED} GROUP BY city) SELECT max(f) FROM t": True,
+    "SELECT sum(freight) FROM orders, lines WHERE order_id = id": True,
+    f"SELECT sum(l.quantity) {JOINED}": False,
+    f"SELECT sum(o.freight * l.quantity) {JOINED}": False,
+    f"SELECT item, sum(o.freight) {JOINED} GROUP BY item": False,
+    f"SELECT sum(o.freight) {JOINED} WHERE item = 'tea'": False,
+    f"SELECT sum(CASE WHEN item = 'tea' THEN freight ELSE 0 END) {JOINED}": False,
+    f"SELECT sum(freight) FILTER (WHERE item = 'tea') {JOINED}": False,
+    f"SELECT sum(CASE WHEN city = 'Oslo' THEN 1 ELSE 0 END) {JOINED}": False,
+    f"SELECT count(DISTINCT o.id), max(freight), count(*) {JOINED}": False,
+    f"SELECT o.id, count(o.id) {JOINED} GROUP BY o.id": False,
+}
+
+
+def test_a_total_is_found_to_fan_out_only_where_a_join_repeats_its_rows(make_tasks):
+    tasks, prepared = load_catalogue([make_tasks(SALES, *FANS_OUT)]).splits["own"], PreparedTasks()
+    assert {task.gold: any(fan_outs(prepared, task)) for task in tasks} == FANS_OUT
+    [finding] = audit(prepared, tasks[0])
+    assert (finding.fault, finding.keeps_from_draws) == ("fan_out", False)
+    assert not any(fan_outs(prepared, replace(tasks[0], question="Add up each line's freight.")))
 
 
 def test_a_gold_that_its_rounding_makes_constant_is_weak(make_tasks, small):

@@ -223,7 +223,7 @@ def test_a_gold_that_translation_changes_is_audited_and_never_served(make_tasks)
     report = json.loads(
         cli("data", "check", "--data", path, "--split=own", "--engine=postgres", "--json")
     )
-    assert report["counts"] == {"untranslated": 2}
+    assert report["counts"] == {"untranslated": 2, "duplicate": 2}
     assert "does not give what it gives on SQLite" in report["tasks"]["own/0"][0]["message"]
     assert "typeof(text) does not exist" in report["tasks"]["own/1"][0]["message"]
 
