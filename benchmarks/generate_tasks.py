@@ -1,10 +1,12 @@
-"""The time that `sql-env data generate` takes to write 200 tasks for a million rows.
+"""What `sql-env data generate` writes for the databases that are named, 200 tasks each.
 
-The baseline runs each of the golds that it wrote, once, with Python's own SQLite.
+With none, the time that it takes for a million rows. The baseline then runs each of the golds
+that it wrote, once, with Python's own SQLite.
 """
 
 import json
 import random
+import re
 import resource
 import sqlite3
 import subprocess
@@ -14,7 +16,18 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from sql_env import Scorer
+
 TASKS = 200
+GENERATE = [sys.executable, "-m", "sql_env.cli.main", "data", "generate", "--count", str(TASKS)]
+FEATURES = {
+    "three joins": r"( JOIN .*){3}",
+    "conditional aggregate": r"SUM\(CASE WHEN",
+    "date arithmetic": r"julianday|::date",
+    "window": r" OVER \(",
+    # A product of columns, or a ratio of two sums. Shares, rates and durations are counted above.
+    "derived measure": r"[\w\"] \* [a-z]+\.|SUM\([\w\"]+ \* |NULLIF\(SUM\([^()]+\), 0\)",
+}
 CUSTOMERS, PRODUCTS, ORDERS = 50_000, 2_000, 948_000
 SCHEMA = """
 CREATE TABLE customers (id INTEGER PRIMARY KEY, name TEXT, city TEXT, age INTEGER);
@@ -59,13 +72,26 @@ def baseline_seconds(database: Path, golds: list[str]) -> float:
     return time.process_time() - start
 
 
-def main() -> None:
+def describe(database: str) -> None:
+    with TemporaryDirectory() as folder:
+        out = Path(folder, "tasks.jsonl")
+        subprocess.run([*GENERATE, database, "--out", str(out)], check=True)
+        golds = {t["id"]: t["query"] for t in map(json.loads, out.read_text().splitlines())}
+        scorer = Scorer(out)
+        full = sum(scorer.score(sql, f"tasks/{n}").reward == 1 for n, sql in golds.items())
+    print(f"{Path(database).stem}: {full} of {len(golds)} golds score 1.0")
+    for name, pattern in FEATURES.items():
+        print(
+            f"  {name}: {sum(bool(re.search(pattern, g)) for g in golds.values()) / len(golds):.1%}"
+        )
+
+
+def time_large_shop() -> None:
     with TemporaryDirectory() as folder:
         database, out = Path(folder, "shop.sqlite"), Path(folder, "tasks.jsonl")
         write_shop(database)
-        command = [sys.executable, "-m", "sql_env.cli.main", "data", "generate", str(database)]
         start = time.perf_counter()
-        subprocess.run([*command, "--count", str(TASKS), "--out", str(out)], check=True)
+        subprocess.run([*GENERATE, str(database), "--out", str(out)], check=True)
         print(f"seconds by the clock: {time.perf_counter() - start:.0f}")
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         seconds = usage.ru_utime + usage.ru_stime
@@ -76,4 +102,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    for path in sys.argv[1:]:
+        describe(path)
+    if not sys.argv[1:]:
+        time_large_shop()

@@ -1,9 +1,8 @@
 """`sql-env data generate`."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
@@ -17,12 +16,15 @@ from sql_env.errors import DataError, UsageError
 from sql_env.vocabulary import DIFFICULTIES, TaskKind
 
 if TYPE_CHECKING:
-    from sql_env.datatools.generate.generator import GeneratedTask
+    from sql_env.datatools.generate.notes import Note
+    from sql_env.datatools.generate.survey import Subset
+    from sql_env.server.chat.endpoint import Endpoint
     from sql_env.server.tasks.task import DatabaseRef, Task
 
 T = TypeVar("T")
 
-_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db", ".sql")
+_INTERRUPTED = 130
 
 
 class _Job(NamedTuple):
@@ -32,6 +34,9 @@ class _Job(NamedTuple):
     wanted: int
     seed: int
     force: bool
+    subset: "Subset"
+    notes_file: Path | None
+    notes: Sequence["Note"]
 
 
 def data_generate(
@@ -40,7 +45,7 @@ def data_generate(
         Path | None,
         typer.Argument(
             metavar="SOURCE",
-            help="The SQLite file to ask about. For repairs, also a task file or a data set.",
+            help="A SQLite file or a PostgreSQL dump. For repairs, also tasks or a data set.",
         ),
     ] = None,
     kind: Annotated[
@@ -64,16 +69,62 @@ def data_generate(
     ] = None,
     data: DataOption = None,
     force: ForceOption = False,
+    table: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Keep to this table. May be repeated.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TABLE.COLUMN", help="Leave this column out. May be repeated."),
+    ] = None,
+    notes: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Your measures and terms, as lines like `name = SQL`."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Have this served model write the tasks.")
+    ] = None,
+    base_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The OpenAI-compatible endpoint. Default: API_BASE_URL."),
+    ] = None,
+    from_queries: Annotated[
+        Path | None,
+        typer.Option(metavar="LOG", help="Have the model write only questions, for these queries."),
+    ] = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, max=256, metavar="N", help="How many requests run at once.")
+    ] = 8,
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Cut the model's reply after this many tokens.")
+    ] = 4096,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, metavar="SECONDS", help="How long to wait for each reply.")
+    ] = 300,
+    retries: Annotated[
+        int, typer.Option(min=0, max=100, metavar="N", help="How often to repeat a failed request.")
+    ] = 4,
 ) -> None:
     """Write questions or writes for a database, or repairs from any tasks."""
+    from sql_env.datatools.generate.notes import read_notes
+    from sql_env.datatools.generate.survey import Subset
+
     if kind == "dialogue":
         raise UsageError("Dialogues cannot be generated. Choose --kind question, repair or write")
-    job = _Job(out.expanduser(), count, seed, force)
-    source = source and source.expanduser()
+    if model is None and (base_url or from_queries):
+        raise UsageError("--base-url and --from-queries need --model")
+    if (model is not None and kind != "question") or (notes and kind == "write"):
+        raise UsageError(f"{'--model' if model else '--notes'} does not go with --kind {kind}")
+    source, notes = source and source.expanduser(), notes and notes.expanduser()
+    subset = Subset(table or (), exclude or ())
+    job = _Job(
+        out.expanduser(), count, seed, force, subset, notes, read_notes(notes) if notes else ()
+    )
     # SQL_ENV_DATA fills `data` too, but only where nothing else says what to read.
     given = context.get_parameter_source("data")
     named = (data or []) if given and given.name == "COMMANDLINE" else []
     if kind == "repair" and not (source and _is_database(source)):
+        if table or exclude or notes:
+            raise UsageError("--table, --exclude and --notes need a database to write tasks for")
         _repairs_from_tasks([source, *named] if source else data or [], split or [], job)
     elif split or named:
         raise UsageError(
@@ -81,11 +132,19 @@ def data_generate(
             "and no database"
         )
     elif source is None:
-        raise UsageError("Name the SQLite file to write tasks for")
+        raise UsageError("Name the SQLite file or PostgreSQL dump to write tasks for")
     elif kind == "repair":
         _repairs_from_database(source, job)
+    elif model is None:
+        _by_rules(source, kind, job)
     else:
-        _from_templates(source, kind, job)
+        from sql_env.server.chat.endpoint import Endpoint
+
+        endpoint = Endpoint.from_environment(base_url, model)
+        if endpoint is None:
+            raise UsageError("Give --base-url and --model, or set API_BASE_URL")
+        endpoint = replace(endpoint, max_tokens=max_new_tokens, timeout_s=timeout, retries=retries)
+        _by_model(source, endpoint, from_queries and from_queries.expanduser(), concurrency, job)
 
 
 def _is_database(path: Path) -> bool:
@@ -99,67 +158,152 @@ def _is_database(path: Path) -> bool:
 
 
 def _reference(database: Path) -> "DatabaseRef":
-    from sql_env.server.engines.registry import DEFAULT_ENGINE
+    from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
     from sql_env.server.tasks.task import DatabaseRef
 
-    DEFAULT_ENGINE.check_file(database)
-    return DatabaseRef(database.stem, database)
+    suffix = database.suffix.lower()
+    engine = next((each for each in ENGINES.values() if suffix in each.suffixes), DEFAULT_ENGINE)
+    engine.check_file(database)
+    return DatabaseRef(database.stem, database.resolve(), engine=engine)
 
 
-def _take(tasks: Iterable[T], count: int, description: str) -> list[T]:
-    taken = []
-    with progress_bar(description, count) as bar:
-        for task in islice(tasks, count):
-            taken.append(task)
-            bar.advance()
-    return taken
+def _take(tasks: Iterable[T], count: int, description: str) -> tuple[list[T], bool]:
+    """Take up to `count`, and tell whether Ctrl-C came first. What was made by then is kept."""
+    taken: list[T] = []
+    try:
+        with progress_bar(description, count) as bar:
+            taken.extend(bar.through(islice(tasks, count)))
+    except KeyboardInterrupt:
+        if not taken:
+            raise
+        return taken, True
+    return taken, False
 
 
-def _generated(database: "DatabaseRef", kind: TaskKind, job: _Job) -> list["GeneratedTask"]:
+def _generated(database: "DatabaseRef", kind: TaskKind, job: _Job) -> tuple[list["Task"], bool]:
     from sql_env.datatools.generate.generator import generate_tasks, generate_writes
 
-    generate = generate_writes if kind == "write" else generate_tasks
-    if tasks := _take(generate(database, job.seed), job.wanted, "Writing tasks"):
-        return tasks
+    if kind == "write":
+        stream = generate_writes(database, job.seed, job.subset)
+    else:
+        stream = generate_tasks(database, job.seed, job.subset, job.notes)
+    tasks, was_stopped = _take(stream, job.wanted, "Writing tasks")
+    if tasks:
+        return tasks, was_stopped
     lack = "rows that a write could change a part of" if kind == "write" else "rows to ask about"
     raise DataError(f"{database.location} gives no tasks: it has no table with {lack}")
 
 
-def _from_templates(database: Path, kind: TaskKind, job: _Job) -> None:
+def _by_rules(database: Path, kind: TaskKind, job: _Job) -> None:
     from sql_env.server.files import new_file, write_json_lines
-    from sql_env.server.tasks.fields import FIELD_VERSIONS
+    from sql_env.server.tasks.task_file import as_record
 
     reference = _reference(database)
-    db = Path(os.path.relpath(database.resolve(), job.out.parent.resolve())).as_posix()
-    version, own = (FIELD_VERSIONS["kind"], {"kind": kind}) if kind == "write" else (1, {})
-    with new_file(job.out, force=job.force, suffix=".jsonl", sources=[database]) as draft:
-        tasks = _generated(reference, kind, job)
-        records = (
-            {"version": version, "id": str(number), **own, "db": db, **asdict(task)}
-            for number, task in enumerate(tasks, start=1)
-        )
-        write_json_lines(draft, records)
+    db, sources = (
+        db_field(reference, job.out.parent.resolve()),
+        filter(None, [database, job.notes_file]),
+    )
+    with new_file(job.out, force=job.force, suffix=".jsonl", sources=sources) as draft:
+        tasks, was_stopped = _generated(reference, kind, job)
+        write_json_lines(draft, (as_record(task, db) for task in tasks))
     _report([task.difficulty for task in tasks], job)
+    if was_stopped:
+        raise typer.Exit(_INTERRUPTED)
+    evidence = "\n".join(task.evidence or "" for task in tasks)
+    if unused := [str(note.line) for note in job.notes if note.text not in evidence]:
+        typer.echo(
+            f"Warning: no task uses these lines of {job.notes_file}: {', '.join(unused)}. Without "
+            "--model, a note is used only if it reads `name = SQL`, on columns that can be joined.",
+            err=True,
+        )
     if len(tasks) < job.wanted:
         typer.echo(
-            f"Warning: {database} gave only {len(tasks)} of the {job.wanted} tasks asked "
-            "for. The templates found no more that differ; more rows, columns or foreign keys give "
-            "more.",
+            f"Warning: {database} gave only {len(tasks)} of the {job.wanted} tasks asked for. "
+            "No more were found that differ; more rows, columns or foreign keys give more.",
             err=True,
         )
 
 
+def _by_model(
+    database: Path, endpoint: "Endpoint", log: Path | None, concurrency: int, job: _Job
+) -> None:
+    import asyncio
+
+    from sql_env.datatools.generate.by_model import EXAMPLE_VALUES, PATIENCE, ModelWriter
+    from sql_env.datatools.generate.growing_file import growing_file
+    from sql_env.datatools.generate.query_log import read_queries
+    from sql_env.server.chat.endpoint import EndpointError
+    from sql_env.server.files import check_destination
+
+    reference = _reference(database)
+    check_destination(job.out, ".jsonl", filter(None, [database, log, job.notes_file]))
+    writer = ModelWriter(reference, job.subset, job.notes)
+    queries = read_queries(log, writer.dropped) if log else None
+    db, stop = db_field(reference, job.out.parent.resolve()), None
+    with growing_file(job.out, db, endpoint.model, force=job.force) as file:
+        for record in file.records:
+            writer.remember(record["question"], record["query"])
+        done = {record["query"] for record in file.records}
+        if before := len(file.records):
+            typer.echo(f"Resuming: {job.out} has {before} of the {job.wanted} tasks", err=True)
+        also = ", the notes" * bool(job.notes) + ", the log's queries" * bool(log)
+        typer.echo(
+            f"Sending the schema{also} and up to {EXAMPLE_VALUES} real values of each column to "
+            f"{endpoint.url_of('').host}. Use --table or --exclude to hold any back.",
+            err=True,
+        )
+        with progress_bar("Writing tasks", job.wanted) as bar:
+
+            def on_task(task: "Task | None") -> None:
+                if task:
+                    file.append(task)
+                bar.update(len(file.records), description=f"Dropped {writer.dropped.total()}, kept")
+
+            writing = writer.write(
+                endpoint,
+                on_task,
+                count=max(0, job.wanted - before),
+                concurrency=concurrency,
+                seed=job.seed << 32 | before,
+                queries=queries and [sql for sql in queries if sql not in done],
+            )
+            try:
+                asyncio.run(writing)
+            except (EndpointError, KeyboardInterrupt) as error:
+                stop = error
+
+    if written := file.records[before:]:
+        _report([record["difficulty"] for record in written], job)
+    if writer.dropped:
+        typer.echo(f"Dropped {writer.dropped.total()}:")
+    for cause, count in writer.dropped.most_common():
+        typer.echo(f"{count:>7}  {cause}")
+    shortage = "the log has no more queries" if log else f"{PATIENCE} in a row were dropped"
+    _conclude(len(file.records), stop, shortage, job)
+
+
+def _conclude(kept: int, stop: BaseException | None, shortage: str, job: _Job) -> None:
+    """Say why a model's file has fewer tasks than were asked for, if it has."""
+    if stop:
+        was_interrupted = isinstance(stop, KeyboardInterrupt)
+        typer.echo("Stopped" if was_interrupted else f"Error: {stop}", err=True)
+        if kept:
+            typer.echo(f"Run it again{' without --force' * job.force} to go on", err=True)
+        raise typer.Exit(_INTERRUPTED if was_interrupted else 1)
+    if not kept:
+        raise DataError(f"No task was kept: {shortage}")
+    if kept < job.wanted:
+        typer.echo(f"Warning: {job.out} has {kept} of {job.wanted} tasks: {shortage}", err=True)
+
+
 def _repairs_from_database(database: Path, job: _Job) -> None:
-    from sql_env.server.tasks.task import Task
+    def questions() -> list["Task"]:
+        tasks, was_stopped = _generated(reference, "question", job)
+        if was_stopped:
+            raise KeyboardInterrupt  # No repair has been made yet.
+        return tasks
 
-    reference = replace(_reference(database), location=database.resolve())
-
-    def questions() -> list[Task]:
-        return [
-            Task(f"q/{n}", "q", n, reference, each.question, each.query, each.difficulty, each.hint)
-            for n, each in enumerate(_generated(reference, "question", job))
-        ]
-
+    reference = _reference(database)
     _write_repairs(questions, [database], job, names_sources=False)
 
 
@@ -190,7 +334,7 @@ def _write_repairs(
     folder = job.out.parent.resolve()
     with new_file(job.out, force=job.force, suffix=".jsonl", sources=files) as draft:
         writer = RepairWriter(sources(), job.seed)
-        repairs = _take(writer.repairs(), job.wanted, "Writing repairs")
+        repairs, was_stopped = _take(writer.repairs(), job.wanted, "Writing repairs")
         if not repairs:
             raise DataError(
                 "These tasks give no repairs: none has a gold that a draw would give. "
@@ -212,6 +356,8 @@ def _write_repairs(
         typer.echo(f"Passed over {counted(len(writer.unfair), 'task')} that no draw would give")
     if turns := sum(writer.later_turns.values()):
         typer.echo(f"Passed over {counted(turns, 'later turn')} of dialogues")
+    if was_stopped:
+        raise typer.Exit(_INTERRUPTED)
     if len(repairs) < job.wanted:
         typer.echo(
             f"Warning: these tasks gave only {len(repairs)} of the {job.wanted} repairs "

@@ -35,7 +35,7 @@ EPISODE: dict[str, Any] = {
     "hints": False,
     "max_steps": 1,
 }
-REPLY_TOKENS = 56
+REPLY_TOKENS = 80
 TRAINED_LAYERS = 8
 TRAINER: dict[str, Any] = {
     "bf16": False,

@@ -233,16 +233,21 @@ def new_file(
     out: Path, *, force: bool, suffix: str = "", sources: Iterable[Path] = ()
 ) -> Iterator[Path]:
     """Yield a draft that becomes `out`. A bad destination is refused before the work starts."""
+    check_destination(out, suffix, sources)
+    _refuse_to_replace(out, force)
+    with atomic_write(out) as draft:
+        yield draft
+        _refuse_to_replace(out, force)  # It may have appeared meanwhile.
+
+
+def check_destination(out: Path, suffix: str = "", sources: Iterable[Path] = ()) -> None:
+    """Raise UsageError for a path that not even --force may write to."""
     if out.is_dir():
         raise UsageError(f"{out} is a folder. Name a file in it")
     if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
         raise UsageError(f"{out} is a source, so it cannot be the output too. Name another file")
     if suffix and out.suffix.lower() != suffix:
         raise UsageError(f"{out} must end in {suffix}, as that is the format that is written")
-    _refuse_to_replace(out, force)
-    with atomic_write(out) as draft:
-        yield draft
-        _refuse_to_replace(out, force)  # It may have appeared meanwhile.
 
 
 def _refuse_to_replace(out: Path, force: bool) -> None:

@@ -1,7 +1,6 @@
-"""The random choices that templates are filled with."""
+"""The random choices that questions and writes are made of."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -16,7 +15,6 @@ from sql_env.datatools.generate.entities import (
     Field,
     Relationship,
     Role,
-    listed,
     literal,
     record_noun,
 )
@@ -49,12 +47,12 @@ class Condition:
 
 
 class UnsuitableError(Exception):
-    """The tables and columns that were drawn do not fit the template."""
+    """The tables and columns that were drawn do not fit what is to be asked."""
 
 
 @dataclass(frozen=True, slots=True)
 class TaskDraft:
-    """A filled template, which becomes a task if its result passes the checks."""
+    """A question or a request, which becomes a task if its result passes the checks."""
 
     question: str
     query: str
@@ -62,24 +60,7 @@ class TaskDraft:
     foils: tuple[str, ...] = ()
     """The query with a part left out. If one gives the same rows, that part asks nothing."""
     min_rows: int = 1
-    max_rows: int = MAX_ROWS
-
-
-@dataclass(frozen=True, slots=True)
-class Projection:
-    """What a question asks to see."""
-
-    fields: tuple[Field, ...]
-
-    def __str__(self) -> str:
-        return listed([field.noun for field in self.fields])
-
-    @property
-    def sql(self) -> str:
-        return ", ".join(field.sql for field in self.fields)
-
-    def plus(self, *others: Field) -> "Projection":
-        return Projection((*self.fields, *(field for field in others if field not in self.fields)))
+    evidence: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,19 +72,8 @@ class Extreme:
     order_by: str
 
 
-@dataclass(frozen=True, slots=True)
-class Aggregate:
-    """An aggregate in words and in SQL: `average age` and `AVG(age)`."""
-
-    phrase: str
-    sql: str
-
-    def __str__(self) -> str:
-        return self.phrase
-
-
 class Draw:
-    """Seeded choices for a template. Each raises UnsuitableError if nothing fits."""
+    """Seeded choices. Each raises UnsuitableError if nothing fits."""
 
     def __init__(self, model: EntityModel, seed: int) -> None:
         self.model = model
@@ -118,15 +88,8 @@ class Draw:
         if not fits:
             raise UnsuitableError
 
-    def verb(self) -> str:
-        return self.one(["Show", "List", "Find", "Give"])
-
     def entity(self) -> Entity:
         return self.one(self.model.entities)
-
-    def small_entity(self) -> Entity:
-        """A table short enough to list in full."""
-        return self.one(e for e in self.model.entities if 2 < e.row_count <= MAX_ROWS)
 
     def link(self, test: Callable[[Relationship], bool] = lambda _: True) -> Relationship:
         return self.one(filter(test, self.model.links))
@@ -142,11 +105,6 @@ class Draw:
 
     def group(self, entity: Entity, besides: Sequence[Field] = ()) -> Field:
         return self.one(f for f in entity.fields if f.makes_groups and f not in besides)
-
-    def group_size(self, entity: Entity, field: Field) -> int:
-        """A round number of rows, above 1, that some of the field's values reach."""
-        sampled = self.one(count for count in Counter(field.values).values() if count > 1)
-        return round(round_number(sampled * entity.row_count / len(field.values)))
 
     def condition(
         self, entity: Entity, besides: Sequence[Field] = (), *, broad: bool = False
@@ -165,44 +123,10 @@ class Draw:
             return condition
         raise UnsuitableError
 
-    def contrast(self, field: Field) -> list[Condition]:
-        if pair := draw_contrast(self.dice, field):
-            return pair
-        raise UnsuitableError
-
     def parent_field(self, link: Relationship) -> Field:
         """A field of the parent to test, worded for the child: `customer's city`."""
         field = self.field(link.parent, Role.CATEGORY, Role.NAME, *ORDERED, besides=[link.key])
         return link.possessive(field)
-
-    def identity(self, entity: Entity) -> Projection:
-        """The columns by which a person would know a row."""
-        named = {f.noun.one: f for f in entity.fields if f.complete}
-        options = [
-            tuple(named[noun] for noun in nouns)
-            for nouns in (["first name", "last name"], ["name"], ["full name"], ["title"])
-            if all(noun in named for noun in nouns)
-        ]
-        key = tuple(field for field in entity.fields if field.name in entity.key)
-        if key and len(key) == len(entity.key) and (not options or self.dice.chance(0.2)):
-            return Projection(key)
-        unique = [
-            (field,)
-            for field in named.values()
-            if field.role in (Role.NAME, Role.ID, Role.OTHER) and field.variety == len(field.values)
-        ]
-        return Projection(self.one(options or unique[:1]))
-
-    def columns(self, entity: Entity, besides: Sequence[Field] = ()) -> Projection:
-        """A row's identity and up to two more of its fields."""
-        identity = self.identity(entity)
-        others = [
-            field
-            for field in entity.fields
-            if field.role is not Role.ID and field not in (*identity.fields, *besides)
-        ]
-        extras = self.dice.shuffled(others)[: self.dice.weighted({0: 3, 1: 4, 2: 2})]
-        return identity.plus(*(field for field in others if field in extras))
 
     def extreme(self, field: Field) -> Extreme:
         if field.role not in NUMBERS:
@@ -216,28 +140,6 @@ class Draw:
         if self.dice.chance(0.6):
             return Extreme(high, "MAX", f"{field.operand} DESC")
         return Extreme(low, "MIN", field.operand)
-
-    def aggregate(self, entity: Entity, *, complete: bool = False) -> tuple[Field, Aggregate]:
-        field = self.field(entity, *ORDERED, complete=complete)
-        extreme = self.extreme(field)
-        options = [
-            Aggregate(f"{extreme.word} {field.noun}", f"{extreme.function}({field.operand})")
-        ]
-        if field.role in NUMBERS:
-            options.append(average_of(field))
-        if field.role is Role.AMOUNT:
-            options.append(total_of(field))
-        return field, self.one(options)
-
-
-def average_of(field: Field) -> Aggregate:
-    word = "mean" if "average" in field.noun.one.lower() else "average"
-    return Aggregate(f"{word} {field.noun}", f"AVG({field.operand})")
-
-
-def total_of(field: Field) -> Aggregate:
-    word = "combined" if "total" in field.noun.one.lower() else "total"
-    return Aggregate(f"{word} {field.noun}", f"SUM({field.operand})")
 
 
 def have(link: Relationship, amount: str, *, one: bool = False) -> str:
@@ -261,15 +163,13 @@ def can_count(link: Relationship) -> bool:
     return link.is_plain and link.fans_out
 
 
-def references(
-    link: Relationship, condition: Condition | None = None, source: str | None = None
-) -> str:
+def references(link: Relationship, condition: Condition | None = None) -> str:
     """Write a query for the keys of the parents that have such a child."""
     tests = [condition.sql] if condition else []
     if not link.reference.complete:
         tests.append(f"{link.reference.sql} IS NOT NULL")  # One NULL would empty a NOT IN.
     where = f" WHERE {' AND '.join(tests)}" if tests else ""
-    return f"SELECT {link.reference.sql} FROM {source or link.child.sql}{where}"
+    return f"SELECT {link.reference.sql} FROM {link.child.sql}{where}"
 
 
 def draw_condition(dice: Dice, field: Field) -> Condition | None:
@@ -286,19 +186,6 @@ def draw_condition(dice: Dice, field: Field) -> Condition | None:
     if field.role is Role.DATE:
         return _on_date(dice, field)
     return _on_label(dice, field)
-
-
-def draw_contrast(dice: Dice, field: Field) -> list[Condition] | None:
-    """Draw two conditions that no row meets together."""
-    if field.role is Role.DATE:
-        years = dice.shuffled(sorted({str(value)[:4] for value in field.values}))
-        pair = [_in_year(field, year) for year in years[:2]]
-    elif field.role in ORDERED:
-        bounds = sorted(_two_numbers(dice, field) or ())
-        pair = dice.shuffled(map(_compare, (field, field), "<>", bounds))
-    else:
-        pair = [equals(field, value) for value in dice.shuffled(quotable_values(field))[:2]]
-    return pair if len(pair) == 2 else None
 
 
 def equals(field: Field, value: Value) -> Condition:
@@ -378,16 +265,21 @@ def round_number(number: float) -> float:
 def _on_date(dice: Dice, field: Field) -> Condition:
     """Draw a condition that means the same whether or not the column also holds a time of day."""
     first = date.fromisoformat(str(dice.pick(field.values))[:10]).replace(day=1)
-    month = first.isoformat()[:7]
     return dice.pick(
         [
-            _in_year(field, month[:4]),
-            Condition(field, f"strftime('%Y-%m', {field.sql}) = '{month}'", f"in {first:%B %Y}"),
+            period(field, first.year),
+            period(field, first.year, first.month, months=1),
             Condition(field, f"{field.sql} < '{first}'", f"before {first}"),
             Condition(field, f"{field.sql} >= '{first}'", f"on or after {first}"),
         ]
     )
 
 
-def _in_year(field: Field, year: str) -> Condition:
-    return Condition(field, f"strftime('%Y', {field.sql}) = '{year}'", f"in {year}")
+def period(field: Field, year: int, month: int = 1, months: int = 12) -> Condition:
+    """Test for the year, quarter or month that starts here, in SQL that every engine takes."""
+    if field.role is Role.YEAR:
+        return Condition(field, f"{field.operand} = {year}", f"in {year}")
+    years, later = divmod(month - 1 + months, 12)
+    start, end = date(year, month, 1), f"{year + years:04}-{later + 1:02}-01"
+    name = {12: f"{year}", 3: f"Q{month // 3 + 1} {year}", 1: f"{start:%B} {year}"}[months]
+    return Condition(field, f"{field.sql} >= '{start}' AND {field.sql} < '{end}'", f"in {name}")

@@ -1,14 +1,16 @@
-"""A database as the templates see it: things, their attributes, and the links between them."""
+"""A database as the generator sees it: things, their attributes, and the links between them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cache
+from functools import cache, cached_property
 
 import inflection
 from sqlglot import exp
 
+from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.lexer import quote, sql_literal
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.result import Value
@@ -21,17 +23,17 @@ _ABBREVIATIONS = {
     "lname": "last name", "no": "number", "num": "number", "pct": "percentage",
     "qty": "quantity", "tv": "TV", "uid": "ID", "url": "URL", "uuid": "UUID",
 }  # fmt: skip
-_PREPOSITIONS = frozenset({"at", "by", "for", "from", "in", "of", "on", "per", "to", "with"})
+_PREPOSITIONS = frozenset({"at", "by", "for", "from", "in", "of", "on", "per", "to", "via", "with"})
 _VERBS = frozenset({"can", "has", "if", "is", "was"})
 # As a name's last word, these leave it without a noun.
 _DANGLING = _PREPOSITIONS | {
     "active", "average", "flag", "high", "highest", "low", "lowest", "max", "min", "yn",
 }  # fmt: skip
 _UNCOUNTABLE = frozenset({
-    "attendance", "data", "detail", "details", "equipment", "hiring", "history", "info",
-    "information", "inventory", "likes", "list", "media", "news", "series", "staff", "stock",
+    "attendance", "data", "equipment", "hiring", "history", "info", "information", "inventory",
+    "likes", "list", "media", "news", "series", "staff", "stock", "weather",
 })  # fmt: skip
-_TABLE_PREFIXES = frozenset({"dim", "fact", "ref", "tbl"})
+_TABLE_PREFIXES = frozenset({"dim", "fact", "fct", "raw", "ref", "stg", "tbl"})
 _ALREADY_SINGULAR = re.compile(r"(ss|us|is|ics|ia|ta|um)$")
 _PARTICIPLE = re.compile(r"[a-z]{2,}[^e]ed|sold|paid|spent|left|made|built|won|lost")
 
@@ -82,6 +84,8 @@ def table_noun(name: str) -> Noun:
     words = words_of(name)
     if len(words) > 1 and words[0] in _TABLE_PREFIXES:
         words = words[1:]
+    if len(words) > 1 and words[-1] in ("header", "headers"):
+        words = words[:-1]
     if (
         not reads_as_noun(words)
         or not _is_english(words[-1])
@@ -102,6 +106,8 @@ def column_noun(name: str, owner: Noun) -> Noun:
     rest = words[len(owner_words) :]
     if words[: len(owner_words)] == owner_words and reads_as_noun(rest) and not is_id(words):
         words = rest
+    if len(words) == 2 and words[1] in ("at", "on") and _PARTICIPLE.fullmatch(words[0]):
+        words = [words[0], "date"]
     if not reads_as_noun(words):
         return value_noun(name)
     if unit := re.search(r"(.*\w)[ _]*(\(.+\))$", name):
@@ -165,25 +171,17 @@ def _plural(word: str) -> str:
 
 
 @cache
-def identifier(name: str) -> str:
+def identifier(name: str, engine: Engine = DEFAULT_ENGINE) -> str:
     """The engine's spelling, unless the grader's parser takes that for a keyword, as `offset`."""
-    bare = DEFAULT_ENGINE.name_text(name)
+    bare = engine.name_text(name)
     probe = "SELECT {0}, MAX({0}) FROM {0} t JOIN {0} u ON u.{0} = 1 WHERE {0} > 1 GROUP BY {0}"
-    tree = parse(probe.format(bare), DEFAULT_ENGINE)
+    tree = parse(probe.format(bare), engine)
     is_understood = tree and [column.name for column in tree.find_all(exp.Column)] == [name] * 5
     return bare if is_understood else quote(name)
 
 
 def literal(value: Value) -> str:
     return sql_literal(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def unused_name(name: str, taken: Iterable[str]) -> str:
-    """An alias that no column would hide: SQLite settles a clash silently."""
-    lowered = {other.lower() for other in taken}
-    while name in lowered:
-        name += "_"
-    return name
 
 
 class Role(Enum):
@@ -200,6 +198,8 @@ class Role(Enum):
     YEAR = auto()
     DATE = auto()
     OTHER = auto()
+    HOUSEKEEPING = auto()
+    """What the database notes for its own ends, such as `last_update`. Nobody asks about it."""
 
 
 NUMBERS = (Role.AMOUNT, Role.MEASURE)
@@ -219,17 +219,24 @@ class Field:
     """How many of those values differ."""
     complete: bool
     """No row of the whole table is NULL or blank here."""
-    number_as_text: bool = False
+    has_blanks: bool = False
+    cast: str = ""
+    """The type that a number or a date must be cast to, if it is stored as text."""
+    engine: Engine = DEFAULT_ENGINE
     alias: str = ""
 
     @property
     def sql(self) -> str:
-        return f"{self.alias}.{identifier(self.name)}" if self.alias else identifier(self.name)
+        return f"{self.alias}.{identifier(self.name, self.engine)}".removeprefix(".")
 
     @property
     def operand(self) -> str:
         """The SQL to compare, sort or aggregate by."""
-        return f"CAST({self.sql} AS REAL)" if self.number_as_text else self.sql
+        return f"CAST({self.sql} AS {self.cast})" if self.cast else self.sql
+
+    @property
+    def words(self) -> set[str]:
+        return {word.lower() for word in words_of(self.name)}
 
     @property
     def makes_groups(self) -> bool:
@@ -257,19 +264,15 @@ class Entity:
 
     @property
     def sql(self) -> str:
-        return f"{identifier(self.name)} {self.alias}".rstrip()
+        return f"{identifier(self.name, self.fields[0].engine)} {self.alias}".rstrip()
 
     def field(self, name: str) -> Field | None:
         return next((field for field in self.fields if field.name.lower() == name.lower()), None)
 
-    def aliased(self, alias: str) -> "Entity":
-        fields = tuple(replace(field, alias=alias) for field in self.fields)
-        return replace(self, alias=alias, fields=fields)
-
 
 @dataclass(frozen=True, slots=True)
 class Relationship:
-    """A foreign key: each child has one parent. Both entities carry their alias in the join."""
+    """A foreign key: each child has one parent."""
 
     child: Entity
     reference: Field
@@ -279,14 +282,6 @@ class Relationship:
     """What the parent is to the child: its `customer`, or its `source airport`."""
     complete: bool = False
     """Every child has a parent."""
-
-    @property
-    def on(self) -> str:
-        return f"{self.key.sql} = {self.reference.sql}"
-
-    @property
-    def join(self) -> str:
-        return f"{self.child.sql} JOIN {self.parent.sql} ON {self.on}"
 
     @property
     def is_plain(self) -> bool:
@@ -303,9 +298,17 @@ class Relationship:
         return replace(field, noun=noun)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class EntityModel:
     """All that questions about one database can mention."""
 
     entities: tuple[Entity, ...]
     links: tuple[Relationship, ...]
+
+    @cached_property
+    def noun_counts(self) -> Counter[str]:
+        """How many tables have a field of each name."""
+        return Counter(field.noun.one for entity in self.entities for field in entity.fields)
+
+    def parents_of(self, entity: Entity) -> list[Relationship]:
+        return [link for link in self.links if link.child.name == entity.name]

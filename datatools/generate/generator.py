@@ -1,4 +1,4 @@
-"""Fill templates in turn, and keep the drafts that make good tasks. Make repairs likewise."""
+"""Draw each form of task in turn, and keep the good drafts. Make repairs likewise."""
 
 import re
 from abc import ABC, abstractmethod
@@ -7,16 +7,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, repeat, starmap
-from types import ModuleType
 from typing import Generic, NamedTuple, TypeVar
 
 from sql_env.data.dice import Dice
-from sql_env.datatools.generate import easy, expert, hard, medium, writes
+from sql_env.datatools.generate import writes
 from sql_env.datatools.generate.draw import MAX_ROWS, Draw, TaskDraft, UnsuitableError
-from sql_env.datatools.generate.entities import EntityModel
 from sql_env.datatools.generate.faults import ERRORS, FAULTS, Fault, Spelling
+from sql_env.datatools.generate.forms import DEPTHS, FORMS, Form
+from sql_env.datatools.generate.notes import Note
 from sql_env.datatools.generate.picks import WriteDraft, WriteDraw
-from sql_env.datatools.generate.survey import find_links, survey
+from sql_env.datatools.generate.query import Query
+from sql_env.datatools.generate.star import Star
+from sql_env.datatools.generate.survey import Subset, survey
 from sql_env.options import Grading
 from sql_env.server.engines.lexer import statements_in
 from sql_env.server.engines.limits import Budget
@@ -24,14 +26,11 @@ from sql_env.server.engines.result import Change, Changes, QueryError, Result, R
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import DatabaseRef, Task
-from sql_env.vocabulary import DIFFICULTIES, RULES, Difficulty, TaskKind
+from sql_env.vocabulary import RULES, Difficulty, TaskKind
 
 T = TypeVar("T")
 D = TypeVar("D", bound=TaskDraft)
 R = TypeVar("R", Result, Changes)
-
-_MODULES = dict(zip(DIFFICULTIES, (easy, medium, hard, expert), strict=True))
-"""These modules' public functions are templates, whose order decides which tasks a seed gives."""
 
 # A template is used up after this many draws in a row without a task. A draw that gets as far as
 # running a query counts for more, and for more again in a large database.
@@ -45,21 +44,12 @@ _DIFFICULTY_TURN_STEPS = 8_000_000
 _FREE_STEPS = 1_000_000
 _CACHE_BYTES = 16_000_000  # Each gold is audited once, so there is little to gain by keeping it.
 _MAX_CHANGES = 1000
+_WHOLE = Subset()
 # A fault is used up after this many tasks in a row that it does not fit.
 _REPAIR_PATIENCE = 2000
 _TRIES_PER_TASK = 8
 _REPAIR_CACHE_BYTES = 64_000_000
-_LITERAL = re.compile(r"'(?:[^']|'')*'|(?<![\w\"])-?\d+(?:\.\d+)?|[<>]=?")
-
-
-@dataclass(frozen=True, slots=True)
-class GeneratedTask:
-    """The fields of a line in the task file."""
-
-    difficulty: Difficulty
-    question: str
-    hint: str
-    query: str
+LITERAL = re.compile(r"'(?:[^']|'')*'|(?<![\w\"])-?\d+(?:\.\d+)?|[<>]=?")
 
 
 class _Trial(NamedTuple):
@@ -69,24 +59,20 @@ class _Trial(NamedTuple):
     steps: int
 
 
-Turns = Iterator[GeneratedTask | None]
+Turns = Iterator[Task | None]
 """What is written on each turn. None is a skipped turn."""
 
 
-def generate_tasks(database: DatabaseRef, seed: int) -> Iterator[GeneratedTask]:
-    """Yield tasks until no template finds another. The difficulties take turns while they last."""
-    return _QuestionWriter(database, seed).tasks()
+def generate_tasks(
+    database: DatabaseRef, seed: int, subset: Subset = _WHOLE, notes: Sequence[Note] = ()
+) -> Iterator[Task]:
+    """Yield questions until no form finds another. The difficulties take turns while they last."""
+    return _QuestionWriter(database, seed, subset, notes).tasks()
 
 
-def generate_writes(database: DatabaseRef, seed: int) -> Iterator[GeneratedTask]:
+def generate_writes(database: DatabaseRef, seed: int, subset: Subset = _WHOLE) -> Iterator[Task]:
     """Yield requests to change the data, until no template finds another."""
-    return _RequestWriter(database, seed).tasks()
-
-
-def _templates(module: ModuleType) -> Iterator[Callable[[Draw], TaskDraft]]:
-    for name, value in vars(module).items():
-        if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__:
-            yield value
+    return _RequestWriter(database, seed, subset).tasks()
 
 
 def in_turn(streams: Iterable[Iterator[T]]) -> Iterator[T]:
@@ -103,15 +89,15 @@ class _TaskWriter(ABC, Generic[D]):
 
     kind: TaskKind
 
-    def __init__(self, ref: DatabaseRef, seed: int) -> None:
+    def __init__(
+        self, ref: DatabaseRef, seed: int, subset: Subset, notes: Sequence[Note] = ()
+    ) -> None:
         self._ref, self._prepared = ref, PreparedTasks(cache_bytes=_CACHE_BYTES)
         opened = self._prepared.open(ref)
         self._database = database = opened.database
-        self._tables, self._seed = opened.tables, seed
-        tables = list(opened.tables.values())
-        entities = survey(database, tables)
-        self._model = EntityModel(entities, find_links(database, tables, entities))
-        rows = sum(entity.row_count for entity in entities)
+        self._tables, self._seed, self._notes = opened.tables, seed, notes
+        self._model = survey(opened, subset)
+        rows = sum(entity.row_count for entity in self._model.entities)
         self._budget = Budget(1_000_000 + _STEPS_PER_ROW * rows, database.trusted_budget.seconds)
         self._query_cost = 4 + min(rows // _ROWS_PER_EXTRA_MISS, _PATIENCE // 8)
         self._steps = 0
@@ -127,7 +113,7 @@ class _TaskWriter(ABC, Generic[D]):
     def _trial(self, draft: D) -> _Trial | None:
         """Run a draft. None unless it is new, clear and has no idle part. Raises QueryError."""
 
-    def tasks(self) -> Iterator[GeneratedTask]:
+    def tasks(self) -> Iterator[Task]:
         turns = starmap(self._difficulty_turns, self._bound_templates().items())
         return filter(None, in_turn(turns))
 
@@ -149,14 +135,12 @@ class _TaskWriter(ABC, Generic[D]):
             if draft is None:
                 misses += 1
                 continue
-            is_good = self._accept(draft)
+            task = self._task(draft, difficulty)
             # Each draft in a row that fails costs more, as the next is likely to fail too.
-            owed += (self._steps - before) * (1 if is_good else 2 + misses // self._query_cost)
-            if is_good:
-                misses = 0
-                yield GeneratedTask(difficulty, draft.question, draft.hint, draft.query)
-            else:
-                misses += self._query_cost
+            owed += (self._steps - before) * (1 if task else 2 + misses // self._query_cost)
+            misses = 0 if task else misses + self._query_cost
+            if task:
+                yield task
 
     def _new_draft(self, template: Callable[[], D]) -> D | None:
         try:
@@ -168,23 +152,26 @@ class _TaskWriter(ABC, Generic[D]):
         self._tried.add(draft.query)
         return draft
 
-    def _accept(self, draft: D) -> bool:
+    def _task(self, draft: D, difficulty: Difficulty) -> Task | None:
+        """Make a task of a draft, if it passes its trial and the audit."""
         try:
             trial = self._trial(draft)
         except QueryError:
-            return False
+            return None
         if trial is None:
-            return False
-        task = Task("draft/0", "draft", 0, self._ref, draft.question, draft.query, "easy")
+            return None
+        number = len(self._asked) + 1
+        task = Task(str(number), "", number, self._ref, draft.question, draft.query, difficulty)
+        task = replace(task, hint=draft.hint, evidence=draft.evidence, kind=self.kind)
         self._spend(trial.steps)  # The audit runs it again.
-        if kind_of(self._prepared, replace(task, kind=self.kind)).audit():
-            return False
+        if kind_of(self._prepared, task).audit():
+            return None
         self._asked.add(draft.question)
         self._answered.add(trial.answer)
-        return True
+        return task
 
     def _rows(self, query: str, most: int = MAX_ROWS) -> Counter[Row]:
-        sql = f"SELECT * FROM ({query}) LIMIT {most + 1}"
+        sql = f"SELECT * FROM ({query}) AS t LIMIT {most + 1}"
         return Counter(self._paid(self._database.run, sql).rows)
 
     def _paid(self, run: Callable[[str, Budget], R], sql: str) -> R:
@@ -205,11 +192,19 @@ class _QuestionWriter(_TaskWriter[TaskDraft]):
     kind = "question"
 
     def _bound_templates(self) -> dict[Difficulty, list[Callable[[], TaskDraft]]]:
-        draw = Draw(self._model, self._seed)
-        return {
-            difficulty: [partial(template, draw) for template in _templates(module)]
-            for difficulty, module in _MODULES.items()
-        }
+        model, draw = self._model, Draw(self._model, self._seed)
+
+        def drafted(form: Form, stars: list[Star]) -> TaskDraft:
+            return form(Query(draw, stars))
+
+        templates: dict[Difficulty, list[Callable[[], TaskDraft]]] = {}
+        for difficulty, forms in FORMS.items():
+            stars = [
+                Star(model, entity, DEPTHS[difficulty], self._notes) for entity in model.entities
+            ]
+            weighted = [star for star in stars for _ in range(star.weight)]
+            templates[difficulty] = [partial(drafted, form, weighted) for form in forms]
+        return templates
 
     def _trial(self, draft: TaskDraft) -> _Trial | None:
         before = self._steps
@@ -259,13 +254,18 @@ class _RequestWriter(_TaskWriter[WriteDraft]):
 
 def _answer(draft: TaskDraft, rows: Iterable[Hashable]) -> Hashable:
     """`> 30` and `>= 31` are one task if they give the same rows."""
-    return _LITERAL.sub("?", draft.query), frozenset(rows)
+    return LITERAL.sub("?", draft.query), frozenset(rows)
 
 
 def _is_clear(draft: TaskDraft, rows: Counter[Row]) -> bool:
-    """With a repeated row, the answer would hang on whether the reader thinks of DISTINCT."""
-    has_blank_column = any(set(column) <= {None, ""} for column in zip(*rows, strict=True))
-    return draft.min_rows <= len(rows) == rows.total() <= draft.max_rows and not has_blank_column
+    """Whether a result is of a size to read, and tells something.
+
+    With a repeated row, the answer would hang on whether the reader thinks of DISTINCT.
+    """
+    columns = [set(column) for column in zip(*rows, strict=True)]
+    is_blank = any(column <= {None, ""} for column in columns)
+    is_flat = any(len(column) == 1 for column in columns) if len(rows) > 1 else (100,) in rows
+    return draft.min_rows <= len(rows) == rows.total() <= MAX_ROWS and not (is_blank or is_flat)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,15 @@
 """The random choices that only writes need: what may be changed, and which rows."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 from sql_env.datatools.generate.draw import (
     Condition,
     Draw,
     TaskDraft,
-    average_of,
     equals,
     have,
     quotable_values,
@@ -64,12 +64,12 @@ def cell(field: Field, value: Value) -> Cell:
 
 
 class WriteDraw(Draw):
-    """Seeded choices for a write. Links carry no aliases, since a write names its table in full."""
+    """Seeded choices for a write."""
 
     def __init__(
         self, model: EntityModel, seed: int, database: Database, tables: Iterable[Table]
     ) -> None:
-        super().__init__(replace(model, links=tuple(map(_unaliased, model.links))), seed)
+        super().__init__(model, seed)
         self._tables = {table.name: table for table in tables}
         self._run = cache(database.run_trusted)
         self.is_unique = cache(partial(identifies_rows, database))
@@ -183,16 +183,6 @@ class WriteDraw(Draw):
         return cell(field, value)
 
 
-def _unaliased(link: Relationship) -> Relationship:
-    return replace(
-        link,
-        child=link.child.aliased(""),
-        reference=replace(link.reference, alias=""),
-        parent=link.parent.aliased(""),
-        key=replace(link.key, alias=""),
-    )
-
-
 @dataclass(frozen=True, slots=True)
 class Pick:
     """Some of a table's rows, in words and in SQL."""
@@ -293,12 +283,14 @@ def beyond_average(draw: WriteDraw) -> Pick:
     field = draw.field(entity, *NUMBERS)
     condition = draw.condition(entity, besides=[field], broad=True)
     operator, word = draw.one([(">", "greater"), ("<", "less")])
-    average = average_of(field)
     return Pick(
         entity,
         f"every {entity.noun} {condition} and whose {field.noun} {field.noun.be} {word} than "
         f"the average over all {entity.noun.many}",
-        (condition.sql, f"{field.operand} {operator} (SELECT {average.sql} FROM {entity.sql})"),
+        (
+            condition.sql,
+            f"{field.operand} {operator} (SELECT AVG({field.operand}) FROM {entity.sql})",
+        ),
         (condition.field, field),
         "Work out the average in a subquery.",
     )
@@ -306,7 +298,9 @@ def beyond_average(draw: WriteDraw) -> Pick:
 
 def by_child_count(draw: WriteDraw) -> Pick:
     link = draw.link(lambda link: link.fans_out)
-    least = draw.group_size(link.child, link.reference)
+    values = link.reference.values
+    sampled = draw.one(count for count in Counter(values).values() if count > 1)
+    least = round(round_number(sampled * link.child.row_count / len(values)))
     groups = f"{references(link)} GROUP BY {link.reference.sql} HAVING COUNT(*) >= {least}"
     return Pick(
         link.parent,

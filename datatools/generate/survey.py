@@ -1,15 +1,15 @@
-"""Describe a database for the templates. The engine scans it, and only a sample reaches Python."""
+"""Describe a database for the generator. The engine scans it, and only a sample reaches Python."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date
 
 from sql_env.datatools.generate.entities import (
-    ORDERED,
+    NUMBERS,
     Entity,
+    EntityModel,
     Field,
     Noun,
     Relationship,
@@ -22,81 +22,126 @@ from sql_env.datatools.generate.entities import (
     value_noun,
     words_of,
 )
+from sql_env.datatools.importing.inputs import chosen, is_named
 from sql_env.datatools.importing.secrets import is_secret
+from sql_env.errors import UsageError
 from sql_env.server.engines.contract import Database
 from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.profile import (
+    SAMPLE_ROWS,
     ColumnProfile,
     Link,
     ReadRows,
     count_matches,
-    guess_foreign_keys,
     is_unique,
-    link_of,
     profile_table,
 )
 from sql_env.server.engines.result import QueryError, Value
-from sql_env.server.engines.schema import ForeignKey, Table
+from sql_env.server.engines.schema import Table
+from sql_env.server.grading.hidden.cells import number
+from sql_env.server.grading.prepared.database import OpenDatabase
 
 _AMOUNTS = frozenset({
     "amount", "area", "attendance", "balance", "bonus", "budget", "bytes", "capacity", "clicks",
     "cost", "count", "credits", "earnings", "enrollment", "fee", "freight", "goals", "hours",
-    "income", "injured", "killed", "losses", "minutes", "passengers", "points", "population",
-    "profit", "quantity", "revenue", "salary", "sales", "seats", "spent", "stock", "tax", "total",
-    "units", "views", "votes", "wins", "worth",
+    "income", "injured", "jobs", "killed", "losses", "minutes", "passengers", "points",
+    "population", "profit", "quantity", "revenue", "salary", "sales", "seats", "shares", "spent",
+    "stock", "subtotal", "tax", "total", "units", "views", "visits", "votes", "wins", "worth",
 })  # fmt: skip
 _MEASURES = frozenset({
-    "age", "average", "cylinders", "days", "depth", "discount", "distance", "duration",
+    "age", "average", "cylinders", "days", "delay", "depth", "discount", "distance", "duration",
     "elevation", "grade", "height", "highest", "horsepower", "length", "level", "lowest", "max",
-    "milliseconds", "min", "mpg", "pages", "percent", "percentage", "position", "price", "rank",
-    "rate", "rating", "ratio", "score", "seconds", "share", "size", "speed", "temperature",
-    "weight", "width", "years",
+    "median", "milliseconds", "min", "mpg", "pages", "percent", "percentage", "position", "price",
+    "rank", "rate", "rating", "ratio", "score", "seconds", "share", "size", "speed", "standard",
+    "temperature", "unit", "weight", "width", "years",
 })  # fmt: skip
 _LABELS = frozenset({
     "address", "email", "fax", "isbn", "lat", "latitude", "lng", "lon", "longitude", "mobile",
     "phone", "postal", "postcode", "street", "url", "zip",
 })  # fmt: skip
 _PROSE = frozenset({"comment", "comments", "description", "details", "note", "notes", "text"})
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:[\d.]+)?(Z|\+00:00)?)?")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:[\d.]+)?(Z|\+00(:00)?)?)?")
+_HOUSEKEEPING = re.compile(
+    r"""\b(last\ )?(updated?|modified|edited|changed|synced|loaded|inserted|ingested|deleted)
+        (\ (at|on|by|date|time|timestamp|ts))?$
+    | \b(created\ by|row\ ?(guid|version)|lock\ version|revision|checksum|etag|file\ name|path)\b
+    | ^(etl|fivetran|airbyte|sdc|dbt)\b""",
+    re.VERBOSE,
+)
+_HOUSEKEEPING_TABLE = re.compile(r"migration|alembic_version|schema_history|changelog", re.I)
 _MAX_CATEGORIES = 100
 _MAX_VALUE_CHARS = 200
 
 
-def survey(database: Database, tables: Sequence[Table]) -> tuple[Entity, ...]:
-    """The tables that have rows, less the columns that no question should show."""
-    filled = [table for table in tables if table.row_count]
+@dataclass(frozen=True, slots=True)
+class Subset:
+    """The tables that tasks keep to, if any are named, and the columns that they leave out."""
+
+    tables: Sequence[str] = ()
+    excluded: Sequence[str] = ()
+    """Each is COLUMN or TABLE.COLUMN."""
+
+    def hides(self, table: str, column: str) -> bool:
+        """Tasks quote real values, so secrets are always left out."""
+        return is_secret(column) or any(is_named(name, table, column) for name in self.excluded)
+
+    def of(self, opened: OpenDatabase) -> list[Table]:
+        """Return the tables with the columns that remain. Raises UsageError for an unknown name."""
+        tables = opened.tables.values()
+        for name in self.excluded:
+            if not any(is_named(name, t.name, column.name) for t in tables for column in t.columns):
+                raise UsageError(f"--exclude names the column {name!r}, which no table has")
+        named = {chosen(name, opened.tables, "table") for name in self.tables}
+        return [
+            replace(t, columns=tuple(c for c in t.columns if not self.hides(t.name, c.name)))
+            for t in tables
+            if (t.name in named if named else not _HOUSEKEEPING_TABLE.search(t.name))
+        ]
+
+
+def survey(opened: OpenDatabase, subset: Subset) -> EntityModel:
+    """Describe the tables that have rows, and the one-column keys that really join them."""
+    filled = [table for table in subset.of(opened) if table.row_count and table.columns]
     nouns = [_row_noun(table) for table in filled]
     taken = Counter(nouns)
-    entities = (
-        _entity(database, table, noun if taken[noun] == 1 else record_noun(table.name))
+    described = (
+        _entity(opened, table, noun if taken[noun] == 1 else record_noun(table.name))
         for table, noun in zip(filled, nouns, strict=True)
     )
-    return tuple(entity for entity in entities if entity.fields)
+    entities = tuple(entity for entity in described if entity.fields)
+    return EntityModel(entities, tuple(_links(opened, entities)))
 
 
-def find_links(
-    database: Database, tables: Sequence[Table], entities: Sequence[Entity]
-) -> tuple[Relationship, ...]:
-    """Find the one-column keys that really join. A database that declares none has them guessed."""
-    named = {entity.name.lower(): entity for entity in entities}
-    keyed = {
-        name: replace(table, primary_key=named[name].key)
-        for table in tables
-        if (name := table.name.lower()) in named
-    }
-    keys = [(table, key) for table in tables for key in table.foreign_keys]
-    resolved = (link_of(table, key, keyed) for table, key in keys or _guessed(database, keyed))
-    candidates = [found for link in resolved if link and (found := _relationship(named, link))]
+def _links(opened: OpenDatabase, entities: Sequence[Entity]) -> Iterator[Relationship]:
+    database, named = opened.database, {entity.name.lower(): entity for entity in entities}
+    known = opened.facts.links
+    links = (*known, *_named_for_a_table(entities, known))
+    candidates = [found for link in dict.fromkeys(links) if (found := _relationship(named, link))]
     between = Counter(map(_tables_joined, candidates))
-    links = []
     for link in candidates:
         is_only = link.child != link.parent and between[_tables_joined(link)] == 1
         role = _role(link, is_only=is_only)
         is_usable = role and identifies_rows(database, link.parent, link.key)
-        if is_usable and (matched := _matched(database, link)):
-            complete = matched == link.child.row_count
-            links.append(replace(_aliased(link), role=role, complete=complete))
-    return tuple(links)
+        # A country that is also a team's name is no reference to that team.
+        is_key = link.parent.key in ((), (link.key.name,)) or link.key.role is not Role.NAME
+        if is_usable and is_key and (matched := _matched(database, link)):
+            yield replace(link, role=role, complete=matched == link.child.row_count)
+
+
+def _named_for_a_table(entities: Sequence[Entity], known: Sequence[Link]) -> Iterator[Link]:
+    """Guess that `order_id` refers to `raw_orders`, and `tailnum` to the table that it heads."""
+    linked = {(link.child, link.columns) for link in known}
+    heads = (each for each in entities if not each.key and each.fields[0].role is Role.OTHER)
+    targets = {
+        " ".join(words_of(each.fields[0].name)): (each, each.fields[0].name) for each in heads
+    }
+    targets |= {f"{each.noun} ID": (each, each.key[0]) for each in entities if len(each.key) == 1}
+    for child in entities:
+        for field in child.fields:
+            own = child.name.lower(), (field.name.lower(),)
+            parent, key = targets.get(" ".join(words_of(field.name)), (child, ""))
+            if parent is not child and own not in linked:
+                yield Link(*own, parent.name.lower(), (key,))
 
 
 def identifies_rows(database: Database, entity: Entity, field: Field) -> bool:
@@ -116,10 +161,15 @@ def _reader(database: Database) -> ReadRows:
 def _row_noun(table: Table) -> Noun:
     references = {name for key in table.foreign_keys for name in key.columns}
     parents = {key.table.lower() for key in table.foreign_keys}
-    only_joins = len(references) > 1 and (
-        len(table.columns) == len(references)
-        or references <= set(table.primary_key)
-        or parents == set(table.name.lower().split("_"))
+    is_line = re.search("detail|line|item", table.name.lower())
+    only_joins = (
+        len(references) > 1
+        and not is_line
+        and (
+            len(table.columns) == len(references)
+            or references <= set(table.primary_key)
+            or parents == set(table.name.lower().split("_"))
+        )
     )
     noun = table_noun(table.name)
     # A name that ends in one of its columns, as `area_code_state` does, does not name a row.
@@ -128,8 +178,8 @@ def _row_noun(table: Table) -> Noun:
     return record_noun(table.name) if only_joins or ends_in_column else noun
 
 
-def _entity(database: Database, table: Table, noun: Noun) -> Entity:
-    fields = list(_fields(database, table, noun))
+def _entity(opened: OpenDatabase, table: Table, noun: Noun) -> Entity:
+    fields = list(_fields(opened, table, noun))
     taken = Counter(field.noun.one for field in fields)
     for position, field in enumerate(fields):
         if taken[field.noun.one] > 1:
@@ -138,7 +188,7 @@ def _entity(database: Database, table: Table, noun: Noun) -> Entity:
     if entity.key or not fields or fields[0].role is not Role.ID:
         return entity
     # A table that declares no key often starts with one.
-    is_key = identifies_rows(database, entity, fields[0])
+    is_key = identifies_rows(opened.database, entity, fields[0])
     return replace(entity, key=(fields[0].name,)) if is_key else entity
 
 
@@ -155,16 +205,19 @@ def _column_noun(table: Table, name: str, owner: Noun) -> Noun:
     return column_noun(name, owner)
 
 
-def _fields(database: Database, table: Table, owner: Noun) -> Iterator[Field]:
+def _fields(opened: OpenDatabase, table: Table, owner: Noun) -> Iterator[Field]:
     keys = {name.lower() for key in table.foreign_keys for name in key.columns}
     if len(table.primary_key) == 1:
         keys.add(table.primary_key[0].lower())
-    # A generated column can be asked about like any other.
-    # Questions quote real values, so secrets are left out.
-    shown = tuple(replace(c, generated=False) for c in table.columns if not is_secret(c.name))
-    columns = profile_table(database, replace(table, columns=shown)).columns if shown else {}
-    for name, profile in columns.items():
+    database = opened.database
+    sampled = profile_table(database, opened.tables[table.name]).columns
+    for column in table.columns:
+        name = column.name.lower()
         try:
+            # A generated column is in no sample, but can be asked about like any other.
+            sql = f"SELECT {quote(column.name)} FROM {quote(table.name)} LIMIT {SAMPLE_ROWS}"
+            rows = database.run_trusted(sql).rows if column.generated else ()
+            profile = sampled.get(name) or ColumnProfile(column, tuple(row[0] for row in rows))
             field = _field(database, table, profile, owner, is_key=name in keys)
         except QueryError:  # It holds a value too large to read.
             continue
@@ -176,19 +229,25 @@ def _field(
     database: Database, table: Table, profile: ColumnProfile, owner: Noun, *, is_key: bool
 ) -> Field | None:
     name, column = profile.column.name, quote(profile.column.name)
-    [(present, blank, texts, numbers, unreadable)] = database.run_trusted(
-        f"SELECT count({column}), sum({column} = ''), sum(typeof({column}) = 'text'),"
-        f" sum({column} = CAST({column} AS NUMERIC)), sum(typeof({column}) = 'blob')"
-        f" FROM {quote(table.name)}"
-    ).rows
     values = tuple(value for value in profile.values if 0 < len(str(value)) <= _MAX_VALUE_CHARS)
-    if unreadable or not values:
+    if not values or any(isinstance(value, bytes) for value in values):
         return None
-    role = _role_of(name, values, is_key=is_key, is_numeric=numbers == present)
-    if role is Role.DATE and (blank or not _all_dates(database, table, column)):
+    # A stray word that the sample missed would sort before or after every number and date.
+    text = f"CAST({column} AS TEXT)"
+    [(present, *ends)] = database.run_trusted(
+        f"SELECT count({column}), min({text}), max({text}) FROM {quote(table.name)}"
+    ).rows
+    is_numeric = all(number(value) is not None for value in (*ends, *values))
+    role = _role_of(name, values, is_key=is_key, is_numeric=is_numeric)
+    if role is Role.DATE and not all(map(_is_date, ends)):
         role = Role.OTHER
+    cast = ""
+    if role in (*NUMBERS, Role.YEAR) and any(isinstance(value, str) for value in values):
+        cast = "FLOAT"
+    elif role is Role.DATE and database.engine.has_date_types:
+        cast = "" if re.search("date|time", profile.column.type, re.I) else "TIMESTAMP"
     noun = _column_noun(table, name, owner)
-    if noun.one == owner.one and role is Role.OTHER and numbers != present:
+    if noun.one == owner.one and role is Role.OTHER and not is_numeric:
         role = Role.NAME  # A column named for its table, as `Airline`, holds the row's name.
         if not any({"name", "title"} & set(words_of(c.name)) for c in table.columns):
             noun = Noun("name", "names")
@@ -200,8 +259,10 @@ def _field(
         role,
         values,
         variety=len(set(values)),
-        complete=present == table.row_count and not blank,
-        number_as_text=bool(texts) and role in ORDERED and role is not Role.DATE,
+        complete=present == table.row_count and "" not in ends,
+        has_blanks="" in ends,
+        cast=cast,
+        engine=database.engine,
     )
 
 
@@ -209,6 +270,8 @@ def _role_of(name: str, values: Sequence[Value], *, is_key: bool, is_numeric: bo
     """Judge what a column is, from its name and a sample of its values."""
     words = words_of(name)
     lowered = {word.lower() for word in words}
+    if not is_key and _HOUSEKEEPING.search(" ".join(words).lower()):
+        return Role.HOUSEKEEPING
     if all(map(_is_date, values)):
         return Role.DATE
     if is_numeric and "year" in lowered and all(1000 <= float(str(v)) <= 2200 for v in values):
@@ -244,27 +307,13 @@ def _is_date(value: Value) -> bool:
     return True
 
 
-def _all_dates(database: Database, table: Table, column: str) -> bool:
-    sql = f"SELECT count({column}) = sum(date({column}) = substr({column}, 1, 10))"
-    return database.run_trusted(f"{sql} FROM {quote(table.name)}").rows == [(1,)]
-
-
 def _tables_joined(link: Relationship) -> frozenset[str]:
     return frozenset((link.child.name, link.parent.name))
 
 
-def _guessed(database: Database, tables: dict[str, Table]) -> Iterator[tuple[Table, ForeignKey]]:
-    with suppress(QueryError):
-        for table, key in guess_foreign_keys(
-            [*tables.values()], _reader(database), least_share=0.5
-        ):
-            if key.referred == tables[key.table.lower()].primary_key:
-                yield table, key
-
-
 def _relationship(named: dict[str, Entity], link: Link) -> Relationship | None:
-    child, parent = named.get(link.child), named[link.parent]
-    if child and len(link.columns) == 1:
+    child, parent = named.get(link.child), named.get(link.parent)
+    if child and parent and len(link.columns) == 1:
         column, target = child.field(link.columns[0]), parent.field(link.referred[0])
         if column and target:
             return Relationship(child, column, parent, target)
@@ -276,32 +325,18 @@ def _role(link: Relationship, *, is_only: bool) -> str:
     words = words_of(link.reference.name)
     words = words[:-1] if is_id(words) else words
     role, parent = " ".join(words), link.parent.noun.one
-    names_parent = role in parent or link.reference.name.lower() == link.key.name.lower()
+    is_namesake = link.reference.name.lower() == link.key.name.lower()
+    names_parent = is_namesake or role[:5] in parent or role.endswith("id")
     if is_only and (names_parent or not reads_as_noun(words)):
         return parent
-    return role if reads_as_noun(words) and role != parent else ""
+    return role if reads_as_noun(words) else ""
 
 
 def _matched(database: Database, link: Relationship) -> int:
+    """Count the children that have a parent, if at least half of those that name one do."""
     child, parent = (link.child.name, link.reference.name), (link.parent.name, link.key.name)
     try:
-        return count_matches(_reader(database), child, parent)[1]
+        count, matched = count_matches(_reader(database), child, parent)
     except QueryError:
         return 0
-
-
-def _aliased(link: Relationship) -> Relationship:
-    child_alias, parent_alias = _initial(link.child), _initial(link.parent)
-    if parent_alias == child_alias:
-        parent_alias += "2"
-    return Relationship(
-        link.child.aliased(child_alias),
-        replace(link.reference, alias=child_alias),
-        link.parent.aliased(parent_alias),
-        replace(link.key, alias=parent_alias),
-    )
-
-
-def _initial(entity: Entity) -> str:
-    letter = entity.noun.one[0].lower()
-    return letter if "a" <= letter <= "z" else "t"
+    return matched if 2 * matched >= count else 0

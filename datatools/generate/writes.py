@@ -35,7 +35,7 @@ def _set(pick: Pick, cells: Sequence[Cell], hint: str = "") -> WriteDraft:
 def _number(draw: WriteDraw, entity: Entity, besides: Sequence[Field] = ()) -> Field:
     """Pick a field to do arithmetic on. Nobody agrees what that does to a NULL, or to text."""
     field = draw.attribute(entity, *NUMBERS, besides=besides)
-    draw.require(field.complete and not field.number_as_text)
+    draw.require(field.complete and not field.cast)
     return field
 
 
@@ -155,7 +155,7 @@ def fill_missing(draw: WriteDraw) -> WriteDraft:
 def fill_from_group(draw: WriteDraw) -> WriteDraft:
     entity = draw.entity()
     field = draw.attribute(entity, *ORDERED)
-    draw.require(not field.complete and not field.number_as_text)
+    draw.require(not field.complete and not field.cast)
     group, extreme = draw.group(entity, besides=[field]), draw.extreme(field)
     alias = "peer_" if entity.name.lower() == "peer" else "peer"
     peers = f"{entity.sql} {alias} WHERE {alias}.{group.sql} = {entity.sql}.{group.sql}"

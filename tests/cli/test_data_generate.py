@@ -1,15 +1,18 @@
 import json
 import os
+import re
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from itertools import islice
 
 import pytest
 from typer.testing import CliRunner
 
 from sql_env.cli.main import app
 from sql_env.data import BUILT_IN
+from sql_env.datatools.generate.generator import generate_tasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 
@@ -103,7 +106,7 @@ def test_the_file_is_the_same_under_any_hash_seed(shop, tmp_path, kind):
         "generate",
         shop,
         f"--kind={kind}",
-        f"--count={40 if kind == 'question' else 20}",
+        "--count=12",
     ]
     for hash_seed in "12":
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
@@ -115,6 +118,40 @@ def test_the_file_is_the_same_under_any_hash_seed(shop, tmp_path, kind):
 
 def records(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_tasks_keep_to_the_tables_and_columns_that_are_chosen(shop, tmp_path):
+    out, flags = tmp_path / "t.jsonl", ["--table", "PRODUCTS", "--exclude", "products.price"]
+    assert generate(shop, *flags, "--count", 6, "--out", out).exit_code == 0
+    golds = [record["query"] for record in records(out)]
+    assert all("FROM products" in gold for gold in golds)
+    assert not re.search("JOIN|price", " ".join(golds))
+    for flag, cause in ("--table", "There is no table"), ("--exclude", "which no table has"):
+        assert cause in generate(shop, flag, "nope", "--out", tmp_path / "u.jsonl").stderr
+
+
+def test_notes_become_evidence_and_those_that_no_task_uses_are_named(shop, tmp_path):
+    notes, out = tmp_path / "notes.md", tmp_path / "t.jsonl"
+    notes.write_bytes(
+        "# Terms\r\n- takings = total_amount * 0.8\r\nWe shut in May.".encode("utf-16")
+    )
+    result = generate(shop, "--notes", notes, "--table", "orders", "--count", 6, "--out", out)
+    assert f"no task uses these lines of {notes}: 3." in result.stderr
+    using = [record for record in records(out) if "takings" in record["question"]]
+    assert using
+    for record in using:
+        assert "takings = total_amount * 0.8" in record["evidence"]
+        assert "total_amount * 0.8" in record["query"]
+
+
+def test_ctrl_c_keeps_the_tasks_that_were_made(shop, tmp_path, monkeypatch):
+    def two_then_stop(*arguments):
+        yield from islice(generate_tasks(*arguments), 2)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sql_env.datatools.generate.generator.generate_tasks", two_then_stop)
+    assert generate(shop, "--out", tmp_path / "t.jsonl").exit_code == 130
+    assert len(records(tmp_path / "t.jsonl")) == 2
 
 
 def test_writes_load_as_writes_and_the_database_is_untouched(shop, tmp_path):
@@ -181,6 +218,9 @@ def test_a_file_that_would_stand_in_for_a_built_in_database_is_pointed_out(shop,
         ("a.sqlite --kind dialogue", "Dialogues cannot be generated"),
         ("--kind write", "Name the SQLite file"),
         ("--kind repair", "Name a database, a task file or a --split"),
+        ("a.sqlite --from-queries log.sql", "need --model"),
+        ("a.sqlite --model m --kind write", "--model does not go with --kind write"),
+        ("--kind repair --split school --table Students", "need a database"),
         ("--split school", "need --kind repair"),
         ("a.sqlite --kind repair --data b.jsonl", "and no database"),
         ("a.sqlite --kind repair", "a.sqlite cannot be read"),

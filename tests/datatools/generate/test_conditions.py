@@ -8,7 +8,7 @@ from datetime import datetime
 import pytest
 
 from sql_env.data.dice import Dice
-from sql_env.datatools.generate.draw import draw_condition, draw_contrast, quotable_values
+from sql_env.datatools.generate.draw import draw_condition, period, quotable_values
 from sql_env.datatools.generate.entities import Field, Noun, Role
 
 COLUMNS = {
@@ -42,10 +42,9 @@ READINGS = {
 
 def field_of(role, values):
     present = tuple(value for value in values if value is not None)
-    as_text = role is Role.MEASURE and isinstance(values[0], str)
-    return Field(
-        "x", Noun("x", "xs"), role, present, len(set(present)), None not in values, as_text
-    )
+    cast = "FLOAT" if role is Role.MEASURE and isinstance(values[0], str) else ""
+    variety, is_complete = len(set(present)), None not in values
+    return Field("x", Noun("x", "xs"), role, present, variety, is_complete, cast=cast)
 
 
 def read(predicate, values):
@@ -74,14 +73,10 @@ def test_a_condition_says_what_it_does(column):
         assert select(condition.sql, values) == read(condition.predicate, values), condition
 
 
-@pytest.mark.parametrize("column", COLUMNS)
-def test_no_row_meets_both_sides_of_a_contrast(column):
-    role, values = COLUMNS[column]
-    dice = Dice(0)
-    for _ in range(20):
-        first, second = draw_contrast(dice, field_of(role, values))
-        assert select(f"{first.sql} AND {second.sql}", values) == []
-        assert select(first.sql, values) == read(first.predicate, values)
+def test_a_quarter_holds_its_last_second_and_no_more():
+    role, values = COLUMNS["dates"]
+    last = period(field_of(role, values), 2023, 10, months=3)
+    assert (last.predicate, select(last.sql, values)) == ("in Q4 2023", values[:1])
 
 
 def test_a_value_that_a_reader_could_not_copy_is_never_quoted():

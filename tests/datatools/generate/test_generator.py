@@ -12,7 +12,7 @@ from sql_env.datatools.generate.generator import generate_tasks
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.grading.audit import audit
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.tasks.task import DatabaseRef, Task
+from sql_env.server.tasks.task import DatabaseRef
 from sql_env.vocabulary import DIFFICULTIES
 
 
@@ -33,20 +33,18 @@ def generate(database, count, seed=0):
 
 
 def golds(tasks):
-    return "\n".join(task.query for task in tasks)
+    return "\n".join(task.gold for task in tasks)
 
 
 def assert_sound(database, tasks):
     assert (
-        len({task.question for task in tasks}) == len({task.query for task in tasks}) == len(tasks)
+        len({task.question for task in tasks}) == len({task.gold for task in tasks}) == len(tasks)
     )
     prepared = PreparedTasks()
     for task in tasks:
-        rows = prepared.open(database).database.run(task.query).rows
+        rows = prepared.open(database).database.run(task.gold).rows
         assert 1 <= len(rows) == len(set(rows)) <= 100, task
-        assert (
-            audit(prepared, Task("t/0", "t", 0, database, task.question, task.query, "easy")) == []
-        )
+        assert audit(prepared, task) == []
 
 
 @pytest.fixture(scope="module")
@@ -70,21 +68,22 @@ def test_a_seed_fixes_the_tasks_and_a_larger_count_only_adds_to_them(shop, shop_
 
 @pytest.mark.full
 def test_sound_tasks_reach_from_filters_to_windows(shop):
-    tasks = generate(shop, 100)
+    tasks = generate(shop, 32)
     assert_sound(shop, tasks)
-    for feature in ("JOIN", "HAVING", "NOT IN", "UNION", "EXCEPT", "INTERSECT", "OVER"):
+    for feature in ("JOIN", "LIMIT", "OVER", "WHEN"):
         assert f" {feature} " in golds(tasks)
     assert not re.search(r"(SUM|AVG)\((\w+\.)?\w+_id\)|SUM\((\w+\.)?price\)", golds(tasks))
 
 
-def test_a_tie_for_first_place_is_never_asked_about():
+def test_a_tie_for_the_last_place_is_never_asked_about():
     database = database_of("""
         CREATE TABLE dogs (name TEXT, age INTEGER);
-        INSERT INTO dogs VALUES ('Rex', 9), ('Bo', 9), ('Ace', 2);
+        INSERT INTO dogs VALUES ('Rex', 9), ('Bo', 8), ('Cy', 5), ('Di', 5), ('Ed', 5), ('Ace', 2);
+        INSERT INTO dogs VALUES ('Flo', 1), ('Gus', 3);
     """)
     questions = "\n".join(task.question for task in generate(database, 500))
-    assert "Which dog has the lowest age?" in questions
-    assert "Which dog has the highest age?" not in questions
+    assert "Which 3 dogs have the lowest age?" in questions
+    assert "Which 3 dogs have the highest age?" not in questions
 
 
 @pytest.mark.full
@@ -100,10 +99,10 @@ def test_odd_names_and_quotes_in_values_survive():
         INSERT INTO "Order Lines" SELECT n, n * n % 5 + 1, n * 1.25, 'p' || (n % 3)
             FROM {numbers(20)};
     """)
-    tasks = generate(database, 60)
+    tasks = generate(database, 32)
     assert_sound(database, tasks)
     assert {task.difficulty for task in tasks} == set(DIFFICULTIES)
-    for text in ("'O''Hara ", '"a ""b"" c"', '"Unit Price ($)"', 'JOIN "group"', "AS place_ "):
+    for text in ("'O''Hara ", '"a ""b"" c"', '"Unit Price ($)"', 'JOIN "group"'):
         assert text in golds(tasks)
     assert any("\"O'Hara " in task.question for task in tasks)
 
@@ -114,16 +113,17 @@ def test_numbers_stored_as_text_are_compared_as_numbers():
         CREATE TABLE dogs (name TEXT, age TEXT);
         INSERT INTO dogs VALUES ('Rex', '9'), ('Bo', '10'), ('Ace', '2');
     """)
-    oldest = [t for t in generate(database, 500) if "the highest age across" in t.question]
-    assert [DEFAULT_ENGINE.open(database.location()).run(task.query).rows for task in oldest] == [
-        [(10,)]
-    ]
+    tasks = generate(database, 500)
+    [oldest] = [task for task in tasks if "3 dogs have the highest age" in task.question]
+    rows = DEFAULT_ENGINE.open(database.location()).run(oldest.gold).rows
+    assert [name for name, _ in rows] == ["Bo", "Rex", "Ace"]
 
 
 def test_secrets_and_blobs_stay_out_of_tasks():
     database = database_of(f"""
-        CREATE TABLE users (id INTEGER PRIMARY KEY, name, password_hash, apiKey, photo BLOB);
-        INSERT INTO users SELECT n, 'user' || n, 'hunter' || n, 'k' || n, x'ff00' FROM {numbers(4)};
+        CREATE TABLE users (id INTEGER PRIMARY KEY, name, age, password_hash, apiKey, photo);
+        INSERT INTO users SELECT n, 'user' || n, n, 'hunter' || n, 'k' || n, x'ff00'
+            FROM {numbers(4)};
     """)
     text = golds(generate(database, 500))
     assert "name" in text
@@ -131,15 +131,19 @@ def test_secrets_and_blobs_stay_out_of_tasks():
 
 
 @pytest.mark.full
-def test_a_column_with_nulls_is_never_grouped_or_sorted():
+def test_a_question_says_when_rows_with_no_value_are_left_out():
     database = database_of(f"""
         CREATE TABLE pets (id INTEGER PRIMARY KEY, kind TEXT, weight REAL);
-        INSERT INTO pets SELECT n, nullif('k' || (n % 3), 'k0'), nullif(n, 4) * 1.5
-            FROM {numbers(12)};
+        INSERT INTO pets SELECT n, nullif('k' || (n % 4), 'k0'), nullif(n, 4) * 1.5
+            FROM {numbers(16)};
     """)
-    text = golds(generate(database, 60))
-    assert "kind =" in text
-    assert not re.search("BY (kind|weight)", text)
+    tasks = generate(database, 12)
+    for use, column in ("GROUP BY kind", "kind"), ("AVG(weight)", "weight"):
+        using = [task for task in tasks if use in task.gold]
+        assert using
+        for task in using:
+            assert f"{column} IS NOT NULL" in task.gold
+            assert f"Leave out pets with no {column}." in task.evidence
 
 
 @pytest.mark.parametrize(("owner", "joins"), [("n % 3 + 1", True), ("n + 100", False)])
@@ -161,23 +165,21 @@ def test_two_keys_to_one_table_are_told_apart():
         INSERT INTO airports SELECT n, 'airport' || n FROM {numbers(6)};
         INSERT INTO flights SELECT n, n % 4 + 1, n * n % 5 + 2 FROM {numbers(15)};
     """)
-    linked = [task for task in generate(database, 40) if re.search("origin_id|dest_id", task.query)]
+    linked = [task for task in generate(database, 20) if re.search("origin_id|dest_id", task.gold)]
     assert len(linked) > 10
     for task in linked:
-        assert ("origin_id" in task.query) == ("origin" in task.question), task
-        assert ("dest_id" in task.query) == ("destination" in task.question), task
+        assert ("origin_id" in task.gold) == ("origin" in task.question), task
+        assert ("dest_id" in task.gold) == ("destination" in task.question), task
 
 
 @pytest.mark.full
-def test_every_spider_dev_database_gives_tasks_of_every_difficulty(spider):
+def test_every_spider_dev_database_gives_tasks(spider):
     names = {record["db_id"] for record in json.loads((spider / "dev.json").read_text())}
     paths = [spider / "database" / name / f"{name}.sqlite" for name in sorted(names)]
     databases = [DatabaseRef(path.stem, path) for path in paths if path.exists()]
     assert len(databases) >= 19
     for database in databases:
-        tasks = generate(database, 20)
-        assert len({task.query for task in tasks}) == 20
-        assert {task.difficulty for task in tasks} == set(DIFFICULTIES)
+        assert len({task.gold for task in generate(database, 6)}) == 6, database
 
 
 @pytest.mark.full
@@ -189,10 +191,10 @@ def test_costly_templates_write_fewer_tasks_and_the_same_ones_each_time(monkeypa
     )
     # Only a sandbox counts steps. With these, 4,000 rows stand for a million.
     monkeypatch.setattr("sql_env.server.engines.sqlite.quick.MAX_DATABASE_BYTES", 0)
-    unrationed = golds(generate(database, 24))
+    unrationed = generate(database, 24)
     for name in ("_FREE_STEPS", "_TEMPLATE_TURN_STEPS", "_DIFFICULTY_TURN_STEPS"):
         monkeypatch.setattr(generator, name, getattr(generator, name) // 250)
     tasks = generate(database, 24)
     assert tasks == generate(database, 24)
     assert {task.difficulty for task in tasks} == set(DIFFICULTIES)
-    assert golds(tasks).count("FROM orders") < unrationed.count("FROM orders")
+    assert golds(tasks).count(" OVER ") < golds(unrationed).count(" OVER ")

@@ -4,9 +4,10 @@ from contextlib import closing
 import pytest
 
 from sql_env.datatools.generate.entities import Role
-from sql_env.datatools.generate.survey import survey
+from sql_env.datatools.generate.survey import Subset, survey
 from sql_env.server.engines.profile import SAMPLE_ROWS
-from sql_env.server.engines.registry import DEFAULT_ENGINE
+from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.tasks.task import DatabaseRef
 
 
 def survey_of(columns, rows):
@@ -14,8 +15,8 @@ def survey_of(columns, rows):
         db.execute(f"CREATE TABLE things ({', '.join(columns)})")
         db.executemany(f"INSERT INTO things VALUES ({', '.join('?' * len(columns))})", rows)
         db.commit()
-        database = DEFAULT_ENGINE.open(db.serialize())
-    [entity] = survey(database, database.read_schema())
+        image = db.serialize()
+    [entity] = survey(PreparedTasks().open(DatabaseRef("t", lambda: image)), Subset()).entities
     return entity
 
 
@@ -33,12 +34,26 @@ def survey_of(columns, rows):
         ("birth_year", [1990, 2001], Role.YEAR),
         ("sold", ["2024-01-31", "2024-02-01 10:00:00"], Role.DATE),
         ("sold", ["2024-01-31", "2024-02-30"], Role.OTHER),
+        ("last_update", ["2024-01-31", "2024-02-01"], Role.HOUSEKEEPING),
+        ("ModifiedDate", ["2024-01-31", "2024-02-01"], Role.HOUSEKEEPING),
+        ("_fivetran_synced", ["2024-01-31", "2024-02-01"], Role.HOUSEKEEPING),
+        ("created_at", ["2024-01-31", "2024-02-01"], Role.DATE),
         ("colour", ["red", "red", "blue"], Role.CATEGORY),
         ("last_name", ["Kim", "Kim", "Li"], Role.NAME),
     ],
 )
 def test_a_role_follows_from_the_name_and_the_values(name, values, role):
     assert survey_of([name], [(value,) for value in values]).field(name).role is role
+
+
+def test_a_generated_column_is_surveyed_and_a_secret_is_not(make_database):
+    path = make_database("""
+        CREATE TABLE t (password, price, total AS (2 * price), name);
+        INSERT INTO t VALUES ('a', 1.5, 'x'), ('b', 2.5, 'y');
+    """)
+    [entity] = survey(PreparedTasks().open(DatabaseRef("t", path)), Subset()).entities
+    values = {field.name: field.values for field in entity.fields}
+    assert values == {"price": (1.5, 2.5), "total": (3, 5), "name": ("x", "y")}
 
 
 def test_a_long_table_is_sampled_from_end_to_end_but_checked_for_nulls_in_full():

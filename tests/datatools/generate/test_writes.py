@@ -36,10 +36,10 @@ def after(image, write, query):
 
 
 def assert_sound(image, tasks):
-    assert len({t.question for t in tasks}) == len({t.query for t in tasks}) == len(tasks)
+    assert len({t.question for t in tasks}) == len({t.gold for t in tasks}) == len(tasks)
     prepared, database = PreparedTasks(), DatabaseRef("test", lambda: image)
     for each in tasks:
-        task = Task("t/0", "t", 0, database, each.question, each.query, "easy", kind="write")
+        task = Task("t/0", "t", 0, database, each.question, each.gold, "easy", kind="write")
         kind = kind_of(prepared, task)
         changes = kind.run(task.gold)
         assert kind.audit() == [], each
@@ -65,8 +65,9 @@ def test_the_school_gives_sound_writes_of_every_form():
         r"^INSERT .*\) SELECT",
         r"^DELETE .*; DELETE",
     ):
-        assert any(re.search(form, task.query) for task in tasks), form
-    assert writes(image, 4) == tasks[:4] != writes(image, 4, seed=1)
+        assert any(re.search(form, task.gold) for task in tasks), form
+    first, other = ([task.gold for task in writes(image, 4, seed)] for seed in (0, 1))
+    assert first == [task.gold for task in tasks[:4]] != other
 
 
 def test_one_table_with_no_key_odd_names_and_a_secret_gives_every_difficulty():
@@ -77,7 +78,7 @@ def test_one_table_with_no_key_odd_names_and_a_secret_gives_every_difficulty():
     tasks = writes(image, 24)
     assert {task.difficulty for task in tasks} == set(DIFFICULTIES)
     assert_sound(image, tasks)
-    assert not any("password" in task.query for task in tasks)
+    assert not any("password" in task.gold for task in tasks)
 
 
 def test_keys_that_the_engine_does_not_enforce_or_number_are_kept_whole():
@@ -92,7 +93,7 @@ def test_keys_that_the_engine_does_not_enforce_or_number_are_kept_whole():
         SELECT 2 FROM owners GROUP BY id HAVING id IS NULL OR count(*) > 1 UNION ALL
         SELECT 3 FROM pets GROUP BY pet_id HAVING pet_id IS NULL OR count(*) > 1
     """
-    golds = [task.query for task in writes(image, 60)]
+    golds = [task.gold for task in writes(image, 60)]
     for form in ("INSERT INTO owners", "INSERT INTO pets", "DELETE FROM owners"):
         assert any(form in gold for gold in golds)
     assert [gold for gold in golds if after(image, gold, faults)] == []
@@ -103,7 +104,7 @@ def test_a_write_to_a_long_table_changes_a_thousand_rows_at_most():
         CREATE TABLE orders (id INTEGER PRIMARY KEY, status TEXT, quantity INTEGER);
         INSERT INTO orders {SERIES.format(12_000)} SELECT n, 's' || (n % 4), n % 50 FROM s;
     """)
-    counts = [after(image, task.query, "SELECT total_changes()") for task in writes(image, 8)]
+    counts = [after(image, task.gold, "SELECT total_changes()") for task in writes(image, 8)]
     assert len(counts) == 8
     assert all(0 < count <= 1000 for [(count,)] in counts)
 
