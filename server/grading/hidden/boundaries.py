@@ -4,10 +4,12 @@ Each keeps the column's type and format. An answer may rely on those, as by read
 date with strftime() where the gold uses LIKE.
 """
 
+import fnmatch
+import glob
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -23,6 +25,7 @@ from sql_env.server.grading.hidden.cells import (
     moved,
     number,
     position,
+    with_dashes,
     years_later,
 )
 from sql_env.server.grading.hidden.facts import ColumnFacts
@@ -53,6 +56,21 @@ class BoundaryValues:
             for side in (self.passing, self.missing)
         )
         return BoundaryValues(passing, missing, self.literal, self.once) if passing else self
+
+
+def on_compact_dates(
+    column: ColumnFacts, find: Callable[[ColumnFacts], BoundaryValues]
+) -> BoundaryValues:
+    """Find values as if a column of dates such as 20180430 held ISO dates, and write them back."""
+    days = tuple(map(with_dashes, column.values))
+    sides = find(replace(column, values=days, least=None, greatest=None))
+    kind = type(column.values[0])
+
+    def compact(values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(kind(str(value).replace("-", "")) for value in values if day_of(value))
+
+    literal = next(iter(compact([sides.literal])), None)
+    return BoundaryValues(compact(sides.passing), compact(sides.missing), literal)
 
 
 def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValues:
@@ -251,8 +269,9 @@ def like(column: ColumnFacts, pattern: str) -> BoundaryValues:
     is_of_dates = is_prefix and day_of(first)
     if is_of_dates and (period := _period(first, "=", core.rstrip("-"), column.now)):
         return period
-    parts = [re.escape(part).replace("_", ".") for part in pattern.split("%")[:8]]
-    matches = re.compile(".*".join(parts), re.IGNORECASE | re.DOTALL).fullmatch
+    # Unlike a plain regular expression, this one never backtracks far.
+    wildcards = glob.escape(pattern).replace("%", "*").replace("_", "?")
+    matches = re.compile(fnmatch.translate(wildcards), re.IGNORECASE).match
     real = [value for value in own if matches(str(value)[:80])][:2]
     # LIKE ignores case, and an answer that uses = or instr() would follow the data's.
     if real and (as_stored := re.search(re.escape(core), str(real[0]), re.IGNORECASE)):

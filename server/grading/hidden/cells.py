@@ -17,7 +17,7 @@ _LAST_DIGITS = re.compile(r"[0-9]{1,18}(?=[^0-9]*$)")
 _CLASSES = str.maketrans(
     string.digits + string.ascii_uppercase + string.ascii_lowercase, "9" * 10 + "A" * 26 + "a" * 26
 )
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?")
+_COMPACT_DATE = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)?", re.ASCII)
 _ENOUGH_WORDS = 8
 
 _Trait = Callable[[str], Hashable]
@@ -39,6 +39,12 @@ def day_of(value: Value) -> date | None:
         except ValueError:
             return None
     return None
+
+
+def with_dashes(value: Value) -> str:
+    """Write a date such as 20180430, or the start of one, as an ISO date."""
+    text = str(value)
+    return "-".join(filter(None, (text[:4], text[4:6], text[6:])))
 
 
 def position(value: Value) -> int | float | None:
@@ -135,7 +141,8 @@ def _is_date(text: str) -> bool:
 
 
 def _is_compact_date(text: str) -> bool:
-    return bool(_COMPACT_DATE.fullmatch(text))
+    parts = _COMPACT_DATE.fullmatch(text)
+    return parts is not None and _is_date("-".join(parts.groups("01")))
 
 
 def _is_json(text: str) -> bool:

@@ -41,6 +41,8 @@ _MAX_PARTNERS = 40
 _MAX_ANCHORS = 12
 _MAX_ROW_RULES = 60
 _MANY_ROWS = 30
+_ORPHAN_SHARES = 0.02, 0.95
+"""With fewer orphans than this they are slips, and with more the two columns are spelt apart."""
 _KIND = re.compile(
     "type|kind|status|state|categor|genre|class|gender|sex|colou?r|city|country|region|nationality",
     re.IGNORECASE,
@@ -111,10 +113,11 @@ class TaskEvidence:
 def make_plan(task: TaskEvidence) -> Plan:
     """Weigh the constraints of the real data against what the gold needs."""
     anchors = {found.table: found for found in Anchors.learn(task)}
+    kinds = list(Kinds.learn(task))
     relations, bound_to, totals = {}, {}, {}
     final_checks: dict[str, list[Constraint]] = {}
     for name in task.facts.tables:
-        kept = list(_kept_relations(task, name))
+        kept = [*(each for each in kinds if each.table == name), *_kept_relations(task, name)]
         totals[name] = [relation for relation in kept if isinstance(relation, StoredTotal)]
         relations[name] = [relation for relation in kept if not isinstance(relation, StoredTotal)]
         bound_to[name] = {name}.union(*(relation.tables for relation in relations[name]))
@@ -135,6 +138,7 @@ def make_plan(task: TaskEvidence) -> Plan:
         gold_tables=tuple(task.tables),
         tables_needed=tuple(needed),
         links=task.links,
+        optional=frozenset(each.link for each in task.references if each.is_optional),
         referred_to=task.referred_to,
         parents_first=_parents_first(task.facts.tables, task.links),
         sides=task.sides,
@@ -300,17 +304,44 @@ def _naming_columns(task: TaskEvidence, name: str) -> Iterator[str]:
 
 def _unique_by_chance(facts: Facts, name: str) -> list[str]:
     """List foreign keys with so few rows that none need repeat, though a parent may have many."""
-    rows = len(facts.tables[name].rows)
+    rows = facts.tables[name].schema.row_count or 0
     return [
         link.columns[0]
         for link in facts.links
         if link.child == name
-        and rows * (rows - 1) < 3 * min(len(facts.tables[link.parent].rows), 10)
+        and rows * (rows - 1) < 3 * (facts.tables[link.parent].schema.row_count or 0)
     ]
 
 
 def _of(name: str, places: Collection[ColumnRef]) -> list[str]:
     return [column for table, column in places if table == name]
+
+
+@dataclass(frozen=True)
+class Kinds(Constraint[TaskEvidence]):
+    """A column of a few kinds holds no others, but for those that the gold asks about."""
+
+    column: str
+    kinds: tuple[Value, ...]
+
+    @classmethod
+    def learn(cls, task: TaskEvidence) -> Iterator[Self]:
+        for place in task.reads:
+            column = task.facts.column(place)
+            if column.has_few_kinds and place not in {*task.loosened, *task.referred_to}:
+                filters = task.sides.get(place, ())
+                unmet = (s for s in filters if not set(s.passing) & set(column.values))
+                yield cls(*place, (*column.values, *(v for s in unmet for v in s.passing)))
+
+    def holds(self, draft: Draft) -> Iterator[bool]:
+        return (row[self.column] in (None, *self.kinds) for row in draft.tables[self.table])
+
+    def repair(self, draft: Draft) -> None:
+        rows = zip(draft.tables[self.table], self.holds(draft), strict=True)
+        draft.tables[self.table] = [
+            row if obeys else row | {self.column: draft.random.choice(self.kinds)}
+            for row, obeys in rows
+        ]
 
 
 @dataclass(frozen=True)
@@ -393,11 +424,17 @@ class Reference(Constraint[TaskEvidence]):
     """Each row has the parent that it refers to through a link, or refers to none."""
 
     link: Link
+    is_optional: bool
+    """Many real rows refer to a parent that is not there, so a variant's rows may too."""
 
     @classmethod
     def learn(cls, task: TaskEvidence) -> Iterator[Self]:
-        links = [*task.facts.links, *_joined_links(task.facts, task.needs)]
-        return (cls(link.child, link) for link in _in_filling_order(links))
+        facts, (fewest, most) = task.facts, _ORPHAN_SHARES
+        for link in _in_filling_order([*facts.links, *_joined_links(facts, task.needs)]):
+            matters = link.child in task.tables and link.child != link.parent
+            is_loosened = (link.child, link.columns[0]) in task.loosened
+            is_optional = matters and (is_loosened or fewest <= facts.orphan_share(link) <= most)
+            yield cls(link.child, link, is_optional)
 
     @property
     def tables(self) -> set[str]:
@@ -406,7 +443,7 @@ class Reference(Constraint[TaskEvidence]):
     def holds(self, draft: Draft) -> Iterator[bool]:
         known = self._parent_keys(draft)
         keys = (cells_of(row, self.link.columns) for row in draft.tables[self.table])
-        return (key in known or None in key for key in keys)
+        return (self.is_optional or key in known or None in key for key in keys)
 
     def repair(self, draft: Draft) -> None:
         """Add the parents that are missing."""
@@ -451,9 +488,10 @@ def _joined_links(facts: Facts, needs: Needs) -> list[Link]:
             place = parent_of[place]
         return min(seen) if place in seen else place
 
-    def standing(place: ColumnRef) -> tuple[bool, bool, bool, ColumnRef]:
-        is_unique = looks_unique(facts.tables[place[0]], facts.column(place))
-        return place in parent_of, facts.is_key(place), is_unique, place
+    def standing(place: ColumnRef) -> tuple[bool, bool, bool, int, ColumnRef]:
+        column = facts.column(place)
+        is_unique = looks_unique(facts.tables[place[0]], column)
+        return place in parent_of, facts.is_key(place), is_unique, len(column.counts), place
 
     links = []
     for pair in ((m.left.place, m.right.place) for m in needs.of(Match) if m.operator == "="):

@@ -59,6 +59,8 @@ class Plan:
     """The gold's tables and those that they refer to. Only these affect the choice of variants."""
     links: tuple[Link, ...]
     """A link comes after any that fills the columns it refers to."""
+    optional: frozenset[Link]
+    """The links through which a row may refer to a parent that is not there."""
     referred_to: frozenset[ColumnRef]
     parents_first: tuple[str, ...]
     """Every table, after those that it refers to."""

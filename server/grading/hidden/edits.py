@@ -129,6 +129,7 @@ class Editor:
         def at(distance: float) -> Draft | None:
             value = moved(start, distance, column.places)
             is_fit = column.has_usual_sign(value) and not column.is_too_late(value)
+            is_fit &= not column.has_compact_dates or column.format.fits(value)
             return _with_cell(draft, place, row, value) if is_fit else None
 
         for _ in range(_SECANT_STEPS):

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -19,10 +20,12 @@ from sql_env.server.engines.profile import (
     Link,
     TableProfile,
     guess_foreign_keys,
+    id_names,
     link_of,
+    plain_name,
     profile_table,
 )
-from sql_env.server.engines.result import Row, Value
+from sql_env.server.engines.result import QueryError, Row, Value
 from sql_env.server.engines.schema import ColumnRef, Table
 from sql_env.server.grading.compare.values import places_of
 from sql_env.server.grading.hidden.cells import (
@@ -32,6 +35,7 @@ from sql_env.server.grading.hidden.cells import (
     is_after,
     position,
     successors,
+    with_dashes,
 )
 
 _ROWS_KEPT = 48
@@ -39,6 +43,8 @@ _VALUES_KEPT = 24
 _DOCUMENT_CHARS = 100_000
 _FEWEST_INCLUDED = 4
 _MADE_UP_EXAMPLES = 12
+_MOST_KINDS = 12
+_ROWS_A_KIND = 15
 _NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB|NUM|DEC|BOOL")
 _NATURAL_FLOORS = (0, 1)
 _NATURAL_CEILINGS = (1, 5, 10, 100)
@@ -105,6 +111,20 @@ class ColumnFacts:
         is_filled = len(self.codes) >= max(10, 3 * len(self.counts)) and (self.least or 0) >= 0
         floor = self.least if is_filled and self.least in _NATURAL_FLOORS else None
         return floor, self.greatest if is_filled and self.greatest in _NATURAL_CEILINGS else None
+
+    @cached_property
+    def has_compact_dates(self) -> bool:
+        """Whether it holds dates such as 20180430."""
+        days = (day_of(with_dashes(value)) for value in self.values if len(str(value)) == 8)
+        return 1 < len(self.values) == sum(1900 <= day.year < 2100 for day in days if day)
+
+    @cached_property
+    def has_few_kinds(self) -> bool:
+        """Whether it holds a few words or flags so often that there are surely no others."""
+        counts, values = self.counts, self.values
+        is_few = 1 < len(counts) <= _MOST_KINDS and sum(counts) >= _ROWS_A_KIND * len(counts)
+        are_words = all(isinstance(value, str) and position(value) is None for value in values)
+        return is_few and min(counts) > 1 and (are_words or set(values) == {0, 1})
 
     def distinct(self, wanted: int) -> list[Value]:
         """List at least this many different values: the column's own, then more like them."""
@@ -205,6 +225,7 @@ class Facts:
     views: dict[str, str]
     longest_value: int
     declared: dict[str, Declared] = field(default_factory=dict)
+    _orphans: dict[Link, float] = field(default_factory=dict)
 
     def column(self, place: ColumnRef) -> ColumnFacts:
         return self.tables[place[0]].columns[place[1]]
@@ -214,6 +235,34 @@ class Facts:
 
     def is_key(self, place: ColumnRef) -> bool:
         return (place[1],) in self.tables[place[0]].keys
+
+    def sql_name(self, place: ColumnRef) -> str:
+        return quote(self.column(place).name)
+
+    def join_sql(self, link: Link, child: str, parent: str) -> str:
+        """Write the condition that joins a link's tables, under these aliases."""
+        return " AND ".join(
+            f"{parent}.{self.sql_name((link.parent, referred))}"
+            f" = {child}.{self.sql_name((link.child, column))}"
+            for column, referred in zip(link.columns, link.referred, strict=True)
+        )
+
+    def orphan_share(self, link: Link) -> float:
+        """Measure how many of the child's first rows refer to a parent that is not there."""
+        if link not in self._orphans:
+            child, parent = (quote(self.tables[name].name) for name in (link.child, link.parent))
+            names = [self.sql_name((link.child, column)) for column in link.columns]
+            given = " AND ".join(f"{name} IS NOT NULL" for name in names)
+            rows = f"(SELECT {', '.join(names)} FROM {child} WHERE {given} LIMIT {SAMPLE_ROWS}) c"
+            lookup = f"SELECT 1 FROM {parent} p WHERE {self.join_sql(link, 'c', 'p')}"
+            orphans = f"SELECT count(*) FROM {rows} WHERE NOT EXISTS ({lookup})"
+            share = 0.0
+            with suppress(QueryError):  # The two types cannot be compared.
+                sql = f"SELECT count(*), ({orphans}) FROM {rows}"
+                [(count, missing)] = self.database.run_trusted(sql).rows
+                share = int(str(missing)) / max(int(str(count)), 1)
+            self._orphans[link] = share
+        return self._orphans[link]
 
 
 def sample_tables(database: Database, schema: Sequence[Table]) -> dict[str, TableProfile]:
@@ -338,7 +387,7 @@ def _chance_of_a_match(counts: Sequence[int]) -> float:
 
 
 def _key_links(database: Database, samples: Mapping[str, TableProfile]) -> Iterator[Link]:
-    """Find declared and guessed foreign keys. Variants keep even those that real rows break."""
+    """Find declared and guessed foreign keys."""
     tables = {name: sample.table for name, sample in samples.items()}
     stored = list(tables.values())
     keys = [(table, key) for table in stored for key in table.foreign_keys]
@@ -371,7 +420,14 @@ def _inclusion_links(
                 is_word = position(own[0]) is None
                 for (parent, referred), values in owners.get(own[0], ()):
                     is_key = [referred] == [c.lower() for c in samples[parent].table.primary_key]
-                    is_likely = is_word or (referred == name and (is_key or len(values) > 20))
+                    # `order_id` may refer to the `id` of `raw_orders`.
+                    is_named = referred == "id" and plain_name(name) in id_names(_last_word(parent))
+                    is_namesake = referred == name and (is_key or len(values) > 20)
+                    is_likely = is_word or is_named or is_namesake
                     if parent != table and is_likely and values.issuperset(own):
                         yield Link(table, (name,), parent, (referred,))
                         break
+
+
+def _last_word(name: str) -> str:
+    return re.split(r"[\W_]+", name)[-1]

@@ -1,9 +1,11 @@
 """The rows that a query needs in order to be tested, and how its conditions are read for them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -14,7 +16,7 @@ from sql_env.server.engines.result import Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden import boundaries
 from sql_env.server.grading.hidden.boundaries import BoundaryValues
-from sql_env.server.grading.hidden.cells import number
+from sql_env.server.grading.hidden.cells import number, with_dashes
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.names import Mention, Names
 
@@ -26,6 +28,7 @@ _OPERATORS: dict[type[exp.Expr], str] = {
     exp.LT: "<",
     exp.LTE: "<=",
 }
+_STARTS_A_DATE = re.compile(r"(19|20)(\d\d){1,3}", re.ASCII)
 _MIRRORED = str.maketrans("<>", "><")
 _ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod, exp.Length)
 
@@ -220,7 +223,15 @@ class ConditionReader:
         self, subject: exp.Expr, mention: Mention, operator: str, value: Value
     ) -> BoundaryValues:
         column = self._facts.column(mention.place)
-        if self._names.mention(subject.this if syntax.is_aggregate(subject) else subject):
+        is_plain = self._names.mention(subject.this if syntax.is_aggregate(subject) else subject)
+        if column.has_compact_dates and _STARTS_A_DATE.fullmatch(str(value)):
+            # Whatever the subject does, a year or a month that it gives is the date's.
+            day = with_dashes(value)
+            find = partial(boundaries.transformed, operator=operator, literal=day, start=0)
+            if is_plain:
+                find = partial(boundaries.compared, operator=operator, literal=day)
+            return boundaries.on_compact_dates(column, find)
+        if is_plain:
             return boundaries.compared(column, operator, value)
         if path := boundaries.path_of(subject):
             return boundaries.member(column, path, operator, value)
@@ -275,7 +286,12 @@ class ConditionReader:
 
     def _like(self, node: exp.Expr, pattern: Value) -> Iterator[Need]:
         for mention in self._names.mentions_in(node.this) if pattern is not None else ():
-            sides = boundaries.like(self._facts.column(mention.place), str(pattern))
+            column, start = self._facts.column(mention.place), str(pattern).rstrip("%_")
+            if column.has_compact_dates and _STARTS_A_DATE.fullmatch(start):
+                find = partial(boundaries.like, pattern=f"{with_dashes(start)}%")
+                sides = boundaries.on_compact_dates(column, find)
+            else:
+                sides = boundaries.like(column, str(pattern))
             yield from _filter(node, node.this, mention, sides)
 
     def _null(self, node: exp.Is) -> Iterator[Need]:

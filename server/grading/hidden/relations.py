@@ -167,7 +167,8 @@ class Same(_ValueRule):
         for fields in combinations(sample.cells, 2):
             # Two ids that both count from 1 are equal by accident.
             is_id = any(f in sample.keys or sounds_like_key(f"_{f[1]}") for f in fields)
-            if fields[0][0] is None and not is_id and sample.seems_to_obey(cls(fields)):
+            is_chance = is_id and not all(sample.columns[f].has_repeats for f in fields)
+            if fields[0][0] is None and not is_chance and sample.seems_to_obey(cls(fields)):
                 yield from filter(sample.obeys, [cls(fields)])
 
     def _test(self, values: Cells) -> bool:

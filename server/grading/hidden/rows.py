@@ -16,6 +16,7 @@ from sql_env.server.grading.hidden.needs import DeepHierarchy, GroupSize, MoreRo
 T = TypeVar("T")
 
 _NULL_SHARE = 0.15
+_ORPHAN_SHARE = 0.25
 _MAX_GROUP_SIZE = 500
 _MAX_LIMIT = 20
 
@@ -99,6 +100,9 @@ class RowGenerator:
         size = self._recipe.size + random.randrange(3)
         if name not in plan.tables_needed:
             return size
+        counted = plan.needs.columns(Use.REPEATING)
+        if any(k.parent == name and (k.child, k.columns[0]) in counted for k in plan.links):
+            size += self._group_size  # A group needs as many parents as it has distinct values.
         if name not in plan.gold_tables:
             return size + min(self._group_size, _MAX_LIMIT)
         filters = [found for (table, _), found in plan.sides.items() if table == name]
@@ -242,10 +246,22 @@ class RowGenerator:
         else:
             keys = random.choices(parents, self._weights(len(parents), self._recipe.skew), k=size)
             keys[0] = parents[0] if random.random() < self._recipe.passing else keys[0]
+        if link in plan.optional:
+            keys = self._with_orphans(link, keys, parents)
         if nullable:
             keys = [nothing if random.random() < _NULL_SHARE else key for key in keys]
         for column, values in zip(link.columns, zip(*keys, strict=True), strict=True):
             self._columns[link.child, column] = list(values)
+
+    def _with_orphans(self, link: Link, keys: list[Row], parents: Sequence[Row]) -> list[Row]:
+        """Make some rows refer to a parent that is not there."""
+        own = self._plan.facts.column((link.child, link.columns[0])).distinct(len(parents) + 4)
+        absent = [value for value in own if all(value != key[0] for key in parents)]
+        random = self._random
+        return [
+            (random.choice(absent), *key[1:]) if random.random() < _ORPHAN_SHARE else key
+            for key in keys
+        ]
 
     def _hierarchy(self, link: Link, parents: Sequence[Row], size: int) -> list[Row]:
         """Refer each row to one above it, with no cycle. A recursive gold gets long chains."""
