@@ -139,6 +139,8 @@ class _Words:
         match rule:
             case relations.Same():
                 return f"{first} equals {rest[0]}"
+            case relations.Apart():
+                return f"{first} differs from {rest[0]}"
             case relations.DatePart(start=start, stop=stop):
                 return f"{first} is the {_PARTS_OF_A_DATE[start, stop]} of {rest[0]}"
             case relations.Formula(compute=compute):

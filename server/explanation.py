@@ -80,6 +80,7 @@ def explain(
         elif grading.verifier == "robust":
             variants = render.counted(len(prepared.hidden(against)), "hidden variant")
             where = f"on the real database and {variants}"
+            where += ", but for rows that could not be real" * bool(verdict.failed)
         return Findings(f"Correct, {where}.", correct=True, score=score, meant=meant)
 
     said, advice = "Wrong on the real database.", None

@@ -193,7 +193,10 @@ class Preparers:
 
 
 # One core is left for the event loop.
-FOR_SERVING = Preparers(min(max(usable_cores() - 1, 1), _MOST_FOR_SERVING))
+_SPARE_CORES = min(max(usable_cores() - 1, 1), _MOST_FOR_SERVING)
+FOR_SERVING = Preparers(_SPARE_CORES)
+FOR_SEARCHING = Preparers(_SPARE_CORES)
+"""Searches run an agent's SQL, so they have processes of their own, which no reset waits for."""
 
 
 def module_command(module: str) -> list[str]:

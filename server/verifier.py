@@ -1,7 +1,7 @@
 """Whether an answer is correct, and if not, how close it is. Every kind of task is graded here."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sql_env.options import Grading
@@ -12,6 +12,7 @@ from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.compare.credit import FULL_MARKS, NO_MARKS, Score
 from sql_env.server.grading.compare.expected import narrowed
 from sql_env.server.grading.compare.texts import Texts
+from sql_env.server.grading.prepared.answers import Candidate, counterexample
 from sql_env.server.grading.prepared.graders import Answer, grader_of
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Task
@@ -38,8 +39,13 @@ class Verdict:
     against: Task
     """The task with the one gold that the answer matches, or comes nearest to."""
     mismatch: Trial | None = None
-    """Where it fails: on the real database if it does there, or else on its worst variant."""
+    """Where it fails: on the real database if it does there, or else on plausible hidden rows."""
     miss: Miss | None = None
+    failed: Sequence[int] = ()
+    """The positions of the trials that it fails. The real database's is 0.
+
+    A correct answer may have failed variants, on rows that could not be real.
+    """
 
     @property
     def correct(self) -> bool:
@@ -65,8 +71,12 @@ def verify(
         return Verdict(NO_MARKS, task, Trial(prepared.key(task).expected, answer))
     grading, verdicts = with_allowances(grading, task), []
     for reading in prepared.right_readings(task, grading.verifier):
-        trials = list(_trials(prepared, task, reading, sql, answer, grading))
+        budget = Budget.largest([prepared.budget(task), prepared.key(reading).budget])
+        trials = list(_trials(prepared, task, reading, sql, answer, grading, budget))
         verdict = judge(reading, sql, trials, grading)
+        if grading.verifier == "robust" and 0 not in verdict.failed:
+            candidate = Candidate(sql, grading, budget, tuple(n - 1 for n in verdict.failed))
+            verdict = _after_search(prepared, verdict, trials, candidate)
         if verdict.correct:
             return verdict
         verdicts.append(verdict)
@@ -89,8 +99,8 @@ def judge(task: Task, sql: str, trials: list[Trial], grading: Grading) -> Verdic
     else:
         score, worst = grader.credit(pairs, failed, texts)
     if 0 in failed:
-        return Verdict(score, task, trials[0], grader.miss(*pairs[0], texts))
-    return Verdict(score, task, trials[errors[0] if errors else worst], "hidden_data")
+        return Verdict(score, task, trials[0], grader.miss(*pairs[0], texts), failed)
+    return Verdict(score, task, trials[errors[0] if errors else worst], "hidden_data", failed)
 
 
 def attempt(
@@ -113,15 +123,42 @@ def with_allowances(grading: Grading, task: Task) -> Grading:
     return grading.model_copy(update=allowed)
 
 
+def _after_search(
+    prepared: PreparedTasks, verdict: Verdict, trials: list[Trial], candidate: Candidate
+) -> Verdict:
+    """An answer that is right on the real database is wrong only if plausible rows show it."""
+    task = verdict.against
+    if candidate.failed and any(_has_run_away(trial.answer) for trial in trials):
+        return verdict
+    if (found := counterexample(prepared, task, candidate)) is None:
+        return Verdict(FULL_MARKS, task, failed=verdict.failed)
+    given = attempt(
+        task, found.database, candidate.sql, candidate.budget, [found.expected], is_real=False
+    )
+    trial = Trial(found.expected, given, found.database)
+    if candidate.failed:
+        return replace(verdict, mismatch=trial)
+    return judge(task, candidate.sql, [*trials, trial], candidate.grading)
+
+
+def _has_run_away(answer: Answer) -> bool:
+    """Whether SQL has passed a limit, as it would again on other rows."""
+    return isinstance(answer, QueryError) and answer.kind != "sql"
+
+
 def _trials(
-    prepared: PreparedTasks, task: Task, reading: Task, sql: str, answer: Any, grading: Grading
+    prepared: PreparedTasks,
+    task: Task,
+    reading: Task,
+    sql: str,
+    answer: Any,
+    grading: Grading,
+    budget: Budget,
 ) -> Iterator[Trial]:
     """Yield the answer's trial on the real database, and then those on the reading's variants."""
-    key, budget = prepared.key(reading), prepared.budget(task)
+    key = prepared.key(reading)
     is_meant = reading.gold != task.gold and reading.gold not in task.alternatives
     is_lenient = grading.decimals is not None or grading.allow_extra_columns
-    if is_meant:  # It may cost more, and give more rows, than the golds as they are written.
-        budget = Budget.largest([budget, key.budget])
     if isinstance(answer, Result) and answer.left_out:
         if is_meant and isinstance(longer := run(prepared, reading, sql), Result):
             answer = longer
@@ -139,7 +176,6 @@ def _trials(
         return  # With no partial credit, the variants cannot change the verdict.
     given = answer
     for variant in prepared.hidden(reading):
-        # A query that has passed a limit would run away again, so it fails the rest untried.
-        if not isinstance(given, QueryError) or given.kind == "sql":
+        if not _has_run_away(given):  # One that has fails the rest untried.
             given = attempt(task, variant.database, sql, budget, [variant.expected], is_real=False)
         yield Trial(variant.expected, given, variant.database)

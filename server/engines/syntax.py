@@ -1,4 +1,4 @@
-"""Reads a gold query with sqlglot. An agent's SQL is never parsed, only run."""
+"""Reads SQL with sqlglot. An agent's is read only within a number of nodes, and runs as written."""
 
 from collections.abc import Iterator
 
@@ -23,10 +23,10 @@ _CLOCK_CALLS = {
 _DAYS = ("now", "today", "tomorrow", "yesterday")
 
 
-def parse(sql: str, engine: Engine) -> exp.Query | None:
+def parse(sql: str, engine: Engine, most_nodes: int = -1) -> exp.Query | None:
     """Return a query's tree, or None where sqlglot does not know the syntax."""
     try:
-        tree = sqlglot.parse(sql, engine.dialect)[0]
+        tree = sqlglot.parse(sql, engine.dialect, max_nodes=most_nodes)[0]
     except (SqlglotError, RecursionError):
         return None
     if isinstance(tree, exp.Create):
@@ -40,12 +40,12 @@ def parse(sql: str, engine: Engine) -> exp.Query | None:
     return tree
 
 
-def statements(sql: str, engine: Engine) -> list[exp.Expr]:
+def statements(sql: str, engine: Engine, most_nodes: int = -1) -> list[exp.Expr]:
     """Parse a query or a write's statements, or return none if sqlglot cannot read them all."""
-    if query := parse(sql, engine):
+    if query := parse(sql, engine, most_nodes):
         return [query]
     try:
-        trees = [tree for tree in sqlglot.parse(sql, engine.dialect) if tree]
+        trees = [tree for tree in sqlglot.parse(sql, engine.dialect, max_nodes=most_nodes) if tree]
     except (SqlglotError, RecursionError):
         return []
     return [] if any(isinstance(tree, exp.Command) for tree in trees) else trees

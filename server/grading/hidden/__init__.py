@@ -12,5 +12,9 @@ variant, and a draft exposes a mutant if the mutant gives another result on it t
 5. `search` tries a list of strategies, and keeps the few drafts that expose the most mutants.
    `bench` loads each draft and runs the queries.
 
+Those variants know only the gold. For an answer that is right on the real database,
+`counterexample` searches again with both in view. `terms` and `dispute` say where the two differ,
+`frames` joins tables to their parents, and `plausibility` compares hidden rows with real ones.
+
 `writes` turns a write into queries for the same stages. `cells` does arithmetic on single values.
 """

@@ -30,6 +30,8 @@ class Standard:
     fewest_rows: int = 0
     must_run: str | None = None
     """A right query that must not fail."""
+    limited: Sequence[Gold] = ()
+    """Subqueries with a LIMIT. Where one cuts a tie, a right answer may keep all that tie."""
     admits: Callable[[ScratchDatabase], bool] | None = None
     """A further check of the rows, where the gold only stands for a write."""
     allows_choices: bool = False
@@ -55,6 +57,8 @@ def definite_result(
             return None
     elif ties.picks_null or (expected.cuts_tie and (ties.all_allowed or not is_for_grading)):
         return None
+    if not standard.allows_choices and any(_cuts_tie(each, scratch) for each in standard.limited):
+        return None
     results = [scratch.run_reversed(gold.sql)]
     results += [scratch.run(standard.must_run)] if standard.must_run else []
     others = [result for result in results if not expected.accepts(result)]
@@ -62,6 +66,12 @@ def definite_result(
     if others and standard.allows_choices:
         return replace(expected, readings=tuple(others), any_choice=True)
     return None if others else expected
+
+
+def _cuts_tie(subquery: Gold, scratch: ScratchDatabase) -> bool:
+    with suppress(QueryError):  # It may not run alone.
+        return subquery.expect(scratch.run).cuts_tie
+    return False
 
 
 def _other_results(
@@ -123,6 +133,11 @@ def standard_for(
         ],
         _rows_taken_for_granted(gold.tree, real),
         _without_needless_guards(gold.tree, database),
+        [
+            Gold(syntax.text(query.copy(), gold.engine), gold.engine)
+            for query in syntax.limited_queries(gold.tree)
+            if query is not gold.tree and query.args.get("order")
+        ],
     )
 
 

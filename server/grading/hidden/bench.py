@@ -71,10 +71,7 @@ class Bench:
             if not fewer:
                 raise QueryError("sql", "The rows cannot be held.")
             for name in fewer:
-                columns = tables[name].columns
-                draft.tables[name] = [
-                    dict(zip(columns, row, strict=True)) for row in held[name].rows
-                ]
+                draft.tables[name] = tables[name].records(held[name].rows)
             draft.drop_orphans(fewer)
 
     def finds_nothing(self, expected: Expected) -> bool:

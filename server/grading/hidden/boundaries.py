@@ -64,7 +64,7 @@ def on_compact_dates(
     """Find values as if a column of dates such as 20180430 held ISO dates, and write them back."""
     days = tuple(map(with_dashes, column.values))
     sides = find(replace(column, values=days, least=None, greatest=None))
-    kind = type(column.values[0])
+    kind = str if isinstance(column.values[0], str) else int
 
     def compact(values: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(kind(str(value).replace("-", "")) for value in values if day_of(value))
@@ -82,7 +82,7 @@ def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValu
         is_flag = len(column.values) in (1, 2) and all(number(v) in _FLAGS for v in column.values)
         is_closed = is_flag or (number(literal) is None and not day_of(literal))
         missing = () if is_closed and others else _fitting(column, below + above)
-        missing = tuple(value for value in missing if _is_in_range(column, value))
+        missing = tuple(value for value in missing if column.is_on_scale(value))
         return BoundaryValues(at, missing, at[0] if at else None, column.names_one_row(literal))
 
     is_upward, is_inclusive = operator[0] == ">", operator[-1] == "="
@@ -99,7 +99,7 @@ def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValu
     if near and not beyond and isinstance(literal, (int, float)) and column.values:
         further = moved(near[0], (2 + abs(literal) / 10) * (1 if is_upward else -1), column.places)
         beyond = (
-            (further,) if column.has_usual_sign(further) and _is_in_range(column, further) else ()
+            (further,) if column.has_usual_sign(further) and column.is_on_scale(further) else ()
         )
     near, far = (
         _with_other_times(column, side, way if is_upward else -way)
@@ -108,14 +108,6 @@ def compared(column: ColumnFacts, operator: str, literal: Value) -> BoundaryValu
     if is_inclusive:
         return BoundaryValues(tuple(dict.fromkeys(at + near + beyond)), far)
     return BoundaryValues(tuple(dict.fromkeys(near + beyond)), at + far)
-
-
-def _is_in_range(column: ColumnFacts, value: Value) -> bool:
-    """Whether a number is on the column's scale. Position 0 is no near miss of position 1."""
-    if not isinstance(value, (int, float)) or column.least is None:
-        return True
-    ceiling = column.scale[1]
-    return (value >= column.least or column.least > 1) and (ceiling is None or value <= ceiling)
 
 
 def _cuts_a_day(column: ColumnFacts, literal: Value) -> bool:

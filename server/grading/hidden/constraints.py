@@ -34,14 +34,14 @@ from sql_env.server.grading.hidden.relations import (
     TableRules,
 )
 
-_STRAY_SHARE = 0.03
+STRAY_SHARE = 0.03
 """Real data has its errors, so columns that repeat in no more of the rows count as a key."""
 _REPEATS_BY_CHANCE = 4
 _MAX_PARTNERS = 40
 _MAX_ANCHORS = 12
 _MAX_ROW_RULES = 60
-_MANY_ROWS = 30
-_ORPHAN_SHARES = 0.02, 0.95
+MANY_ROWS = 30
+_ORPHAN_SHARES = 0.05, 0.95
 """With fewer orphans than this they are slips, and with more the two columns are spelt apart."""
 _KIND = re.compile(
     "type|kind|status|state|categor|genre|class|gender|sex|colou?r|city|country|region|nationality",
@@ -74,6 +74,12 @@ class TaskEvidence:
         return list(Reference.learn(self))
 
     @cached_property
+    def looks_for_orphans(self) -> set[ColumnRef]:
+        """The columns by which the gold keeps rows that have no partner, as NOT IN does."""
+        matches = (match for match in self.needs.of(Match) if match.keeps_unmatched)
+        return {side.place for match in matches for side in (match.left, match.right)}
+
+    @cached_property
     def links(self) -> tuple[Link, ...]:
         return tuple(reference.link for reference in self.references)
 
@@ -90,10 +96,14 @@ class TaskEvidence:
 
     @cached_property
     def sides(self) -> dict[ColumnRef, list[BoundaryValues]]:
+        return self.sides_through(self.links)
+
+    def sides_through(self, links: Sequence[Link]) -> dict[ColumnRef, list[BoundaryValues]]:
+        """Gather each column's filters. One on a foreign key is also one on its parent."""
         sides: dict[ColumnRef, dict[BoundaryValues, None]] = defaultdict(dict)
         for found in self.needs.of(Filter):
             sides[found.mention.place][found.sides] = None
-        for link in reversed(self.links):
+        for link in reversed(links):
             for column, referred in zip(link.columns, link.referred, strict=True):
                 for own in list(sides.get((link.child, column), ())):
                     if None not in own.passing:
@@ -230,12 +240,14 @@ def looks_unique(table: TableFacts, column: ColumnFacts) -> bool:
     name, count, schema = column.name, len(column.counts), table.schema
     is_part_of_key = len(schema.primary_key) > 1 and name in schema.primary_key
     if sounds_like_key(f"_{name}"):
-        return count >= (_MANY_ROWS if is_part_of_key else 3)
+        return count >= (MANY_ROWS if is_part_of_key else 3)
     is_measure = position(column.values[0]) is not None
+    if is_measure and count**2 < 2 * _REPEATS_BY_CHANCE * column.span:
+        return False
     # A table of cities lists each once, whatever the column is called.
     is_subject = plain_name(name)[:4] in plain_name(table.name) or len(schema.columns) < 3
     is_kind = _KIND.search(name) and not is_subject
-    return count >= (_MANY_ROWS if is_measure or is_kind else 6 if is_part_of_key else 2)
+    return count >= (MANY_ROWS if is_measure or is_kind else 6 if is_part_of_key else 2)
 
 
 def _evident_keys(task: TaskEvidence, name: str) -> list[Key]:
@@ -262,13 +274,13 @@ def _evident_keys(task: TaskEvidence, name: str) -> list[Key]:
     for columns in (*sorted(sets), *triples):
         if is_new(columns) and _could_be_key(table, columns):
             found = table.repeats(columns)
-            is_rare = found.seen <= min(_STRAY_SHARE * found.rows, found.by_chance / 4)
+            is_rare = found.seen <= min(STRAY_SHARE * found.rows, found.by_chance / 4)
             if is_rare and found.by_chance >= _REPEATS_BY_CHANCE:
                 keys.append(columns)
     for columns in (tuple(sorted(set(each))) for each in _used_together(task, name, foreign)):
         if len(columns) > 1 and is_new(columns) and may_repeat.isdisjoint(columns):
             found = table.repeats(columns)
-            if found.rows > 1 and found.seen <= _STRAY_SHARE * found.rows:
+            if found.rows > 1 and found.seen <= STRAY_SHARE * found.rows:
                 keys.append(columns)
     return list(dict.fromkeys(keys))
 
@@ -425,15 +437,17 @@ class Reference(Constraint[TaskEvidence]):
 
     link: Link
     is_optional: bool
-    """Many real rows refer to a parent that is not there, so a variant's rows may too."""
+    """Real rows refer to a parent that is not there, so a variant's rows may too."""
 
     @classmethod
     def learn(cls, task: TaskEvidence) -> Iterator[Self]:
         facts, (fewest, most) = task.facts, _ORPHAN_SHARES
         for link in _in_filling_order([*facts.links, *_joined_links(facts, task.needs)]):
-            matters = link.child in task.tables and link.child != link.parent
-            is_loosened = (link.child, link.columns[0]) in task.loosened
-            is_optional = matters and (is_loosened or fewest <= facts.orphan_share(link) <= most)
+            place, is_optional = (link.child, link.columns[0]), False
+            if link.child in task.tables and link.child != link.parent:
+                share, is_sought = facts.orphan_share(link), place in task.looks_for_orphans
+                is_common = share >= fewest or (is_sought and share > 0)
+                is_optional = place in task.loosened or (is_common and share <= most)
             yield cls(link.child, link, is_optional)
 
     @property

@@ -1,9 +1,10 @@
 """Small changes to a draft, each aimed at a mutant that no variant has exposed yet."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from random import Random
 from typing import TypeVar
 
@@ -109,6 +110,9 @@ class Editor:
                 yield self._planted(draft, 1, node, replace(match, operator=operator))
         sides = threshold.left, threshold.right
         if any(self._names.meaning(side).find(exp.Count) for side in sides):  # type: ignore[union-attr]
+            counts = (count for count in map(self._names.constant, sides) if isinstance(count, int))
+            for count in (n + aim.side for n in counts if 0 < n + aim.side <= _MAX_LIMIT):
+                yield from _with_group_of(draft, count)
             yield from _twins(draft)
         linked = {(link.child, column) for link in draft.plan.links for column in link.columns}
         places = dict.fromkeys(p for side in sides for p in self._names.places_in(side))
@@ -193,6 +197,25 @@ def _with_cell(draft: Draft, place: ColumnRef, row: int, value: Value) -> Draft:
     draft = draft.copy()
     draft.put(place[0], row, place[1], value)
     return draft.repair(keep=place)
+
+
+def _with_group_of(draft: Draft, count: int) -> Iterator[Draft]:
+    """Yield copies in which the largest group has this many rows."""
+    plan = draft.plan
+    joined = [(link.child, link.columns[0]) for link in plan.links]
+    places = (*plan.needs.columns(Use.GROUPED), *(p for p in joined if p in plan.reads))
+    for table, column in dict.fromkeys(places):
+        if (rows := draft.tables.get(table)) and (column,) not in plan.unique[table]:
+            [(value, _)] = Counter(row[column] for row in rows).most_common(1)
+            group, copy = [row for row in rows if row[column] == value], draft.copy()
+            copy.tables[table] = [row for row in rows if row[column] != value] + group[:count]
+            counted = [
+                c for t, c in plan.needs.columns(Use.REPEATING) if t == table and c != column
+            ]
+            for row in islice(cycle(group), max(count - len(group), 0)):
+                cells = {c: copy.new_value((table, c)) for c in counted}
+                copy.add(table, row, cells | {column: value})
+            yield copy.repair([table])
 
 
 def _twins(draft: Draft) -> Iterator[Draft]:

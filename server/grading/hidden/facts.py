@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -33,6 +33,7 @@ from sql_env.server.grading.hidden.cells import (
     day_of,
     format_of,
     is_after,
+    number,
     position,
     successors,
     with_dashes,
@@ -43,7 +44,7 @@ _VALUES_KEPT = 24
 _DOCUMENT_CHARS = 100_000
 _FEWEST_INCLUDED = 4
 _MADE_UP_EXAMPLES = 12
-_MOST_KINDS = 12
+MOST_KINDS = 12
 _ROWS_A_KIND = 15
 _NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB|NUM|DEC|BOOL")
 _NATURAL_FLOORS = (0, 1)
@@ -97,7 +98,7 @@ class ColumnFacts:
     @cached_property
     def places(self) -> int:
         """How many decimal places its numbers have."""
-        places = places_of(self.values)
+        places = places_of([n for n in map(number, self.values) if n is not None])
         return 2 if places is None else places
 
     @cached_property
@@ -113,6 +114,11 @@ class ColumnFacts:
         return floor, self.greatest if is_filled and self.greatest in _NATURAL_CEILINGS else None
 
     @cached_property
+    def span(self) -> float:
+        """How many values lie between its least and its greatest, if it holds numbers."""
+        return ((self.greatest or 0) - (self.least or 0)) * 10**self.places
+
+    @cached_property
     def has_compact_dates(self) -> bool:
         """Whether it holds dates such as 20180430."""
         days = (day_of(with_dashes(value)) for value in self.values if len(str(value)) == 8)
@@ -122,7 +128,7 @@ class ColumnFacts:
     def has_few_kinds(self) -> bool:
         """Whether it holds a few words or flags so often that there are surely no others."""
         counts, values = self.counts, self.values
-        is_few = 1 < len(counts) <= _MOST_KINDS and sum(counts) >= _ROWS_A_KIND * len(counts)
+        is_few = 1 < len(counts) <= MOST_KINDS and sum(counts) >= _ROWS_A_KIND * len(counts)
         are_words = all(isinstance(value, str) and position(value) is None for value in values)
         return is_few and min(counts) > 1 and (are_words or set(values) == {0, 1})
 
@@ -147,6 +153,13 @@ class ColumnFacts:
         if not isinstance(value, (int, float)) or self.least is None:
             return value is not None
         return value > 0 or self.least < 0 or value == self.least
+
+    def is_on_scale(self, value: Value) -> bool:
+        """Whether a number is on the column's scale. Position 0 is no near miss of position 1."""
+        if not isinstance(value, (int, float)) or self.least is None:
+            return True
+        ceiling = self.scale[1]
+        return (value >= self.least or self.least > 1) and (ceiling is None or value <= ceiling)
 
     def is_too_late(self, value: Value) -> bool:
         """Whether this is a date after the clock, in a column that has none."""
@@ -190,6 +203,10 @@ class TableFacts:
     def all_rows_sql(self) -> str:
         names = (column.name for column in self.columns.values())
         return f"SELECT {quote_all(names)} FROM {quote(self.name)}"
+
+    def records(self, rows: Iterable[Row]) -> list[dict[str, Value]]:
+        """Name the cells of rows such as `all_rows_sql` gives."""
+        return [dict(zip(self.columns, row, strict=True)) for row in rows]
 
     def repeats(self, names: tuple[str, ...]) -> Repeats:
         if names not in self._repeats:

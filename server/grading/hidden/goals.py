@@ -1,6 +1,6 @@
 """What must be tested in a query: each SQL construct yields mutants, and the rows that it needs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.lexer import sql_literal
-from sql_env.server.engines.result import Value
+from sql_env.server.engines.result import Result, Value
+from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.cells import day_of, number
 from sql_env.server.grading.hidden.constraints import looks_unique
 from sql_env.server.grading.hidden.facts import Facts
@@ -87,17 +88,52 @@ class _Goal(NamedTuple):
     changes: Iterable[_Change] = ()
 
 
-def find_goals(
-    queries: Sequence[exp.Query], names: Names, facts: Facts
-) -> tuple[Needs, list[Mutant]]:
-    """Gather the needs of all these queries, and the mutants of the first, which is the gold."""
-    if not queries:
-        return Needs(()), []
-    conditions, constructs = ConditionReader(names, facts), _Constructs(names, facts)
-    goals = [(node, constructs.goal(node)) for query in queries for node in query.walk()]
-    found = (need for node, goal in goals for need in chain(conditions.read(node), goal.needs))
-    needs = Needs(chain(found, constructs.shown(queries[0])))
-    return needs, _Mutator(queries[0], names, facts).mutants(needs, goals)
+class Analysis:
+    """What one query reads, and the rows that it needs."""
+
+    def __init__(
+        self,
+        tree: exp.Query | None,
+        facts: Facts,
+        run: Callable[[str], Result],
+        touched: Sequence[ColumnRef] | None = None,
+    ) -> None:
+        """`run` evaluates constants. `touched` has the columns that the engine says are read."""
+        self._facts = facts
+        self.trees, self.queries = _with_views(tree, facts)
+        # SQLite does not report a table that is only joined with USING, nor a view only counted.
+        named = [table for tree in self.trees for table in syntax.tables_read(tree)]
+        named[:0] = [table for table, _ in touched or ()]
+        self.tables = [table for table in dict.fromkeys(named) if table in facts.tables]
+        every = [(table, c) for table in self.tables for c in facts.tables[table].columns]
+        self.reads = every if touched is None else list(filter(facts.has, touched))
+        self.names = names = Names(facts, self.reads, self.trees, run)
+        conditions, constructs = ConditionReader(names, facts), _Constructs(names, facts)
+        self._goals = [(node, constructs.goal(node)) for tree in self.trees for node in tree.walk()]
+        found = (n for node, goal in self._goals for n in chain(conditions.read(node), goal.needs))
+        self.needs = Needs(chain(found, constructs.shown(tree) if tree else ()))
+
+    def mutants(self) -> list[Mutant]:
+        """Write the query's mutants. This can be done once only."""
+        if not self.trees:
+            return []
+        return _Mutator(self.trees[0], self.names, self._facts).mutants(self.needs, self._goals)
+
+
+def _with_views(
+    query: exp.Query | None, facts: Facts
+) -> tuple[list[exp.Query], dict[str, exp.Query]]:
+    """Give the trees of a query and its views, then those and its WITH queries by name."""
+    trees = [query] if query else []
+    named = dict(zip([""], trees, strict=False))
+    for tree in trees:  # The list grows as it is read.
+        named |= {cte.alias.lower(): cte.this for cte in tree.find_all(exp.CTE)}
+        for name in syntax.tables_read(tree):
+            is_new_view = name not in named and name in facts.views
+            if is_new_view and (view := syntax.parse(facts.views[name], facts.database.engine)):
+                trees.append(view)
+                named[name] = view
+    return trees, named
 
 
 class _Constructs:

@@ -54,6 +54,12 @@ class Match:
     operator: str
     right: Mention
 
+    @property
+    def keeps_unmatched(self) -> bool:
+        """Whether it is in an outer join, an EXCEPT or a negation."""
+        nodes = [self.node, *filter(None, [self.node.find_ancestor(exp.Join, exp.Not)])]
+        return any(isinstance(n, (exp.Not, exp.Except)) or n.args.get("side") for n in nodes)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Threshold:

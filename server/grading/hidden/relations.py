@@ -179,6 +179,26 @@ class Same(_ValueRule):
 
 
 @dataclass(frozen=True)
+class Apart(_ValueRule):
+    """Two columns never refer to the same parent, as no team plays itself."""
+
+    @classmethod
+    def learn(cls, sample: TableSample) -> Iterator[Self]:
+        links = [k for k in sample.facts.links if k.child == sample.name and len(k.columns) == 1]
+        for one, other in combinations(links, 2):
+            rule = cls(((None, one.columns[0]), (None, other.columns[0])))
+            is_pair = one.parent == other.parent and sample.cells.keys() >= set(rule.fields)
+            if is_pair and sample.seems_to_obey(rule) and sample.obeys(rule):
+                yield rule
+
+    def _test(self, values: Cells) -> bool:
+        return values[0] != values[1]
+
+    def repair(self, values: Cells, at: int, column: ColumnFacts) -> Iterator[Value]:
+        yield from column.values
+
+
+@dataclass(frozen=True)
 class DatePart(_ValueRule):
     """The first column is a part of the second's date: its year, month or day, or its start."""
 
@@ -355,7 +375,7 @@ class RowRules(Constraint[TableSample]):
 
     @classmethod
     def learn(cls, sample: TableSample) -> Iterator[Self]:
-        kinds: list[type[RowRule]] = [Same, DatePart, Formula, NullByKind, NullTogether]
+        kinds: list[type[RowRule]] = [Same, Apart, DatePart, Formula, NullByKind, NullTogether]
         rules = [rule for kind in kinds for rule in kind.learn(sample)]
         tied = _tied_fields(rules)
         rules += [order for order in Order.learn(sample) if set(order.fields) not in tied]

@@ -5,13 +5,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from random import Random
+from typing import Any
 
-from sqlglot import exp
-
-from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, ScratchDatabase
 from sql_env.server.engines.result import QueryError, Result, Value
-from sql_env.server.grading.compare.expected import Expected, is_blank, round_expected
+from sql_env.server.grading.compare.expected import is_blank, round_expected
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.hidden.ambiguity import Standard, definite_result, standard_for
 from sql_env.server.grading.hidden.bench import Bench, FairDraft
@@ -20,8 +18,8 @@ from sql_env.server.grading.hidden.draft import Draft, Plan
 from sql_env.server.grading.hidden.edits import Editor
 from sql_env.server.grading.hidden.enforcer import with_fewer_rules
 from sql_env.server.grading.hidden.facts import Facts
-from sql_env.server.grading.hidden.goals import Aim, AtValue, Mutant, Twins, find_goals
-from sql_env.server.grading.hidden.names import Names, Wording
+from sql_env.server.grading.hidden.goals import Aim, Analysis, AtValue, Mutant, Twins
+from sql_env.server.grading.hidden.names import Wording
 from sql_env.server.grading.hidden.needs import Filter, Use
 from sql_env.server.grading.hidden.relations import TableRules
 from sql_env.server.grading.hidden.rows import RARE_RECIPES, RECIPES, Recipe, RowGenerator
@@ -42,7 +40,21 @@ class Variant:
     """A hidden database, and what the gold gives on it."""
 
     database: Database
-    expected: Expected
+    expected: Any
+    """An `Expected` for a query, and an `ExpectedChanges` for a write."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What hidden rows must test: a gold query, or the probes that stand for a write."""
+
+    queries: Sequence[Gold]
+    real: Result
+    """What the first gives on the real database."""
+    admits: Callable[[ScratchDatabase], bool] | None = None
+    """Has the last word on each set of rows."""
+    expect: Callable[[Variant], Variant] = lambda variant: variant
+    """Puts what the task expects in place of what the first query gives. Raises QueryError."""
 
 
 def make_variants(
@@ -61,22 +73,16 @@ def make_variants(
     """
     with closing(facts.database.empty_copy(facts.longest_value)) as scratch:
         try:
-            touched = scratch.columns_read(gold.sql)
+            query = Analysis(gold.tree, facts, scratch.run, scratch.columns_read(gold.sql))
         except QueryError:
             return ()
-        trees, queries = _queries_of(gold, facts)
-        # SQLite does not report a table that is only joined with USING, nor a view only counted.
-        named = [*(t for t, _ in touched), *(t for tree in trees for t in syntax.tables_read(tree))]
-        tables = [table for table in dict.fromkeys(named) if table in facts.tables]
-        if not tables:
+        if not query.tables:
             return ()
-        reads = [place for place in touched if facts.has(place)]
-        names = Names(facts, reads, trees, scratch.run)
-        needs, mutants = find_goals(trees, names, facts)
-        task = TaskEvidence(facts, rules, needs, wording, tables, reads)
-        standard = replace(standard_for(gold, names, wording, facts.database, real), admits=admits)
-        bench, random = Bench(scratch, gold, mutants), Random(f"{seed} {gold.sql}")
-        editor = Editor(queries, names, bench.rows)
+        task = TaskEvidence(facts, rules, query.needs, wording, query.tables, query.reads)
+        standard = standard_for(gold, query.names, wording, facts.database, real)
+        standard = replace(standard, admits=admits)
+        bench, random = Bench(scratch, gold, query.mutants()), Random(f"{seed} {gold.sql}")
+        editor = Editor(query.queries, query.names, bench.rows)
         search = _run_strategies(_Search(bench, editor, random, standard, make_plan(task)), task)
         variants = tuple(_finished(search, _best(search.found, real)))
     if facts.declared and gives_one_result(variants) and not is_blank(real):
@@ -93,20 +99,6 @@ def gives_one_result(found: Sequence[Variant | FairDraft], decimals: int | None 
     if decimals is not None:
         results = [round_expected(expected, decimals) for expected in results]
     return all(other.accepts(results[0].gold) for other in results[1:])
-
-
-def _queries_of(gold: Gold, facts: Facts) -> tuple[list[exp.Query], dict[str, exp.Query]]:
-    """Give the trees of the gold and its views, then those and its WITH queries by name."""
-    trees = [gold.tree] if gold.tree else []
-    named = dict(zip([""], trees, strict=False))
-    for tree in trees:  # The list grows as it is read.
-        named |= {cte.alias.lower(): cte.this for cte in tree.find_all(exp.CTE)}
-        for name in syntax.tables_read(tree):
-            is_new_view = name not in named and name in facts.views
-            if is_new_view and (view := syntax.parse(facts.views[name], gold.engine)):
-                trees.append(view)
-                named[name] = view
-    return trees, named
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,6 @@ Such a query is called a probe. Rows that test a probe also test the write that 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import cast
@@ -26,7 +25,7 @@ from sql_env.server.grading.hidden.ambiguity import Fairness
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.names import Wording
 from sql_env.server.grading.hidden.relations import TableRules
-from sql_env.server.grading.hidden.search import make_variants
+from sql_env.server.grading.hidden.search import Target, Variant, make_variants
 
 _MOST_PROBES = 6
 _MOST_VARIANTS = 18
@@ -36,14 +35,6 @@ _UPDATE_OR = re.compile(r"\bUPDATE\s+OR\s+\w+", re.IGNORECASE)
 
 Values = list[tuple[str, exp.Expr]]
 """What a statement puts in each column, by the column's lower-cased name."""
-
-
-@dataclass(frozen=True, slots=True)
-class WriteVariant:
-    """A hidden database, and what the gold changes in it."""
-
-    database: Database
-    expected: ExpectedChanges
 
 
 def expect(
@@ -57,32 +48,35 @@ def expect(
     return ExpectedChanges(changes, numbered, _spared(changes, sizes.get), write.columns_set())
 
 
-def make_write_variants(
-    facts: Facts,
-    rules: dict[str, TableRules],
-    tables: Mapping[str, Table],
-    sql: str,
-    wording: Wording,
-    real: ExpectedChanges,
-    seed: int,
-) -> list[WriteVariant]:
-    """Make variants for each statement's probe, and take from each in turn."""
-    database = facts.database
+def target_of_write(
+    database: Database, tables: Mapping[str, Table], sql: str, real: ExpectedChanges
+) -> Target:
+    """Make the probes of a gold write, and the checks that turn their variants into its own."""
     probes = ParsedWrite(sql, database.engine, tables).probes()
     probes = probes or [f"SELECT count(*) FROM {quote(name)}" for name in real.gold.tables]
     golds = [Gold(probe, database.engine, ordered=False) for probe in probes[:_MOST_PROBES]]
-    fairness = Fairness(sql, real, golds)
+
+    def expect_changes(variant: Variant) -> Variant:
+        changes = variant.database.write(sql)
+        spared = _spared(changes, partial(_row_count, variant.database))
+        return Variant(variant.database, ExpectedChanges(changes, real.numbered, spared))
+
+    first = _real(database, golds[0]) if golds else Result((), [])
+    return Target(golds, first, Fairness(sql, real, golds).admits, expect_changes)
+
+
+def make_write_variants(
+    facts: Facts, rules: dict[str, TableRules], target: Target, wording: Wording, seed: int
+) -> list[Variant]:
+    """Make variants for each statement's probe, and take from each in turn."""
     found = [
-        make_variants(facts, rules, gold, wording, _real(database, gold), seed, fairness.admits)
-        for gold in golds
+        make_variants(facts, rules, gold, wording, _real(facts.database, gold), seed, target.admits)
+        for gold in target.queries
     ]
     variants = []
     for variant in islice(filter(None, chain(*zip_longest(*found))), _MOST_VARIANTS):
         with suppress(QueryError):
-            changes = variant.database.write(sql)
-            spared = _spared(changes, partial(_row_count, variant.database))
-            expected = ExpectedChanges(changes, real.numbered, spared)
-            variants.append(WriteVariant(variant.database, expected))
+            variants.append(target.expect(variant))
     return variants
 
 
@@ -125,12 +119,14 @@ def _real(database: Database, probe: Gold) -> Result:
 class ParsedWrite:
     """A gold's statements, parsed. If sqlglot cannot read them, there are no probes."""
 
-    def __init__(self, sql: str, engine: Engine, tables: Mapping[str, Table]) -> None:
+    def __init__(
+        self, sql: str, engine: Engine, tables: Mapping[str, Table], most_nodes: int = -1
+    ) -> None:
         self._engine = engine
         self._tables = {name.lower(): table for name, table in tables.items()}
         plain = _UPDATE_OR.sub("UPDATE", _REPLACE.sub("INSERT OR REPLACE INTO", sql))
         try:
-            trees = sqlglot.parse(plain, engine.dialect)
+            trees = sqlglot.parse(plain, engine.dialect, max_nodes=most_nodes)
         except (SqlglotError, RecursionError):
             trees = []
         writes = (t for t in trees if isinstance(t, (exp.Insert, exp.Update, exp.Delete)))

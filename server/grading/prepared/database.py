@@ -26,7 +26,7 @@ from sql_env.server.grading.hidden.facts import Facts, gather_facts, sample_tabl
 from sql_env.server.grading.hidden.relations import TableRules, mine_rules
 from sql_env.server.grading.prepared.cache import Entry, Store, name_of, pack, text_size, unpack
 from sql_env.server.grading.prepared.rules import proven_rules, read_rules
-from sql_env.server.processes import FOR_SERVING
+from sql_env.server.processes import FOR_SERVING, Preparers
 from sql_env.server.tasks.descriptions import read_descriptions
 from sql_env.server.tasks.task import DatabaseRef
 
@@ -112,6 +112,7 @@ class OpenDatabase:
         tables = [_described(table, descriptions) for table in schema] if descriptions else schema
         self.tables = {table.name: table for table in tables}
         self.views = {table.name.lower(): table.view_sql for table in tables if table.view_sql}
+        self.column_names = {t.name.lower(): {c.name.lower() for c in t.columns} for t in tables}
         writer = SchemaWriter(ref.engine)
         self.schema_text = writer.overview(tables)
         self.table_names_text = writer.names(self.tables)
@@ -142,7 +143,7 @@ class OpenDatabase:
                 facts = gather_facts(self.database, schema, samples)
                 rules = {name: mine_rules(facts, samples, name) for name in samples}
                 if proven:
-                    kept = self.cached(_keepable, derived=(facts, rules, proven), in_worker=False)
+                    kept = self.cached(_keepable, derived=(facts, rules, proven), workers=None)
                     facts = with_rules(facts, kept)
                     for number in (number for number, rule in proven.items() if rule not in kept):
                         logger.warning(_NOT_KEPT, self.rules_file, number)
@@ -151,7 +152,7 @@ class OpenDatabase:
 
     def proven_rules(self) -> dict[int, Condition]:
         """Return the declared rules as they run, by number. Raises DataError for a faulty one."""
-        return self.cached(_prove, in_worker=False) if self.rules else {}
+        return self.cached(_prove, workers=None) if self.rules else {}
 
     def cached(
         self,
@@ -159,20 +160,18 @@ class OpenDatabase:
         *inputs: Hashable,
         derived: tuple[object, ...] = (),
         private: bool = False,
-        in_worker: bool = True,
+        workers: Preparers | None = FOR_SERVING,
     ) -> Any:
         """Return `make(self, *inputs, *derived)` from the store, or make it once for all who ask.
 
         The entry is named by `make` and its `inputs`, from which `derived` must follow. A `private`
-        one is never stored. A server leaves `make` to another process, unless not `in_worker`.
+        one is never stored. A server leaves `make` to one of the `workers`, if there are any.
         """
         arguments = (*inputs, *derived)
-        if not in_worker:
+        if workers is None:
             work = partial(_timed, make, self, *arguments)
         elif blocking.is_serving():
-            work = partial(
-                FOR_SERVING.call, _learn_there, self.address, self._store, make, arguments
-            )
+            work = partial(workers.call, _learn_there, self.address, self._store, make, arguments)
         else:
             work = partial(self._learn, make, arguments)
         return self._shared(self._name(make, *inputs), work, make.__name__, private=private)[0]

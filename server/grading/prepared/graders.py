@@ -32,8 +32,13 @@ from sql_env.server.grading.compare.values import (
     result_key,
 )
 from sql_env.server.grading.hidden.names import Wording
-from sql_env.server.grading.hidden.search import gives_one_result, make_variants
-from sql_env.server.grading.hidden.writes import ParsedWrite, expect, make_write_variants
+from sql_env.server.grading.hidden.search import Target, gives_one_result, make_variants
+from sql_env.server.grading.hidden.writes import (
+    ParsedWrite,
+    expect,
+    make_write_variants,
+    target_of_write,
+)
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import Miss, Rule
@@ -100,6 +105,14 @@ class QueryGrader:
         """Make the hidden databases, each with its `database` and what is `expected` there."""
         gold = Gold(given.sql, opened.database.engine, given.ordered)
         return make_variants(*opened.known(), gold, wording, real.gold, seed)
+
+    def target(self, opened: OpenDatabase, given: GoldSql, real: Expected) -> Target:
+        """Say what a search must tell an answer from."""
+        return Target([Gold(given.sql, opened.database.engine, given.ordered)], real.gold)
+
+    def queries(self, opened: OpenDatabase, sql: str, most_nodes: int) -> list[str]:
+        """List the queries at which a search aims, for this answer."""
+        return [sql]
 
     def compare(
         self, pairs: _Results, texts: Texts, grading: Grading
@@ -184,10 +197,17 @@ class WriteGrader:
         seed: int,
         real: ExpectedChanges,
     ) -> Sequence[Any]:
-        known, tables = opened.known(), opened.tables
-        found = make_write_variants(*known, tables, given.sql, wording, real, seed)
-        everywhere = ParsedWrite(given.sql, opened.database.engine, tables).without_conditions()
+        target = self.target(opened, given, real)
+        found = make_write_variants(*opened.known(), target, wording, seed)
+        write = ParsedWrite(given.sql, opened.database.engine, opened.tables)
+        everywhere = write.without_conditions()
         return [_with_fewer_spared(variant, everywhere) for variant in found]
+
+    def target(self, opened: OpenDatabase, given: GoldSql, real: ExpectedChanges) -> Target:
+        return target_of_write(opened.database, opened.tables, given.sql, real)
+
+    def queries(self, opened: OpenDatabase, sql: str, most_nodes: int) -> list[str]:
+        return ParsedWrite(sql, opened.database.engine, opened.tables, most_nodes).probes()
 
     def compare(
         self, pairs: _Changes, texts: Texts, grading: Grading

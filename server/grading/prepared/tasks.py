@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sql_env.server.blocking import may_block, uninterrupted
-from sql_env.server.engines.contract import Database, ScriptError, Source, Version
+from sql_env.server.engines.contract import ScriptError, Source, Version
 from sql_env.server.engines.limits import DEFAULT_NOW, Budget, Limits
 from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.engines.result import QueryError
 from sql_env.server.grading.compare.expected import Expected, narrowed
 from sql_env.server.grading.hidden.names import Wording, wording_of
+from sql_env.server.grading.hidden.search import Variant
 from sql_env.server.grading.prepared.cache import ENTRY_BYTES, Memory, Store, rows_size
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.grading.prepared.graders import GoldSql, grader_for, grader_of
@@ -41,14 +42,6 @@ class AnswerKey:
     budget: Budget
     is_random: bool
     """The gold calls a random function."""
-
-
-@dataclass(frozen=True, slots=True)
-class HiddenDatabase:
-    """A variant of the real database, and what the gold gives on it."""
-
-    database: Database
-    expected: Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +81,9 @@ class PreparedTasks:
         self.hidden = variants.memoize(self._load_hidden, self._variants_id, _hidden_size)
         self.meant = keys.memoize(self._load_meant, self._meant_id, lambda *_: _MEANT_BYTES)
         self._noted = keys.memoize(lambda note: note[1](), itemgetter(0), _note_size)
+        # New answers never stop coming, so they must not push out what is kept for tasks.
+        answers = Memory(cache_bytes // 16)
+        self._answers = answers.memoize(lambda note: note[1](), itemgetter(0), _note_size)
 
     def open(self, ref: DatabaseRef, now: datetime | None = None) -> OpenDatabase:
         """Open a database with its clock at `now`, or else at the default time."""
@@ -143,6 +139,10 @@ class PreparedTasks:
         """Return a small value that depends on a task and its data. It is kept only in memory."""
         return self._noted(((task, self.version(task.database), what), make))
 
+    def noted_of_answer(self, task: Task, answer: Hashable, make: Callable[[], T]) -> T:
+        """Return a small value that also depends on one answer."""
+        return self._answers(((self._variants_id(task), answer), make))
+
     def is_stored(self, task: Task) -> bool:
         """Whether another process would find all that it needs for the first gold."""
         opened = self.open_for(task)
@@ -184,7 +184,7 @@ class PreparedTasks:
         if task.has_only_result:
             return _given_key(opened, task)
         found, failure = opened.cached(
-            _run_gold, GoldSql.of(task), private=not task.trusted, in_worker=False
+            _run_gold, GoldSql.of(task), private=not task.trusted, workers=None
         )
         key = QueryError(*failure) if failure else AnswerKey(*found)
         return self._checked_translation(task, key) if task.originals else key
@@ -206,7 +206,7 @@ class PreparedTasks:
         message = "translated for {}, it does not give what it gives on {}".format(*engines)
         return QueryError("sql", message)
 
-    def _load_hidden(self, task: Task) -> tuple[HiddenDatabase, ...]:
+    def _load_hidden(self, task: Task) -> tuple[Variant, ...]:
         opened, key = self.open_for(task), self.key(task)
         if key.is_random or task.has_only_result:
             return ()
@@ -215,7 +215,7 @@ class PreparedTasks:
             _make_variants, *inputs, derived=(key.expected,), private=not task.trusted
         )
         snapshot = opened.database.open_snapshot
-        return tuple(HiddenDatabase(snapshot(source), expected) for source, expected in found)
+        return tuple(Variant(snapshot(source), expected) for source, expected in found)
 
     def _load_meant(self, task: Task) -> Meant:
         real, opened = self.key(task).expected, self.open_for(task)
@@ -267,12 +267,12 @@ def _make_variants(
     return [(variant.database.source, variant.expected) for variant in variants]
 
 
-def _key_size(task: Task, key: AnswerKey | QueryError | HiddenDatabase) -> int:
+def _key_size(task: Task, key: AnswerKey | QueryError | Variant) -> int:
     rows = [] if isinstance(key, QueryError) else grader_of(task).rows(key.expected)
     return ENTRY_BYTES + rows_size(rows)
 
 
-def _hidden_size(task: Task, hidden: Sequence[HiddenDatabase]) -> int:
+def _hidden_size(task: Task, hidden: Sequence[Variant]) -> int:
     return ENTRY_BYTES + sum(one.database.size + _key_size(task, one) for one in hidden)
 
 
