@@ -134,28 +134,26 @@ def renumbering(positions: Sequence[int | None]) -> Iterator[None]:
 def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions) -> list[Grade]:
     """Grade the items. The first that is at fault raises, before any reply is run."""
     blocking.may_block()
-    asked, seen = list[Question](), list[SeenData]()
+    asked: list[tuple[Question, SeenData]] = []
     for position, item in enumerate(items):
         blocking.stop_if_abandoned()
         # A group's replies to one task come together, and it is looked up once for them.
-        is_same_task = position and vars(items[position - 1]) | {"reply": item.reply} == vars(item)
+        if position and vars(items[position - 1]) | {"reply": item.reply} == vars(item):
+            asked.append(asked[-1])
+            continue
         with blaming(position):
-            asked.append(asked[-1] if is_same_task else _asked_by(resources, item, options))
-            seen.append(
-                seen[-1]
-                if is_same_task
-                else SeenData.of(resources.prepared, asked[-1].task.database)
-            )
+            turn = _asked_by(resources, item, options)
+            asked.append((turn, SeenData.of(resources.prepared, turn.task.database)))
 
     exam = _exam_options(options)
     at_once = min(_CORES, resources.settings.sandboxes)
 
     def grade(position: int) -> Grade:
         with blaming(position):
-            turn, reply = asked[position], items[position].reply
+            (turn, seen), reply = asked[position], items[position].reply
             graded = _grade(turn, exam, reply, thinking=options.thinking)
             # Each read has checked the file, but another thread may have opened a newer one.
-            seen[position].caught_up(resources.prepared, turn.task.database)
+            seen.caught_up(resources.prepared, turn.task.database)
             return graded
 
     grades: list[Grade] = []
@@ -167,7 +165,7 @@ def grade_all(resources: Resources, items: Sequence[Item], options: ScoreOptions
         for position in run if options.verifier == "robust" else ():
             blocking.stop_if_abandoned()
             with blaming(position):
-                asked[position].prepare()
+                asked[position][0].prepare()
         grades += blocking.call_all([partial(grade, position) for position in run], at_once)
     return grades
 

@@ -207,7 +207,7 @@ class TaskTable:
                 for earlier in self._index.parent.glob(f"{self._prefix}-*"):  # Drafts too.
                     earlier.unlink()
                 return self._connect(self._write(self._index), read)
-        except (OSError, BookkeepingError) as error:
+        except (OSError, BookkeepingError, NotImplementedError) as error:  # The last: no locks.
             if not self._is_large:
                 self._read_into_memory()
                 return read(self._connection)

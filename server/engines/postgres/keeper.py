@@ -26,6 +26,7 @@ from typing import Any
 import psutil
 
 from sql_env.errors import DataError
+from sql_env.server.blocking import usable_cores
 
 _GRACE_CPU_SECONDS = 0.2
 _GRACE_SECONDS = 5.0
@@ -35,7 +36,7 @@ ENDED = "The server has ended."
 SET_ASIDE = ".gone"
 MOST_IDLE = 128
 """The idle connections that a cluster's clients keep between them. Each is a process."""
-_MOST_CONNECTIONS = MOST_IDLE + 16 * len(os.sched_getaffinity(0))
+_MOST_CONNECTIONS = MOST_IDLE + 16 * usable_cores()
 IDLE_BACKEND_BYTES = 32_000_000
 """The memory that a connection may hold between queries, beside what a query may take."""
 

@@ -62,7 +62,8 @@ class Connections:
     def __init__(self, capacity: int, *, swaps: bool = False) -> None:
         """With `swaps`, an owner has many images with one schema, which share a connection."""
         self._capacity, self._swaps = capacity, swaps
-        self._declined: set[tuple[str, Source]] = set()
+        self._declined: set[int] = set()
+        """The hashes of work that is about to start again in a thread, and need not be tried."""
         self._clear()
         os.register_at_fork(after_in_child=self._clear)
 
@@ -74,8 +75,8 @@ class Connections:
         self, owner: object, source: Source, sql: str, limits: Limits, budget: Budget, writes: bool
     ) -> Result | Changes | None:
         """Return what a query gives or a write changes, or None if it needs a sandbox."""
-        if (sql, source) in self._declined:  # The work has started again, in a thread.
-            self._declined.discard((sql, source))
+        if self._declined and (work := hash((sql, source))) in self._declined:
+            self._declined.discard(work)
             return None
         owner = (owner, writes) if writes else owner
         image = _unpacked(source) if self._swaps and isinstance(source, bytes) else b""
@@ -90,7 +91,7 @@ class Connections:
             connection.file.image = image
         try:
             if (outcome := connection.run(sql, budget)) is None:
-                self._declined = {*list(self._declined)[:_KEPT_DECLINED], (sql, source)}
+                self._declined = {*list(self._declined)[:_KEPT_DECLINED], hash((sql, source))}
             return outcome
         finally:
             with self._lock:
