@@ -46,7 +46,7 @@ from sql_env.server.engines.postgres.relations import (
     reflect,
     sampling,
 )
-from sql_env.server.engines.postgres.statements import as_query, as_writes
+from sql_env.server.engines.postgres.statements import as_query, as_writes, statements_in
 from sql_env.server.engines.postgres.wire import ServerQueryError, array_text, record_text
 from sql_env.server.engines.postgres.writes import ChangeCollector
 from sql_env.server.engines.result import Changes, Excerpt, QueryError, Result, Row
@@ -329,8 +329,10 @@ class _Scratch(ScratchDatabase):
         return self._loaded.write(sql, rows, self._limits, _BUDGET)
 
     def columns_read(self, sql: str) -> list[ColumnRef]:
-        self.run(sql)
-        return self._loaded.inspect(partial(columns_read, sql=sql))
+        query = "".join(statement.text for statement in statements_in(sql))
+        # This shows that an agent may run it. With no rows, the query itself may divide by zero.
+        self.run(f"SELECT 1 FROM ({query}\n) AS query LIMIT 0")
+        return self._loaded.inspect(partial(columns_read, query=query))
 
     def snapshot(self) -> Database:
         return self._open_variant(self._rows)

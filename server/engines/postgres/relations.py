@@ -11,7 +11,6 @@ import psycopg
 from sql_env.server.engines.lexer import quote, quote_all, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import Session
-from sql_env.server.engines.postgres.statements import statements_in
 from sql_env.server.engines.postgres.wire import TypeId
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import (
@@ -166,9 +165,8 @@ def _described_column(column: Column, field: RelationColumn) -> Column:
     return replace(column, type=field.type, description="; ".join(notes) or None)
 
 
-def columns_read(owner: Session, sql: str) -> list[ColumnRef]:
+def columns_read(owner: Session, query: str) -> list[ColumnRef]:
     """List the columns that a query reads, by making it a view. The query is never run."""
-    query = "".join(statement.text for statement in statements_in(sql))
     try:
         # Asking for a binary result selects the protocol that takes only one statement.
         view = f"CREATE TEMP VIEW probe AS SELECT FROM ({query}\n) AS query"

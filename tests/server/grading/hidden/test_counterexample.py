@@ -163,6 +163,15 @@ def test_a_write_is_searched_and_excused_as_a_query_is(make_tasks, engine):
     assert scorer.score(f"{gold} AND men < 950", "own/0").miss == "hidden_data"
 
 
+@pytest.mark.full
+def test_a_gold_that_would_divide_by_zero_on_no_rows_has_variants(make_tasks):
+    gold = "SELECT 100 * count(CASE WHEN age > 40 THEN 1 END) / count(*) FROM members"
+    scorer = Scorer(make_tasks(_script(), gold), engine="postgres")
+    assert scorer.score(gold, "own/0").reward == 1
+    assert scorer.score(gold.replace("> 40", ">= 41"), "own/0").reward == 1
+    assert scorer.score(f"{gold} WHERE age < 90", "own/0").miss == "hidden_data"
+
+
 def test_allowances_hold_in_the_search(scorer):
     wider = "SELECT name, share FROM teams WHERE share > 0.5"
     assert scorer.score(wider, task_of(MOSTLY_WOMEN), allow_extra_columns=True).reward == 1
