@@ -19,6 +19,7 @@ from psycopg.pq import TransactionStatus
 from sql_env.errors import DataError
 from sql_env.server.blocking import stop_if_abandoned
 from sql_env.server.engines.contract import ScriptError, Source, check_version, file_version
+from sql_env.server.engines.lexer import quote
 from sql_env.server.engines.postgres import rewrites
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.statements import Lines, Statement, read_statements
@@ -50,6 +51,13 @@ _NOT_KEPT = {
     "a language": re.compile(r"create (or replace )?(trusted )?(procedural )?language (?!plpgsql)"),
 }
 _EXTENSION = re.compile(r'create\s+extension\s+(?:if\s+not\s+exists\s+)?"?([\w-]+)', re.IGNORECASE)
+_NEEDS_ITS_SERVER = re.compile(
+    r"create\s+(cast|operator\s+(class|family)|text\s+search)\b"
+    r"|create\s+(or\s+replace\s+)?function\b.*'\$libdir/",
+    re.IGNORECASE | re.DOTALL,
+)
+_HOLDS_NO_ROWS = re.compile(r"create (or replace |materialized )?(view|function|procedure)\b")
+_OF_STORAGE = re.compile(r'tablespace "|.* (with oids|near "oids")', re.IGNORECASE)
 _OF_COLUMNS = re.compile(r"(create|alter) (\w+ )?(table|domain|type)\b|insert\b|update\b")
 _FILLS_TABLE = re.compile(r"^(insert|update)\b|\b(select|values|using)\b")
 _OF_DATA = re.compile(r"create (\w+ )?table\b|(insert|update|delete|merge|copy|with|do|call)\b")
@@ -72,12 +80,7 @@ _NO_RIGHT = "A dump may not touch files, run programs, draw random bytes or act 
 _OF_TRANSACTIONS = ("begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release")
 _LEFT_OUT = (errors.UndefinedTable, errors.InvalidSchemaName)
 _NOT_THERE = (*_LEFT_OUT, errors.UndefinedObject, errors.UndefinedFunction)
-_TOO_NEW = (
-    *_NOT_THERE,
-    errors.SyntaxError,
-    errors.FeatureNotSupported,
-    errors.InvalidParameterValue,
-)
+_TOO_NEW = (errors.SyntaxError, errors.FeatureNotSupported, errors.InvalidParameterValue)
 _UNLOGGED = re.compile(r"(create( \w+)?|select .* into|alter .* set) unlogged\b")
 _BLOCK_CHARS = 100_000
 _HEADER_BYTES = 10_000
@@ -208,10 +211,17 @@ class Dump:
     def _adapted(self, statement: Statement, text: str, error: psycopg.Error) -> str | None:
         """Rewrite a statement so that it does without what the error is about, if it can."""
         said, at = error.diag.message_primary or "", int(error.diag.statement_position or 0) - 1
-        if isinstance(error, errors.SyntaxError):
+        if _OF_STORAGE.match(said):
+            new, effect = rewrites.without_storage(text), ""
+        elif isinstance(error, errors.SyntaxError):
             new, effect = rewrites.with_stored_columns(text), ""
         elif not isinstance(error, _NOT_THERE):
             return None
+        elif isinstance(error, errors.InvalidSchemaName) and statement.verb == "create":
+            # A dump of some tables leaves out their schema, and so does an extension that is gone.
+            name = said.partition('"')[2].rpartition('"')[0]
+            schema = f"CREATE SCHEMA {quote(name)};"
+            new, effect = text if schema in text else schema + text, ""
         elif said.startswith("collation "):
             new, effect = rewrites.without_collation(text, said), "such text sorts by its bytes"
         elif not self._missing or at < 0 or not _OF_COLUMNS.match(statement.code):
@@ -231,24 +241,28 @@ class Dump:
         is_absent, code = isinstance(error, _NOT_THERE), statement.code
         if is_absent and (_is_clean_up(statement) or statement.verb == "comment"):
             return
+        cause = _said(error)
         if extension := _EXTENSION.match(statement.text):
             self._missing[f"the extension {extension[1]}"] = None
+        elif _NEEDS_ITS_SERVER.match(statement.text) and not isinstance(error, errors.SyntaxError):
+            self._missing[f"line {statement.line}"] = None
+        elif _HOLDS_NO_ROWS.match(code) and (advice := self._version_advice(owner, error)):
+            self._missing[f"line {statement.line}"], cause = None, f"{cause}. {advice}"
         elif code.startswith("create collation"):
             return  # Each column that has it gets a warning.
         elif not (is_absent and (_ADDS_FOREIGN_KEY.match(code) or self._is_dependent(code, error))):
             raise self._error(statement, self._cause(owner, error)) from None
-        self._warn(statement, f"passed over ({_start_of(statement)}), as {_said(error)}")
+        self._warn(statement, f"passed over ({_start_of(statement)}), as {cause}")
 
     def _is_dependent(self, code: str, error: psycopg.Error) -> bool:
         """Tell whether a statement may go with what is missing, and take no table's rows along."""
         if code.startswith(("copy", "insert into")) and not re.search(r"\bselect\b", code):
-            return bool(self._missing) and isinstance(error, errors.UndefinedTable)
+            return bool(self._missing) and isinstance(error, _LEFT_OUT)
         return bool(self._missing) and not _OF_DATA.match(code)
 
     def _cause(self, owner: Session, error: psycopg.Error) -> str:
         """Give the server's words, with the advice that applies."""
-        parts, installed = [_said(error)], owner.info.server_version // 10_000
-        dumped = _DUMPED_FROM.search(self._header())
+        parts = [_said(error)]
         if isinstance(error, errors.OutOfMemory):
             parts.append("To admit it, raise SQL_ENV_QUERY_MEMORY_BYTES")
         elif isinstance(error, errors.InsufficientPrivilege):
@@ -256,13 +270,21 @@ class Dump:
         elif isinstance(error, _NOT_THERE) and self._missing:
             parts.append(f"It may need what was passed over: {', '.join(self._missing)}")
         elif isinstance(error, _LEFT_OUT) or (isinstance(error, _NOT_THERE) and _is_own(error)):
-            return f"{parts[0]}. If this is a dump of some schemas or tables, it needs more of them"
-        if isinstance(error, _TOO_NEW) and dumped and int(dumped[1]) > installed:
-            parts.append(
+            parts.append("If this is a dump of some schemas or tables, it needs more of them")
+        return ". ".join(filter(None, [*parts, self._version_advice(owner, error)]))
+
+    def _version_advice(self, owner: Session, error: psycopg.Error) -> str | None:
+        """Name both versions, if the dump's PostgreSQL is newer and may have what is lacking."""
+        is_built_in = isinstance(error, _NOT_THERE) and not (
+            isinstance(error, _LEFT_OUT) or _is_own(error)
+        )
+        dumped, installed = _DUMPED_FROM.search(self._header()), owner.info.server_version // 10_000
+        if (is_built_in or isinstance(error, _TOO_NEW)) and dumped and int(dumped[1]) > installed:
+            return (
                 f"The dump is from PostgreSQL {dumped[1]}, and {installed} is installed. "
                 "Put a newer one on the PATH"
             )
-        return ". ".join(parts)
+        return None
 
     def _declared_encoding(self, owner: Session) -> str | None:
         """Return Python's name for the encoding that the dump states, unless that says nothing."""
@@ -344,8 +366,8 @@ def _said(error: psycopg.Error) -> str:
 
 
 def _is_own(error: psycopg.Error) -> bool:
-    """Tell whether a missing type or function has a schema, and so is not PostgreSQL's own."""
-    return bool(re.match(r'\w+ "?[^ (]+\.', error.diag.message_primary or ""))
+    """Tell whether the message names something with a schema, which is not PostgreSQL's own."""
+    return bool(re.search(r"\b(?!pg_catalog\.)\w+\.\S", error.diag.message_primary or ""))
 
 
 def _start_of(statement: Statement) -> str:

@@ -14,6 +14,10 @@ _Edit = tuple[int, int, str]
 _NAME = re.compile(r"[\w$]+(?:\.[\w$]+)*")
 _MODIFIER = r"(?: *\([^()]*\))?"
 _COLLATE = re.compile(rf"\bcollate\s+({_NAME.pattern})")
+_PLACEMENT = re.compile(
+    r"\busing\s+index\s+tablespace\s+\w+|(?<=\))\s*tablespace\s+\w+"
+    r"|\bwith(?:\s+oids\b|\s*\(\s*oids\s*=\s*\w+\s*\))"
+)
 _GENERATED = re.compile(r"\bgenerated\s+always\s+as\s*(?=\()")
 _STORAGE = re.compile(r"(?:\s*(?:stored|virtual)\b)?")
 _VALUES = re.compile(r"insert\s+into\s.*?\bvalues\s*(?=\()", re.DOTALL)
@@ -26,6 +30,11 @@ def without_word(text: str, word: str) -> str:
     return _edited(
         text, ((*found.span(), "") for found in re.finditer(rf"\b{word}\b", _mask(text)))
     )
+
+
+def without_storage(text: str) -> str:
+    """Drop the clauses that name a tablespace, or ask for the row ids of PostgreSQL before 12."""
+    return _edited(text, ((*found.span(), "") for found in _PLACEMENT.finditer(_mask(text))))
 
 
 def without_collation(text: str, error: str) -> str:

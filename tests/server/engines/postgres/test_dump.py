@@ -243,6 +243,38 @@ def test_a_dump_loads_without_its_extensions_and_names_what_is_lost(
     assert [name for name in lost.split() if name not in caplog.text] == []
 
 
+HOSTED = r"""-- Dumped from database version 99.1
+SET standard_conforming_strings = off;
+CREATE EXTENSION IF NOT EXISTS chunks WITH SCHEMA public;
+CREATE EXTENSION IF NOT EXISTS citext WITH SCHEMA "extensions";
+CREATE FUNCTION public.old() RETURNS int LANGUAGE c AS '$libdir/old', 'old';
+CREATE CAST (character varying AS integer) WITH INOUT AS IMPLICIT;
+CREATE TEXT SEARCH DICTIONARY public.words (TEMPLATE = ispell, dictfile = 'xx', afffile = 'xx');
+CREATE TABLE sales.t (
+    id int, name extensions.citext, tablespace text, owner uuid DEFAULT auth.uid()
+) WITH (OIDS=TRUE) TABLESPACE fast;
+CREATE TABLE _chunks_internal.first () INHERITS (sales.t) WITH OIDS;
+COPY _chunks_catalog.chunk (id) FROM stdin;
+1
+\.
+ALTER TABLE sales.t ADD CONSTRAINT k PRIMARY KEY (id) USING INDEX TABLESPACE fast;
+ALTER TABLE _chunks_internal.first DISABLE TRIGGER ALL;
+INSERT INTO _chunks_internal.first VALUES (1, 'Lamp', 'a\\b');
+ALTER TABLE _chunks_internal.first ENABLE TRIGGER ALL;
+CREATE VIEW public.modern AS SELECT id FROM sales.t IN NEWER WORDS;
+CREATE VIEW public.later AS TABLE public.modern;
+"""
+
+
+@pytest.mark.parametrize("form", ["{}", "BEGIN;\n{} COMMIT;"])
+def test_a_dump_loads_without_its_servers_schemas_files_and_disks(form, open_dump, caplog):
+    database = open_dump(form.format(HOSTED))
+    sql = r"SELECT id, owner FROM t WHERE name = 'LAMP' AND tablespace = 'a\b'"
+    assert database.run(sql).rows == [(1, None)]
+    lost = ["chunks", "public.old", "CAST", "public.words", "auth.uid", "PostgreSQL 99", "later"]
+    assert [name for name in lost if name not in caplog.text] == []
+
+
 @pytest.mark.parametrize(
     ("script", "advice"),
     [
@@ -253,6 +285,8 @@ def test_a_dump_loads_without_its_extensions_and_names_what_is_lost(
         ("CREATE TABLE t (n int) IN NEWER WORDS", "from PostgreSQL 99"),
         ("CREATE TABLE t (n public.mood)", "it needs more of them$"),
         ("CREATE TABLE t AS SELECT 1 / 0", "division by zero$"),
+        ("CREATE EXTENSION gis; CREATE TABLE t AS TABLE left_out.t", "the extension gis$"),
+        ("CREATE EXTENSION gis; CREATE TABLE t AS SELECT public.spot()", "the extension gis$"),
         (
             "CREATE EXTENSION gis; CREATE TABLE t (at spot); INSERT INTO t VALUES (make_spot(1))",
             "make_spot.*passed over: the extension gis",
