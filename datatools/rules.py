@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sqlglot import exp
@@ -17,7 +17,7 @@ from sql_env.server.engines.lexer import ANY_DIALECT, quote, sql_literal
 from sql_env.server.engines.result import QueryError
 from sql_env.server.files import without_surrogates
 from sql_env.server.grading.hidden import relations
-from sql_env.server.grading.hidden.declared import evidence_for
+from sql_env.server.grading.hidden.declared import evidence_for, with_rules
 from sql_env.server.grading.hidden.draft import Constraint
 from sql_env.server.grading.hidden.facts import Facts, TableFacts
 from sql_env.server.grading.hidden.mends import names_in
@@ -72,13 +72,18 @@ def described(opened: OpenDatabase) -> Iterator[str]:
     """Yield lines that say what each table's hidden rows keep. Raises DataError for a bad rule."""
     (facts, mined), proven = opened.known(), opened.proven_rules()
     evidence = evidence_for(facts, mined, *facts.tables)
+    # The facts also hold the keys and links that the declared rules state.
+    keyless = {name: replace(table, keys=()) for name, table in facts.tables.items()}
+    stated = with_rules(replace(facts, tables=keyless, links=()), proven.values())
     for name, table in facts.tables.items():
         words = _Words(facts, name)
-        found = [f"{words.columns(key.columns)} is unique" for key in evidence.keys[name]]
+        declared = stated.tables[name].keys
+        keys = (key for key in evidence.keys[name] if tuple(sorted(key.columns)) not in declared)
+        found = [f"{words.columns(key.columns)} is unique" for key in keys]
         found += [
             f"{words.columns(link.columns)} refers to {words.columns(link.referred, link.parent)}"
             for link in evidence.links
-            if link.child == name
+            if link.child == name and link not in stated.links
         ]
         found += _of_columns(table)
         found += [text for relation in mined[name] for text in words.relation(relation)]

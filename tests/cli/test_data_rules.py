@@ -39,6 +39,20 @@ def test_it_prints_the_mined_and_the_declared_rules_in_words(shop):
     assert "refers to" in cli("rules", "ecommerce").stdout
 
 
+def test_a_key_or_a_link_that_a_rule_states_is_not_called_mined(make_database):
+    path = make_database(
+        "CREATE TABLE a (id INTEGER PRIMARY KEY, n INT); CREATE TABLE b (x INT);"
+        "INSERT INTO a VALUES (1, 5), (2, 7); INSERT INTO b VALUES (1), (1)"
+    )
+    path.with_suffix(".rules.toml").write_text(
+        '[[rule]]\ntable = "b"\nholds = "x IN (SELECT id FROM a)"\n'
+        '[[rule]]\ntable = "a"\nholds = "(SELECT count(*) FROM a o WHERE o.n = a.n) <= 1"'
+    )
+    text = cli("rules", path).stdout
+    assert text.count("  declared  ") == 2
+    assert "refers to" not in text and "n is unique" not in text
+
+
 def test_a_broken_rule_is_told_before_the_model_is_asked(shop, model_server):
     shop.with_suffix(".rules.toml").write_text(OURS.replace("> 1", "> 2"))
     result = cli("rules", shop, "--model", "m", "--base-url", model_server.url)
