@@ -44,7 +44,7 @@ def data_list(data: DataOption = None) -> None:
         counts = (
             len(tasks),
             *(len(catalogue.matching([split], difficulty)) for difficulty in DIFFICULTIES),
-            len(set(catalogue.split(split).databases)),
+            catalogue.split(split).count_databases(),
             catalogue.size(split) - len(tasks),
         )
         kinds = catalogue.split(split).kinds

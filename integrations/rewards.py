@@ -129,7 +129,8 @@ def _read_row(row: Row, given: Row) -> tuple[dict[str, Any], dict[str, Any]]:
     gold = next((row[name] for name in _GOLD_COLUMNS if row.get(name)), None)
     database = next((name for name in ("db", "db_id") if row.get(name)), None)
     cells = {name: cell for name, cell in row.items() if field_named(name) in _AS_IN_A_FILE}
-    cells |= {name: str(value) for name, value in (("query", gold), ("db", database)) if value}
+    named = {"query": gold, "db": database and row[database]}
+    cells |= {name: str(value) for name, value in named.items() if value}
     values = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells.values()]
     try:
         fields = Fields(_ROWS, Record(0, tuple(cells), values))
@@ -158,7 +159,8 @@ def _read_row(row: Row, given: Row) -> tuple[dict[str, Any], dict[str, Any]]:
         item[name] = getattr(record, name) if row.get(name) is None else row[name]
     # Only a write needs its kind, and a data set may mean something else by that column.
     kind = "write" if "write" in (row.get("kind"), record.kind) else None
-    item |= {"gold": gold or record.query, "kind": kind, "condition_cols": record.condition_cols}
+    gold = record.query if isinstance(gold, str | None) else gold
+    item |= {"gold": gold, "kind": kind, "condition_cols": record.condition_cols}
     return item, options
 
 

@@ -253,7 +253,7 @@ class Fields:
     def _read_published_fields(self) -> None:
         for row in self._formats:
             for field, value in row.fill(self.values).items() if row.fill else ():
-                if isinstance(value, str) and not self.text(field):
+                if isinstance(value, str) and (field in row.replaces or not self.text(field)):
                     text = self.if_valid(field, self._cleaned, field, value)
                     self.values[field] = text or self.values.get(field)
         named = filter(dialect_called, filter(None, map(self.text, DIALECT_FIELDS)))

@@ -23,6 +23,7 @@ from sql_env.server.tasks.readers import (
     Spider2Reader,
     Values,
     dialogue_record,
+    fill_ehrsql,
     other_dialect,
     why_no_gold,
 )
@@ -123,6 +124,8 @@ class Format:
     """The set's own field names, which `fill` and `skip` read."""
     fill: Callable[[Values], Values] | None = None
     """Gives our fields as text. Each counts only where the record lacks it."""
+    replaces: tuple[str, ...] = ()
+    """The fields that `fill` rewrites, though the record has them."""
     skip: Callable[[Values], str | None] | None = None
     """Gives the reason why a record cannot be graded, if there is one."""
     dialect_of: Callable[[str], str | None] | None = None
@@ -349,8 +352,11 @@ def _fill_own_database(values: Values) -> Values:
 
 
 def _skip_own_database(values: Values) -> str | None:
-    if "sql_context" in values and not (values.get("db") or values.get("db_sql")):
-        return "its sql_context is empty"
+    if not (values.get("db") or values.get("db_sql")):
+        if "sql_context" in values:
+            return "its sql_context is empty"
+        if {"context", "answer"} <= values.keys():
+            return "it has no db, and its context creates no table"
     if not (_own_script(values) and "query" in values):
         return None
     statements = statements_in(str(values["query"] or ""))
@@ -455,7 +461,13 @@ FORMATS = (
         fill=_fill_defog,
         dialect_of=partial(_name_in, _DEFOG_FILE),
     ),
-    Format("EHRSQL", fields=("is_impossible",), skip=_skip_unanswerable),
+    Format(
+        "EHRSQL",
+        fields=("is_impossible",),
+        fill=fill_ehrsql,
+        replaces=("query",),
+        skip=_skip_unanswerable,
+    ),
     Format("Any set", fields=(*DIALECT_FIELDS, *UNREAD_FIELDS)),
     Format(
         "NeMo Gym",

@@ -45,6 +45,19 @@ SPIDER_2_GOLDS = "evaluation_suite/gold"
 SPIDER_2_DOCUMENTS = ("resource/documents", "resource/documentation/external_knowledge")
 _WAREHOUSES = {"bq": "Google BigQuery", "ga": "Google BigQuery", "sf": "Snowflake"}
 
+_EHRSQL_YEARS = {"mimic_iii": 2105, "eicu": 2105, "mimic_iv": 2100}
+_NORMAL_RANGES = {
+    "temperature": (35.5, 38.1),
+    "sao2": (95.0, 100.0),
+    "heart_rate": (60.0, 100.0),
+    "respiration": (12.0, 18.0),
+    "systolic_bp": (90.0, 120.0),
+    "diastolic_bp": (60.0, 90.0),
+    "mean_bp": (60.0, 110.0),
+}
+_RANGE_END = re.compile(rf"\b({'|'.join(_NORMAL_RANGES)})_(lower|upper)\b")
+_DATE_FORMAT = re.compile(r"(?<=strftime\()\s*'[^']*'")
+
 
 def _record(line: int, values: Values) -> Record:
     return Record(line, tuple(values), tuple(values.values()))
@@ -249,6 +262,25 @@ def _items(value: object) -> list[object]:
     return [each for each in ([value] if listed is None else listed) if each is not None]
 
 
+# EHRSQL
+
+
+def fill_ehrsql(values: Values) -> Values:
+    """Spell out what a gold leaves to its evaluator: the time, capitals and normal ranges."""
+    query, year = values.get("query"), _EHRSQL_YEARS.get(str(values.get("db")))
+    if not (year and isinstance(query, str)):
+        return {}
+    signs = dict.fromkeys(sign for sign, _ in _RANGE_END.findall(query))
+    ranges = (
+        "A normal {} is from {:g} to {:g}.".format(sign.replace("_", " "), *_NORMAL_RANGES[sign])
+        for sign in signs
+    )
+    query = _RANGE_END.sub(lambda end: str(_NORMAL_RANGES[end[1]][end[2] == "upper"]), query)
+    query = _DATE_FORMAT.sub(lambda text: text[0].replace("%y", "%Y").replace("%j", "%J"), query)
+    query = re.sub(r"\bcurrent_time\b", "current_timestamp", _with_whole_operators(query))
+    return {"query": query, "now": f"{year}-12-31T23:59:00", "evidence": " ".join(ranges)}
+
+
 # Spider 2.0-lite
 
 
@@ -288,7 +320,9 @@ class Spider2Reader:
             "ignore_order": rule.get("ignore_order", True),
         }
         query = "".join(read_lines(self._queries[task_id])) if task_id in self._queries else ""
-        if len(statements := statements_in(query)) == 1 and verb_of(query) in QUERY_VERBS:
+        is_query = len(statements := statements_in(query)) == 1 and verb_of(query) in QUERY_VERBS
+        # Several results are several readings of the question, and a query gives only one.
+        if is_query and len(self._results[task_id]) <= 1:
             return _record(
                 record.line, ours | {"query": statements[0], "decimals": _USUAL_DECIMALS}
             )

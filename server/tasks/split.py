@@ -123,6 +123,15 @@ class Split:
         positions = self._table.summary.candidates(task_id.removeprefix(f"{self.name}/"))
         return next((entry for entry in map(self.at, positions) if entry.id == task_id), None)
 
+    def count_databases(self) -> int:
+        """Count the databases that were found, and one for each task that holds its own."""
+        shared = {each for each in self.databases if each.location is not _each_own}
+        return len(shared) + sum(
+            len(self._table.summary.by_database[code])
+            for code, each in enumerate(self._by_code)
+            if isinstance(each, DatabaseRef) and each not in shared
+        )
+
     def skipped_on(self, database: MissingDatabase) -> SkippedTask:
         """Return the first task that needs a missing database."""
         position = self._table.summary.by_database[self._by_code.index(database)][0]

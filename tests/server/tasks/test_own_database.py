@@ -52,6 +52,7 @@ def test_each_task_has_its_own_database_which_loading_does_not_make(write, monke
     with monkeypatch.context() as patch:
         patch.delattr(writer, "script_image")
         assert len({task.database for task in load_catalogue([folder]).select()}) == 3
+        assert load_catalogue([folder]).split("own").count_databases() == 3
     env = SQLEnvironment(data=folder, return_tensors=None)
     assert [f"t{n}" in str(env.reset(index=n).messages) for n in range(3)] == [True] * 3
     with pytest.raises(UsageError, match="its own database"):
@@ -61,8 +62,9 @@ def test_each_task_has_its_own_database_which_loading_does_not_make(write, monke
 def test_a_gold_that_writes_is_a_write_and_any_other_statement_is_skipped(write):
     golds = ["DELETE FROM items WHERE price < 50;", "DROP TABLE items", f"{GOLD}; {GOLD}", ""]
     records = [*(GRETEL | {"sql": gold} for gold in golds), GRETEL | {"sql_context": " "}]
+    records.append({"question": "Which?", "context": "", "answer": GOLD})
     split = load_catalogue([write(*records)]).split("own")
-    assert (split.at(0).kind, sum(split.ungraded.values())) == ("write", 4)
+    assert (split.at(0).kind, sum(split.ungraded.values())) == ("write", 5)
 
 
 def test_a_context_beside_a_database_is_the_users_own_field(write):

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from sql_env import SQLEnvironment
+from sql_env import Scorer, SQLEnvironment
 from sql_env.errors import DataError, NotFoundError
+from sql_env.integrations.rewards import SQLReward
 from sql_env.server.tasks.catalogue import load_catalogue
 
 GOLD = "SELECT n FROM t"
@@ -197,6 +198,25 @@ def test_a_question_with_no_answer_is_skipped(write, caplog, mark):
     impossible = OURS | {"query": "null", "is_impossible": mark}
     assert len(tasks_at(write(OURS | {"is_impossible": False}, impossible))) == 1
     assert "Skipped 1 of 2 tasks, each because it is marked" in caplog.text
+
+
+def test_ehrsqls_gold_means_what_its_evaluator_makes_of_it(write, make_database, tmp_path):
+    make_database(
+        "CREATE TABLE signs (id INTEGER PRIMARY KEY, taken TIMESTAMP, rate REAL);"
+        "INSERT INTO signs VALUES (1, '2105-03-01 10:00:00', 70), (2, '2104-03-01 10:00:00', 80),"
+        "(3, '2105-04-01 10:00:00', 140)"
+    ).rename(tmp_path / "eicu.sqlite")
+    gold = (
+        "select id from signs where strftime('%y',taken) = strftime('%y',current_time) "
+        "and rate between heart_rate_lower and heart_rate_upper"
+    )
+    record = {"db_id": "eicu", "question": "Normal this year?", "query": gold}
+    path = write(record := record | {"is_impossible": False})
+    [task] = tasks_at(path)
+    assert (task.now.year, task.evidence) == (2105, "A normal heart rate is from 60 to 100.")
+    right = "SELECT id FROM signs WHERE taken LIKE '2105%' AND rate BETWEEN 60 AND 100"
+    assert Scorer(path).score(right, task.id).correct
+    assert SQLReward(path)([right], **{name: [cell] for name, cell in record.items()}) == [1.0]
 
 
 def test_a_field_that_other_tools_grade_by_is_named(write, caplog):

@@ -22,6 +22,7 @@ FILES = {
     "resource/documents/kinds.md": "Cosy means home.",
     "evaluation_suite/gold/sql/local1.sql": f"-- The cosy ones\r\n{HOME};\r\n",
     "evaluation_suite/gold/exec_result/local1.csv": "name,price\nLamp,20.5\n",
+    "evaluation_suite/gold/sql/local2.sql": "SELECT id, name, price FROM items WHERE kind = 'home'",
     "evaluation_suite/gold/exec_result/local2_a.csv": "id,name,price\n1,Lamp,20.5\n3,O'Mug,6.33\n",
     "evaluation_suite/gold/exec_result/local2_b.csv": "n\r\n2\r\n",
     "evaluation_suite/gold/exec_result/local3.csv": 'zip\n7.0\n""\n12.0\n',
