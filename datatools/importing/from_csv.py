@@ -159,7 +159,9 @@ class TextTable:
             )
 
         chosen, fractions = {}, self._formatting.fractions
-        written = [survey for position, survey in enumerate(surveys) if position not in fractions]
+        # Neither a stored number nor a version such as 1.10 shows how numbers are written.
+        others = fractions | self._formatting.texts.keys()
+        written = [survey for position, survey in enumerate(surveys) if position not in others]
         for position, (name, survey) in enumerate(zip(self.columns, surveys, strict=True)):
             if any(is_named(wanted, self.name, name) for wanted in options.text_columns):
                 chosen[position] = TEXT

@@ -298,6 +298,11 @@ def test_a_strict_workbook_is_refused_by_name(snapshot, write_workbook):
         snapshot(book)
 
 
+def test_a_column_of_versions_does_not_settle_the_decimal_mark(snapshot, write_workbook):
+    book = write_workbook({"t": [["version", "weight"], ["1.10", "1.200"], ["1.1", "3.400"]]})
+    assert snapshot(book).rows("SELECT weight FROM t") == [("1.200",), ("3.400",)]
+
+
 @pytest.mark.parametrize(
     ("cells", "number_format", "as_numbers"),
     [
