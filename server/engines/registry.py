@@ -16,10 +16,11 @@ POSTGRESQL: Engine = PostgreSQL()
 ENGINES: dict[str, Engine] = {engine.dialect: engine for engine in (DEFAULT_ENGINE, POSTGRESQL)}
 """The engines by dialect. Each can also play the default engine's tasks."""
 
-_SHORT_NAMES = re.compile("pg|p(g|ostgre)?sql")
+_POSTGRESQL_NAMES = re.compile(r"\b(pg|(pl.?)?p(g|ostgre)?.?sql|postgres)(?![a-z])")
 _OTHER_DIALECTS = re.compile(
-    "athena|(google)?bigquery|clickhouse|databricks|duckdb|hive(ql)?|mariadb|mysql|oracle|plsql"
-    "|presto|redshift|snowflake|spark(sql)?|(ms|microsoft)?sqlserver|(ms|t|transact)sql|teradata|trino"
+    r"\b(athena|(google)?big.?query|clickhouse|databricks|db2|duckdb|hana|hive(ql)?|mariadb|oracle"
+    r"|presto|redshift|snowflake|spark(sql)?|(ms|microsoft)?sql.?server|teradata|trino|vertica"
+    r"|(azure|google|ms|my|pl|t|transact).?sql)(?![a-z])"
 )
 
 
@@ -31,11 +32,12 @@ def engine_called(name: str) -> Engine | None:
 
 def dialect_called(name: str) -> str | None:
     """Find the dialect that a name such as "MySQL 8.0" means, whether or not we have its engine."""
-    letters = re.sub("[^a-z]", "", name.lower())
-    engine = POSTGRESQL if _SHORT_NAMES.fullmatch(letters) else engine_called(letters)
-    if engine:
-        return engine.dialect
-    return letters if _OTHER_DIALECTS.fullmatch(letters) else None
+    words = name[:100].lower().replace("_", " ")
+    if other := _OTHER_DIALECTS.search(words):
+        return other[0]
+    if _POSTGRESQL_NAMES.search(words):
+        return POSTGRESQL.dialect
+    return DEFAULT_ENGINE.dialect if DEFAULT_ENGINE.dialect in words else None
 
 
 def installed_versions() -> dict[str, str]:

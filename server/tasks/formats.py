@@ -53,7 +53,10 @@ _REWORDED_FILE = re.compile(r"(?i:spider[-_]?(dk|realistic)\.json)")
 _SPIDER_2_FILE = re.compile(r"spider2-lite\.jsonl?")
 _SPIDER_2_DATABASES = ("resource/databases/spider2-localdb", "resource/databases/local_sqlite")
 _KAGGLE_FILE = re.compile(r"\w+_(test|fewshot)\.json")
-_DEFOG_FILE = re.compile(r"(?:questions_gen|instruct_basic|instruct_advanced)_([a-z]+)\.csv")
+# BIRD Mini-Dev's and defog's files, and copies of them such as `mini_dev_mysql (1).json`.
+_NAMES_A_DIALECT = re.compile(
+    r"(?:mini_dev|questions_gen|instruct_basic|instruct_advanced)_([a-z]+).*", re.IGNORECASE
+)
 
 _DIALOGUE_FILE = re.compile(r"(cosql_)?(train|dev)\.json")
 
@@ -70,7 +73,7 @@ _CRITIC_FOR_POSTGRESQL = re.compile(
 TEMPLATE = "_template"
 """These sets' own scripts make working copies beside the database that they call a template."""
 
-DIALECT_FIELDS = ("dialect", "sql_dialect", "db_type")
+DIALECT_FIELDS = ("dialect", "sql_dialect", "db_type", "database_type", "db_engine", "dbms")
 UNREAD_FIELDS = {
     "conditions": "ordered",
     "order_matters": "ordered",
@@ -78,6 +81,7 @@ UNREAD_FIELDS = {
     "issue_sql": "faulty_query",
     "error_sql": "faulty_query",
     "preprocess_sql": "",
+    "test_cases": "",
 }
 """Fields that change how other tools grade, each with the field of ours that takes its place."""
 
@@ -323,7 +327,7 @@ def _fill_nemo(values: Values) -> Values:
     is_spider_2 = "condition_cols" in values or values.get("gold_result")
     return {
         "query": values.get("gt_sql"),
-        "ordered": "false" if str(values.get("ignore_order")).lower() == "true" else None,
+        "ordered": "false" if _is_true(values.get("ignore_order")) else None,
         "allow_extra_columns": "true" if is_spider_2 else None,
     }
 
@@ -373,8 +377,12 @@ def _own_script(values: Values) -> object:
 
 
 def _skip_unanswerable(values: Values) -> str | None:
-    is_marked = str(values["is_impossible"]).strip().lower() in ("true", "yes", "1", "1.0")
+    is_marked = _is_true(values["is_impossible"])
     return "it is marked as a question that its database cannot answer" if is_marked else None
+
+
+def _is_true(value: object) -> bool:
+    return str(value).strip().lower() in ("true", "yes", "1", "1.0")
 
 
 def _fill_synsql(values: Values) -> Values:
@@ -451,16 +459,10 @@ FORMATS = (
     Format(
         "BIRD Mini-Dev in other dialects",
         recognise=_as_bird_translation,
-        dialect_of=partial(_name_in, BIRD_TRANSLATION),
         is_secondary=True,
     ),
     Format("Spider", recognise=_as_spider, file_names="|".join(map(re.escape, SPIDER_SPLITS))),
-    Format(
-        "defog",
-        fields=("db_name", "instructions"),
-        fill=_fill_defog,
-        dialect_of=partial(_name_in, _DEFOG_FILE),
-    ),
+    Format("defog", fields=("db_name", "instructions"), fill=_fill_defog),
     Format(
         "EHRSQL",
         fields=("is_impossible",),
@@ -468,7 +470,11 @@ FORMATS = (
         replaces=("query",),
         skip=_skip_unanswerable,
     ),
-    Format("Any set", fields=(*DIALECT_FIELDS, *UNREAD_FIELDS)),
+    Format(
+        "Any set",
+        fields=(*DIALECT_FIELDS, *UNREAD_FIELDS),
+        dialect_of=partial(_name_in, _NAMES_A_DIALECT),
+    ),
     Format(
         "NeMo Gym",
         fields=("gt_sql", "ignore_order", "gold_result"),

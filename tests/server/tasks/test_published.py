@@ -174,6 +174,12 @@ SPIDER = {"db_id": "pets", "question": "N?", "query": GOLD}
         ("tasks.json", SPIDER | {"dialect": "SQL Server"}, "'SQL Server'"),
         ("tasks.json", SPIDER | {"dialect": "MySQL", "engine": "sqlite"}, "sqlite"),
         ("tasks.json", SPIDER | {"dialect": "Scots"}, "sqlite"),
+        ("tasks.json", SPIDER | {"dialect": "Oracle 19c"}, "'Oracle 19c'"),
+        ("tasks.json", SPIDER | {"dbms": "Amazon Redshift"}, "'Amazon Redshift'"),
+        ("tasks.json", SPIDER | {"database_type": "Aurora PostgreSQL"}, "postgres"),
+        ("tasks.json", SPIDER | {"dialect": "Hanazono upgrade"}, "sqlite"),
+        ("mini_dev_postgresql (1).json", SPIDER, "postgres"),
+        ("Mini_Dev_MySQL_first50.csv", SPIDER, "'MySQL'"),
         ("mini_dev_mine.json", SPIDER, "sqlite"),
     ],
 )
