@@ -83,6 +83,11 @@ class CsvOptions:
                 raise UsageError(f"--date-format {pattern!r} is no format like %d/%m/%Y") from None
 
 
+def allow_long_cells() -> None:
+    """Raise the csv module's limit, which is process-wide and less than a document in a cell."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
+
+
 class CsvFile:
     """A CSV file, with its encoding, delimiter and header worked out.
 
@@ -90,8 +95,7 @@ class CsvFile:
     """
 
     def __init__(self, path: Path, options: CsvOptions | None = None) -> None:
-        # The module's own limit, 128 KB, is process-wide and less than a document in a cell.
-        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
+        allow_long_cells()
         self.path, self._has_options = path, options is not None
         self._options = options or CsvOptions()
         self._encoding = self._options.encoding or file_encoding(path)

@@ -15,6 +15,7 @@ from sql_env.errors import DataError
 from sql_env.server.engines.lexer import QUERY_VERBS, WRITE_VERBS, masked, statements_in, verb_of
 from sql_env.server.engines.registry import ENGINES, dialect_called
 from sql_env.server.files import read_lines
+from sql_env.server.tasks.csv_file import allow_long_cells
 from sql_env.server.tasks.records import (
     Record,
     Skip,
@@ -326,14 +327,17 @@ class Spider2Reader:
             return _record(
                 record.line, ours | {"query": statements[0], "decimals": _USUAL_DECIMALS}
             )
-        if not (results := list(map(_result_rows, self._results[task_id]))):
+        if not (tables := list(map(_table_in, self._results[task_id]))):
             return Skip("its gold is not one query", task_id)
-        return _record(record.line, ours | {"gold_result": results})
+        if not all(table and all(len(row) == len(table[0]) for row in table) for table in tables):
+            return Skip("the file of its result is empty or cut short", task_id)
+        return _record(record.line, ours | {"gold_result": [table[1:] for table in tables]})
 
 
-def _result_rows(path: Path) -> list[list[str]]:
-    """Read a result as pandas wrote it. `CsvFile` would drop a row of NULLs."""
+def _table_in(path: Path) -> list[list[str]]:
+    """Read a header and rows as pandas wrote them. `CsvFile` would drop a row of NULLs."""
+    allow_long_cells()
     try:
-        return list(filter(None, csv.reader(read_lines(path, newline=""))))[1:]
+        return list(filter(None, csv.reader(read_lines(path, newline=""))))
     except csv.Error as error:
         raise DataError(f"{path} is not valid CSV: {error}") from None

@@ -1,6 +1,8 @@
 """Spider 2.0-lite's layout, with made-up tasks, and the `condition_cols` of any task."""
 
+import csv
 import json
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -114,6 +116,19 @@ def test_a_gold_that_is_only_a_result_is_in_no_draw_or_data_set(lite, tmp_path):
     assert "3 whose gold is only a result" in result.output
     [task] = load_catalogue([out]).select("some")
     assert (task.condition_cols, task.evidence) == ((0,), "Cosy means home.")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_usable"),
+    [("", False), ("a,b\n1\n", False), ("a\n", True), ("a\n" + "x" * 200_000, True)],
+    ids=["empty", "cut short", "no rows", "a long cell"],
+)
+def test_a_damaged_result_skips_only_its_task(lite, tmp_path, request, text, is_usable):
+    limit = csv.field_size_limit(2**17)  # As in a process that has read no other CSV file.
+    request.addfinalizer(lambda: csv.field_size_limit(limit))
+    folder = shutil.copytree(lite, tmp_path / lite.name)
+    (folder / "evaluation_suite/gold/exec_result/local3.csv").write_text(text)
+    assert len(load_catalogue([folder]).select("spider2-lite")) == 3 + is_usable
 
 
 def test_a_folder_of_answers_is_graded(lite, tmp_path, caplog):
