@@ -164,20 +164,25 @@ def data_split(
         raise UsageError(f"{out} is a file. Name a folder for train.jsonl and test.jsonl")
     resources = load_resources(settings_for(data))
     catalogue = resources.catalogue
-    tasks = catalogue.select(dict.fromkeys(split))
+    chosen = catalogue.select(dict.fromkeys(split))
+    tasks = partial(filter, lambda task: not task.has_only_result, chosen)
+    if not (count := sum(1 for _ in tasks())):
+        raise UsageError("No task has a gold query, and one with only a result is never written")
     sources = [catalogue.split(name).file.path for name in split]
     write = partial(new_file, force=force, sources=sources)
     with write(out / "train.jsonl") as train, write(out / "test.jsonl") as held_out:
-        with progress_bar("Grouping", len(tasks)) as bar:
-            held = hold_out(resources.prepared, bar.through(tasks), test, by, seed)
-        lines = task_lines(catalogue, tasks, partial(db_field, folder=out.resolve()))
+        with progress_bar("Grouping", count) as bar:
+            held = hold_out(resources.prepared, bar.through(tasks()), test, by, seed)
+        lines = task_lines(catalogue, tasks(), partial(db_field, folder=out.resolve()))
         with train.open("wb") as train_file, held_out.open("wb") as test_file:
             for position, line in enumerate(lines):
                 (test_file if position in held else train_file).write(line)
     typer.echo(
-        f"Wrote {counted(len(tasks) - len(held), 'task')} to {out / 'train.jsonl'}, and "
-        f"{len(held)} ({len(held) / len(tasks):.0%}) to {out / 'test.jsonl'}"
+        f"Wrote {counted(count - len(held), 'task')} to {out / 'train.jsonl'}, and "
+        f"{len(held)} ({len(held) / count:.0%}) to {out / 'test.jsonl'}"
     )
+    if count < len(chosen):
+        typer.echo(f"Left out: {len(chosen) - count} whose gold is only a result")
 
 
 def db_field(database: "DatabaseRef", folder: Path) -> str:

@@ -11,10 +11,11 @@ from sqlglot import exp
 from sql_env.data.dice import Dice
 from sql_env.errors import DataError
 from sql_env.server.engines import syntax
+from sql_env.server.engines.contract import ScriptError
 from sql_env.server.engines.lexer import code_of
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.grading.prepared.tasks import PreparedTasks
-from sql_env.server.tasks.task import Task
+from sql_env.server.tasks.task import Script, Task
 
 Grouping = Literal["shape", "db"]
 
@@ -104,17 +105,30 @@ class _Shape:
         return clause
 
 
-def database_of(opened: OpenDatabase) -> frozenset[str]:
+def _opened(prepared: PreparedTasks, task: Task) -> OpenDatabase | None:
+    """Open a task's database, unless that is its own SQL and fails, which spoils no other task."""
+    try:
+        return prepared.open(task.database)
+    except ScriptError:
+        if not isinstance(task.database.location, Script):
+            raise
+        return None
+
+
+def database_of(prepared: PreparedTasks, task: Task) -> Hashable:
     """Know a database by its tables and columns, so that a copy under another name is the same."""
+    if not (opened := _opened(prepared, task)):
+        return task.database
     return _column_names(opened).union(name.lower() for name in opened.tables)
 
 
 def likenesses(prepared: PreparedTasks, task: Task) -> Iterator[tuple[Hashable, ...]]:
     """Yield what a task has in common with any that it leaks into. Each starts with its name."""
-    opened = prepared.open(task.database)
-    database = database_of(opened)
+    opened, database = _opened(prepared, task), database_of(prepared, task)
     yield "question", database, plain_words(task.question), plain_words(task.faulty_query or "")
-    for turn in () if task.has_only_result else task.turns():
+    if not opened or task.has_only_result:
+        return
+    for turn in task.turns():
         for one in turn.for_each_gold():
             yield "shape", database, shape_of(one.gold, opened)
 
@@ -124,7 +138,7 @@ def hold_out(
 ) -> set[int]:
     """Choose the positions of about this share of the tasks, with none like any of the others."""
     groups = _groups(
-        [database_of(prepared.open(task.database))] if by == "db" else likenesses(prepared, task)
+        [database_of(prepared, task)] if by == "db" else likenesses(prepared, task)
         for task in tasks
     )
     if len(groups) < 2:

@@ -121,6 +121,16 @@ def test_selected_tasks_keep_their_databases(write, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("by", ["shape", "db"])
+def test_failing_sql_does_not_stop_the_search_for_leaks(write, tmp_path, by):
+    path = write(GRETEL, GRETEL | {"sql_context": "CREATE SCHEMA shop"}) / "own.jsonl"
+    parts = tmp_path / "parts"
+    said = command("data", "split", "--data", path, "--split", "own", "--by", by, "--out", parts)
+    assert "Wrote 1 task" in said
+    against = ("--data", path, "--data", parts, "--split", "own", "--against", "train")
+    assert "1  leaked" in command("data", "check", *against)
+
+
 def test_neither_no_rows_nor_failing_sql_is_an_error_of_a_command(write):
     folder = write(GRETEL | {"sql_context": TABLE}, GRETEL | {"sql_context": "CREATE SCHEMA a"})
     arguments = "--data", folder, "--split", "own"

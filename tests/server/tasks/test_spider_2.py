@@ -118,6 +118,14 @@ def test_a_gold_that_is_only_a_result_is_in_no_draw_or_data_set(lite, tmp_path):
     assert (task.condition_cols, task.evidence) == ((0,), "Cosy means home.")
 
 
+def test_a_held_out_set_does_not_turn_a_result_into_a_gold_query(lite, own, tmp_path):
+    other = own(query="SELECT max(price) FROM items")
+    splits = ("--data", lite, "--data", other, "--split", "spider2-lite", "--split", "own")
+    assert "3 whose gold is only" in command("data", "split", *splits, "--out", tmp_path).output
+    written = (tmp_path / "train.jsonl").read_text() + (tmp_path / "test.jsonl").read_text()
+    assert (written.count("\n"), "VALUES" in written) == (2, False)
+
+
 @pytest.mark.parametrize(
     ("text", "is_usable"),
     [("", False), ("a,b\n1\n", False), ("a\n", True), ("a\n" + "x" * 200_000, True)],
