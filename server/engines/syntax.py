@@ -1,5 +1,6 @@
 """Reads SQL with sqlglot. An agent's is read only within a number of nodes, and runs as written."""
 
+import logging
 from collections.abc import Iterator
 
 import sqlglot
@@ -7,6 +8,9 @@ from sqlglot import exp
 from sqlglot.errors import ErrorLevel, SqlglotError
 
 from sql_env.server.engines.contract import Engine
+
+# Syntax that sqlglot does not know is ordinary here, and its warnings would quote an agent's SQL.
+logging.getLogger("sqlglot").setLevel(logging.ERROR)
 
 _DATE_FUNCTIONS = ("date", "time", "datetime", "julianday", "strftime", "unixepoch", "timediff")
 _CLOCKS = (

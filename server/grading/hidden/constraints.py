@@ -168,7 +168,7 @@ def _kept_relations(task: TaskEvidence, name: str) -> Iterator[Constraint]:
     compared = [{match.left.place, match.right.place} for match in task.needs.of(Match)]
 
     def is_asked(rule: RowRule) -> bool:
-        places = {(link.parent if link else name, column) for link, column in rule.fields}
+        places = rule.columns(name)
         is_comparison = isinstance(rule, (Order, Same))
         return (is_comparison and places in compared) or not places.isdisjoint(loosened)
 

@@ -149,11 +149,14 @@ class _Trials:
             if found := self._exposing(draft):
                 return found
             tried += 1 + sum(map(len, draft.tables.values())) // _ROWS_A_DRAFT
-            # An answer is excused only once it has been seen to follow the gold.
-            is_clear = not answer.failed or self._has_followed
-            if (is_clear and tried >= budget) or tried >= _MOST_DRAFTS or answer.is_spent:
+            if tried >= (_MOST_DRAFTS if self._is_suspect else budget) or answer.is_spent:
                 break
-        return None if is_clear else answer.failed[0]
+        return answer.failed[0] if self._is_suspect else None
+
+    @property
+    def _is_suspect(self) -> bool:
+        """An answer that has failed a variant is excused once it is seen to follow the gold."""
+        return bool(self._answer.failed) and not self._has_followed
 
     # Trying the answer.
 
@@ -208,7 +211,7 @@ class _Trials:
         if self._answer.failed or (aimed and self._plan.needs.of(MoreRows)):
             budget *= 2  # A correction may have removed a true difference, and a LIMIT hides most.
         edits: list[_Edits] = [*aimed, partial(gold.edits, aim=Twins()), self._thinned, *others]
-        return edits, budget if dispute.answer.queries else _MOST_DRAFTS
+        return edits, min(budget, _MOST_DRAFTS) if dispute.answer.queries else _MOST_DRAFTS
 
     def _drafts(self, edits: Sequence[_Edits]) -> Iterator[Draft]:
         """Yield drafts without end. One in which the gold finds something is then edited."""

@@ -20,7 +20,7 @@ from sql_env.server.grading.hidden.constraints import (
     TaskEvidence,
     make_plan,
 )
-from sql_env.server.grading.hidden.draft import Plan
+from sql_env.server.grading.hidden.draft import Constraint, Plan
 from sql_env.server.grading.hidden.facts import MOST_KINDS, Facts, folded
 from sql_env.server.grading.hidden.goals import Aim, Analysis, AtThreshold, AtValue
 from sql_env.server.grading.hidden.names import Mention, Wording
@@ -35,7 +35,7 @@ from sql_env.server.grading.hidden.needs import (
     Threshold,
     Use,
 )
-from sql_env.server.grading.hidden.relations import TableRules
+from sql_env.server.grading.hidden.relations import RowRules, TableRules
 from sql_env.server.grading.hidden.terms import Term, find_terms
 
 _SHAPING = (Use.GROUPED, Use.SORTED, Use.PERIOD)
@@ -114,13 +114,13 @@ class Dispute:
         others = answer.tables if answer.queries else self._facts.tables
         tables = list(dict.fromkeys([*gold.tables, *others]))
         own = Needs([*gold.needs.all, *(answer.joins[link] for link in self.new_links)])
-        task = TaskEvidence(self._facts, self._rules, own, self._wording, tables, gold.reads)
+        task = TaskEvidence(self._facts, self._rules_read(), own, self._wording, tables, gold.reads)
         added = filter(None, map(self._admitted, self._few_needs()))
         both = replace(task, needs=Needs([*gold.needs.all, *added]))
         return replace(make_plan(task), needs=both.needs, sides=both.sides_through(task.links))
 
     def aims(self) -> Iterator[tuple[Analysis, Aim]]:
-        """Aim at each condition that only one side has, and name the query that has it."""
+        """Aim at each condition or LIMIT that only one side has, and name the query that has it."""
         for side, other in ((self.answer, self.gold), (self.gold, self.answer)):
             for query in side.queries:
                 nodes = {id(node) for tree in query.trees for node in tree.walk()}
@@ -129,6 +129,10 @@ class Dispute:
                         terms = find_terms([need.node], query.names, self._facts)
                         if not (terms and terms[0].is_condition and terms[0] in other.terms):
                             yield from ((query, aim) for aim in _aims_at(need))
+                limits = (n for n in query.needs.of(MoreRows) if n not in other.needs.of(MoreRows))
+                yield from (
+                    (query, MoreRows(limit.count + 1)) for limit in limits if limit.count > 1
+                )
 
     def columns(self) -> tuple[list[ColumnRef], list[ColumnRef]]:
         """List the columns of the terms that only one side has, and then the others, but no key."""
@@ -198,6 +202,18 @@ class Dispute:
         is_id = place in self._linked or sounds_like_key(f"_{place[1]}")
         is_shown = place in self.gold.needs.columns(Use.SHOWN)
         return (is_name or is_id or is_shown) and len(column.counts) > 2
+
+    def _rules_read(self) -> dict[str, TableRules]:
+        """Drop the row rules of a column that neither query reads. They would only undo edits."""
+        read = {*self.gold.reads, *self.answer.places}
+
+        def trimmed(relation: Constraint) -> Constraint:
+            if not isinstance(relation, RowRules) or not self.answer.queries:
+                return relation
+            kept = (rule for rule in relation.rules if rule.columns(relation.table) <= read)
+            return replace(relation, rules=tuple(kept))
+
+        return {name: list(map(trimmed, own)) for name, own in self._rules.items()}
 
     def _few_needs(self) -> Iterator[Need]:
         """Yield the answer's needs, less those that would make a draft as large as it likes."""

@@ -18,7 +18,6 @@ from functools import cache, cached_property
 from itertools import combinations, islice, pairwise, starmap
 from operator import itemgetter
 from random import Random
-from statistics import linear_regression
 from typing import Any
 
 from sql_env.server.engines.contract import Database
@@ -37,6 +36,7 @@ _EVIDENCE = 10
 _REAL_ROWS = 10_000
 _CURVE_ROWS = 200
 _MOST_TERMS = 32
+_BELOW, _EQUAL, _ABOVE = -1, 0, 1
 
 _Run = Callable[[Database, str], Result]
 
@@ -114,11 +114,25 @@ class _TableCheck:
         kept = [row for row in rows if partners[row[number]] == 1]
         for i, j in self._pairs:
             if self._terms[i].term.is_condition:
-                kept = [row for row in kept if not real.never_meet(i, row[i], j, row[j])]
+                kept = [row for row in kept if self._may_meet(row, i, j, real)]
             else:
                 kept = [row for row in kept if not real.never_holds(i, row[i], j, row[j])]
                 kept = _without_odd_pairs(kept, i, j, real)
         return list(map(self._record, kept)) if len(kept) < len(rows) else None
+
+    def _may_meet(self, row: Row, i: int, j: int, real: "_RealRows") -> bool:
+        """Whether two conditions could both be as they are in this row.
+
+        The real rows say nothing of one that is beyond them in both, as next year's orders are.
+        """
+
+        def is_beyond(condition: _Placed) -> bool:
+            columns = (k for k, each in enumerate(self._terms) if each.term.is_column)
+            own = (k for k in columns if self._terms[k].cells <= condition.cells)
+            return any(real.is_beyond(k, row[k]) for k in own)
+
+        is_ruled_out = real.never_meet(i, row[i], j, row[j])
+        return not is_ruled_out or (is_beyond(self._terms[i]) and is_beyond(self._terms[j]))
 
     def _record(self, row: Row) -> Record:
         columns = self._facts.tables[self.frame.table].columns
@@ -183,10 +197,10 @@ def _sign(a: Any, b: Any) -> int | None:
     if a is None or b is None or isinstance(a, str) != isinstance(b, str) or isinstance(a, bytes):
         return None
     if a == b or isinstance(b, bytes):
-        return 0 if a == b else None
+        return _EQUAL if a == b else None
     if isinstance(a, float) and close(a, b):
-        return 0
-    return -1 if a < b else 1
+        return _EQUAL
+    return _BELOW if a < b else _ABOVE
 
 
 class _RealRows:
@@ -198,17 +212,23 @@ class _RealRows:
         self.never_meet = cache(self._never_meet)
         self.never_compare = cache(self._never_compare)
         self.never_pair = cache(self._never_pair)
+        self._range = cache(self._range_of)
         self._line = cache(self._straight_line)
         self._complete = cache(self._complete_pairs)
 
+    def is_beyond(self, i: int, value: Value) -> bool:
+        """Whether a number or a date is below all the real ones, or above them all."""
+        least, greatest = self._range(i)
+        return _sign(value, least) == _BELOW or _sign(value, greatest) == _ABOVE
+
     def always_equal(self, i: int, j: int) -> bool:
-        return self.never_compare(i, j, -1) and self.never_compare(i, j, 1)
+        return self.never_compare(i, j, _BELOW) and self.never_compare(i, j, _ABOVE)
 
     def never_holds(self, i: int, first: Value, j: int, second: Value) -> bool:
         """Whether two values are in no real row's order, or off a curve on which all those lie."""
         if self.never_compare(i, j, _sign(first, second)):
             return True
-        if not (self.never_pair(i, 1, j, 1) or self.never_pair(i, 1, j, -1)):
+        if not (self.never_pair(i, _ABOVE, j, _ABOVE) or self.never_pair(i, _ABOVE, j, _BELOW)):
             return False
         if (
             (line := self._line(i, j))
@@ -222,10 +242,17 @@ class _RealRows:
     def _straight_line(self, i: int, j: int) -> tuple[float, float] | None:
         """Give the slope and intercept, if the one number is the other in another unit."""
         pairs = self._complete(i, j)
-        if isinstance(pairs[0][0], str) or isinstance(pairs[0][1], str):
+        (x, y), (last_x, last_y) = min(pairs), max(pairs)
+        if isinstance(x, str) or isinstance(y, str):
             return None
-        line = linear_regression(*zip(*pairs, strict=True))
+        slope = (last_y - y) / (last_x - x)
+        line = slope, y - slope * x
         return line if all(_is_on(line, *pair) for pair in pairs) else None
+
+    def _range_of(self, i: int) -> tuple[Any, Any]:
+        """Give the least and the greatest, of numbers or of dates."""
+        cells = {cell for cell in self._columns[i] if cell is not None}
+        return (min(cells), max(cells)) if cells and _are_ordered(cells) else (None, None)
 
     def _never_meet(self, i: int, first: Value, j: int, second: Value) -> bool:
         ones, others = self._columns[i], self._columns[j]
@@ -250,10 +277,10 @@ class _RealRows:
         """Whether two rows never compare in these ways, in the one value and the other."""
         if first is None or second is None:
             return False
-        if first and not second:
-            return self.never_pair(j, 0, i, first)
+        if first != _EQUAL == second:
+            return self.never_pair(j, second, i, first)
         pairs = self._complete(i, j)
-        if first:
+        if first != _EQUAL:
             # Ids often rise with time, but nothing says that they must.
             is_open = self._are_ids[i] or self._are_ids[j]
             some_then_all = pairs[:_CURVE_ROWS], pairs
@@ -261,7 +288,7 @@ class _RealRows:
             return not is_open and all(is_sorted) and _varies(pairs)
         ones, others = Counter(a for a, _ in pairs), Counter(b for _, b in pairs)
         distinct, same = len(set(pairs)), _chance_of_a_match(others)
-        if second:
+        if second != _EQUAL:  # The one would decide the other.
             return distinct == len(ones) and (len(pairs) - distinct) * (1 - same) >= _EVIDENCE
         expected = math.comb(len(pairs), 2) * _chance_of_a_match(ones) * same
         return distinct == len(pairs) and expected >= _EVIDENCE
@@ -269,12 +296,15 @@ class _RealRows:
 
 def _never_sorted(pairs: list[tuple[Any, Any]], *, together: bool) -> bool:
     """Whether two amounts or dates never rise together, or else never go opposite ways."""
-    for cells in zip(*pairs, strict=True):
-        if not (all(isinstance(v, (int, float)) for v in cells) or all(map(day_of, cells))):
-            return False
+    if not all(map(_are_ordered, zip(*pairs, strict=True))):
+        return False
     ordered = sorted(sorted(pairs, key=itemgetter(1), reverse=together), key=itemgetter(0))
     signs = (_sign(b, a) for (_, a), (_, b) in pairwise(ordered))
-    return (1 if together else -1) not in signs
+    return (_ABOVE if together else _BELOW) not in signs
+
+
+def _are_ordered(cells: Collection[Value]) -> bool:
+    return all(isinstance(cell, (int, float)) for cell in cells) or all(map(day_of, cells))
 
 
 def _is_on(line: tuple[float, float], x: Any, y: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from sql_env.server.engines.profile import ColumnProfile, Link, TableProfile, sounds_like_key
 from sql_env.server.engines.result import Row, Value
+from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.cells import day_of, moved
 from sql_env.server.grading.hidden.draft import Constraint, Draft, Record, cells_of
 from sql_env.server.grading.hidden.facts import ColumnFacts, Facts
@@ -131,6 +132,10 @@ class RowRule(ABC):
     """A rule between a row's cells. It has a constraint's three methods, but for a single row."""
 
     fields: tuple[Field, ...]
+
+    def columns(self, table: str) -> set[ColumnRef]:
+        """Name its columns, given the table whose rule it is."""
+        return {(link.parent if link else table, column) for link, column in self.fields}
 
     @classmethod
     @abstractmethod

@@ -17,6 +17,8 @@ Columns = Mapping[str, Collection[str]]
 
 _ALIAS = "_alias_"
 _SLOT = "\0"
+_MOST_LEVELS, _MOST_NODES = 80, 5000
+_MOST_IN_A_TERM = 100
 _ONLY_SPELLING = (
     *(exp.Select, exp.From, exp.Where, exp.Subquery, exp.With, exp.CTE, exp.Star),
     *(exp.Alias, exp.TableAlias, exp.Identifier, exp.Paren, exp.And, exp.Order),
@@ -27,9 +29,29 @@ _CONDITIONS = (exp.Predicate, exp.Or)
 _COMPUTED = (exp.Func, exp.Binary, exp.Unary)
 
 
+def is_manageable(tree: exp.Expr) -> bool:
+    """Whether a tree stays small and shallow once its aliases and WITH queries are written out."""
+    named = {each.alias.lower(): each.this for each in tree.find_all(exp.Alias, exp.CTE)}
+    waiting: list[tuple[exp.Expr, int, frozenset[str]]] = [(tree, 0, frozenset())]
+    for node, depth, opened in waiting:  # The list grows as it is read.
+        if depth > _MOST_LEVELS or len(waiting) > _MOST_NODES:
+            return False
+        waiting += [(child, depth + 1, opened) for child in node.iter_expressions()]
+        name = node.name.lower() if isinstance(node, (exp.Column, exp.Table)) else ""
+        if name in named and name not in opened:
+            waiting.append((named[name], depth + 1, opened | {name}))
+    return True
+
+
 def rename_aliases(tree: exp.Expr, columns: Columns) -> None:
     """Number a tree's column aliases, so that none is taken for the stored column of its name."""
     ctes = {cte.alias.lower(): cte.this for cte in tree.find_all(exp.CTE)}
+    for cte in tree.find_all(exp.CTE):  # `WITH t(a, b)` gives aliases too.
+        names, outputs = cte.alias_column_names, syntax.branches(cte.this)[:1]
+        for select in (each for each in outputs if names and not each.is_star):
+            pairs = zip(select.expressions, names, strict=False)
+            select.set("expressions", [exp.alias_(each.unalias(), name) for each, name in pairs])
+            cte.args["alias"].set("columns", None)
     uses = [(use, _alias_of(use, ctes, columns)) for use in tree.find_all(exp.Column)]
     for alias, number in zip(list(tree.find_all(exp.Alias)), count()):
         alias.set("alias", exp.to_identifier(f"{_ALIAS}{number}"))
@@ -112,6 +134,10 @@ def _parts(node: exp.Expr, columns: Columns) -> Iterator[Hashable]:
         case exp.Group():
             keys = (key.name.lower() for key in node.find_all(exp.Column))
             yield frozenset(key for key in keys if not key.startswith(_ALIAS))
+        case exp.Predicate() if not node.find(exp.Query) and node.find(exp.Literal):
+            # A constant counts together with what it is compared with.
+            leaves = (each for each in node.walk() if isinstance(each, (exp.Column, exp.Literal)))
+            yield node.key, frozenset(part for each in leaves for part in _parts(each, columns))
         case exp.SetOperation():
             yield node.key, node.args.get("distinct")
         case _ if not isinstance(node, _ONLY_SPELLING):
@@ -189,13 +215,15 @@ def _ranges(node: exp.And, names: Names) -> list[list[exp.Expr]]:
 def _term(parts: list[exp.Expr], names: Names, facts: Facts, *, is_condition: bool) -> Term | None:
     """Make a term of all these parts together. In a value, `sum(x)` stands for a row's x."""
     sources: dict[tuple[int, str], int] = {}
-    columns, constants = set(), []
+    columns, constants, nodes = set(), [], count()
 
-    def rebuilt(node: exp.Expr, depth: int) -> exp.Expr:
+    def rebuilt(node: exp.Expr) -> exp.Expr:
+        if next(nodes) > _MOST_IN_A_TERM:
+            raise _NoTermError
         meant = names.meaning(node) if isinstance(node, exp.Column) else node
         if isinstance(meant, _OF_ONE_COLUMN) and syntax.is_aggregate(meant) and not is_condition:
-            return exp.Paren(this=rebuilt(meant.this, depth))
-        if meant is None or isinstance(meant, _NOT_OF_ONE_ROW) or depth < 0:
+            return exp.Paren(this=rebuilt(meant.this))
+        if meant is None or isinstance(meant, _NOT_OF_ONE_ROW):
             raise _NoTermError
         if mention := isinstance(meant, exp.Column) and names.mention(meant):
             at = sources.setdefault(mention[:2], len(sources))
@@ -206,11 +234,11 @@ def _term(parts: list[exp.Expr], names: Names, facts: Facts, *, is_condition: bo
                 raise _NoTermError
             constants.append(value)
             return meant.copy() if isinstance(meant, exp.Literal) else exp.Literal.string(value)
-        copy = _mapped(meant, lambda child: rebuilt(child, depth - (meant is not node)))
+        copy = _mapped(meant, rebuilt)
         return copy if meant is node else exp.Paren(this=copy)
 
     try:
-        texts = [syntax.text(rebuilt(part, 3), facts.database.engine) for part in parts]
+        texts = [syntax.text(rebuilt(part), facts.database.engine) for part in parts]
     except _NoTermError:
         return None
     template, tables = " AND ".join(f"({t})" for t in texts), tuple(name for _, name in sources)
@@ -221,7 +249,7 @@ def _term(parts: list[exp.Expr], names: Names, facts: Facts, *, is_condition: bo
 
 
 class _NoTermError(Exception):
-    """An expression reads more than one row of a table."""
+    """An expression reads more than one row of a table, or is too long."""
 
 
 def _mapped(node: exp.Expr, function: Callable[[exp.Expr], exp.Expr]) -> exp.Expr:

@@ -19,7 +19,7 @@ from sql_env.server.grading.compare.texts import Texts
 from sql_env.server.grading.hidden.counterexample import find_counterexample
 from sql_env.server.grading.hidden.names import Wording, wording_of
 from sql_env.server.grading.hidden.search import Variant
-from sql_env.server.grading.hidden.terms import rename_aliases, substance
+from sql_env.server.grading.hidden.terms import is_manageable, rename_aliases, substance
 from sql_env.server.grading.prepared.cache import name_of
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.grading.prepared.graders import Answer, GoldSql, grader_for
@@ -28,7 +28,8 @@ from sql_env.server.processes import FOR_SEARCHING
 from sql_env.server.tasks.task import Task
 
 T = TypeVar("T")
-_Found = tuple[Source, Any] | tuple[()]
+_Found = list[tuple[Source, Any]]
+"""The source of one counterexample and what is expected there, or nothing."""
 
 # sqlglot backtracks, so a short text can take it minutes. Each node that it tries counts.
 _MOST_NODES = 3000
@@ -76,7 +77,7 @@ def counterexample(prepared: PreparedTasks, task: Task, candidate: Candidate) ->
     def search() -> _Found:
         differs = bool(candidate.failed) or _differs_at_a_glance(prepared, task, sql)
         if differs is False:
-            return ()
+            return []
         gold, wording, counted = GoldSql.of(task), wording_of(task), task.condition_cols
         request = _Request(gold, wording, counted, prepared.seed, candidate, bool(differs))
         variants = [(each.database.source, each.expected) for each in prepared.hidden(task)]
@@ -84,7 +85,7 @@ def counterexample(prepared: PreparedTasks, task: Task, candidate: Candidate) ->
         return opened.cached(_search, request, derived=derived, private=True, workers=FOR_SEARCHING)
 
     found = prepared.noted_of_answer(task, name_of(candidate, task.condition_cols), search)
-    return Variant(opened.database.open_snapshot(found[0]), found[1]) if found else None
+    return next((Variant(opened.database.open_snapshot(s), e) for s, e in found), None)
 
 
 def _words(sql: str) -> list[str]:
@@ -114,9 +115,11 @@ def _substance(opened: OpenDatabase, sql: str, nodes: int = _MOST_NODES) -> froz
 
 def _read(opened: OpenDatabase, sql: str, nodes: int = _MOST_NODES) -> list[exp.Expr]:
     trees = syntax.statements(sql, opened.database.engine, nodes)
+    if not all(map(is_manageable, trees)):
+        return []
     for tree in trees:
         rename_aliases(tree, opened.column_names)
-    return trees
+    return trees if all(map(is_manageable, trees)) else []  # One name may have stood for several.
 
 
 def _search(
@@ -124,13 +127,13 @@ def _search(
 ) -> _Found:
     own = None if request.is_needed else _substance(opened, request.candidate.sql)
     if own and own == _substance(opened, request.gold.sql):
-        return ()
+        return []
     variants = [Variant(opened.database.open_snapshot(source), each) for source, each in stored]
     grader: Any = grader_for(request.gold.writes)
     target = grader.target(opened, request.gold, real)
     answer = _GuardedAnswer(opened, request, real, variants)
     found = find_counterexample(*opened.known(), request.wording, target, answer, request.seed)
-    return (found.database.source, found.expected) if found else ()
+    return [(found.database.source, found.expected)] if found else []
 
 
 class _GuardedAnswer:

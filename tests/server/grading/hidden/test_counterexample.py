@@ -72,6 +72,7 @@ LUCKY = [
     (MOSTLY_WOMEN, f"{MOSTLY_WOMEN} AND since < 2010"),
     (OLDEST, f"{OLDEST} WHERE joined >= 20180101"),
     (WON, f"{WON} AND referee < 500"),
+    (WON, "SELECT count(*) FROM (SELECT 1 FROM games WHERE result = 'won' LIMIT 100) first"),
     (REFEREED, f"{REFEREED} HAVING count(*) < 9"),
 ]
 RIGHT = [
@@ -139,6 +140,29 @@ def test_a_gold_that_looks_for_orphans_is_not_graded_on_one_blank_database(file,
     [(count,)] = connect(file.with_name("db.sqlite")).execute(ORPHANS)
     blind = f"SELECT {count} FROM members LIMIT 1 OFFSET 150"
     assert scorer.score(blind, task_of(ORPHANS)).miss == "hidden_data"
+
+
+ORDERS = """
+CREATE TABLE orders (id INT PRIMARY KEY, day TEXT, year INT, amount INT, price REAL, total REAL);
+WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n LIMIT 100)
+INSERT INTO orders (id, day, amount, price)
+SELECT x, date('2023-01-01', (x * 7) || ' days'), 3 + x % 7 * 4, 10.07 + x * 37 % 61 FROM n;
+UPDATE orders SET year = substr(day, 1, 4), total = round(amount * price, 2);
+"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "slip"),
+    [
+        ("year = 2024", "day >= '2024-01-01'"),
+        ("total > 500", "total >= 500"),
+        ("amount > 5 AND price < 100", "amount > 5 AND price < 100 AND amount < 100"),
+    ],
+    ids=["no next year yet", "a derived column's boundary", "the gold's constant again"],
+)
+def test_a_slip_is_not_hidden_by_a_rule_or_a_constant(grader, condition, slip):
+    grade = grader(f"SELECT id FROM orders WHERE {condition}", ORDERS)
+    assert grade(f"SELECT id FROM orders WHERE {slip}").miss == "hidden_data"
 
 
 def test_a_count_of_distinct_parents_is_reached(grader):
@@ -218,8 +242,20 @@ def test_spacing_case_and_aliases_change_no_score(scorer, gold, template):
         "id NOT IN (SELECT id FROM members GROUP BY id HAVING count(*) > 499)",
         "1 = (WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n LIMIT 150000)"
         " SELECT min(x) FROM n)",
+        "({})".format(" OR ".join(f"age = {n}" for n in range(300))),
+        "1 = (WITH c0 AS (SELECT 1 x), {}, z AS (SELECT q FROM c30) SELECT 1)".format(
+            ", ".join(f"c{n + 1} AS (SELECT * FROM c{n}, c{n})" for n in range(30))
+        ),
     ],
-    ids=["backtracking parser", "backtracking pattern", "many filters", "large group", "slow"],
+    ids=[
+        "backtracking parser",
+        "backtracking pattern",
+        "many filters",
+        "large group",
+        "slow",
+        "deep",
+        "doubling",
+    ],
 )
 def test_an_answer_cannot_make_the_search_long(scorer, extra):
     assert scorer.score(f"{ELY} AND {extra}", task_of(ELY)).reward > 0
