@@ -218,13 +218,17 @@ def no_rows(bench: Bench) -> None:
 
 
 def systems(bench: Bench) -> None:
+    for task in bench.dev:
+        kind_of(bench.prepared, task).prepare()
+    seconds = []
     for path in sorted((bench.folder / "predictions").glob("*.sql")):
-        answers = path.read_text().split("\n")
-        passes = {
-            rule: sum(bench.grade(task, answers[task.index], rule).correct for task in bench.dev)
-            for rule in RULES
-        }
+        answers, passes = path.read_text().split("\n"), {}
+        for rule in RULES:
+            started = time.process_time()
+            passes[rule] = sum(bench.grade(t, answers[t.index], rule).correct for t in bench.dev)
+            seconds += [time.process_time() - started] * (rule == "robust")
         print(path.name, *(f"{rule} {count}" for rule, count in passes.items()))
+    print(f"Under robust, an answer takes {1000 * mean(seconds) / len(bench.dev):.1f} ms of CPU")
 
 
 def _spelt_out(gold: Result) -> str:

@@ -35,7 +35,7 @@ from sql_env.server.grading.hidden.needs import (
     Threshold,
     Use,
 )
-from sql_env.server.grading.hidden.relations import RowRules, TableRules
+from sql_env.server.grading.hidden.relations import Formula, RowRules, TableRules
 from sql_env.server.grading.hidden.terms import Term, find_terms
 
 _SHAPING = (Use.GROUPED, Use.SORTED, Use.PERIOD)
@@ -204,13 +204,17 @@ class Dispute:
         return (is_name or is_id or is_shown) and len(column.counts) > 2
 
     def _rules_read(self) -> dict[str, TableRules]:
-        """Drop the row rules of a column that neither query reads. They would only undo edits."""
+        """Drop each formula with a column that neither query reads. It would only undo edits."""
         read = {*self.gold.reads, *self.answer.places}
 
         def trimmed(relation: Constraint) -> Constraint:
             if not isinstance(relation, RowRules) or not self.answer.queries:
                 return relation
-            kept = (rule for rule in relation.rules if rule.columns(relation.table) <= read)
+            kept = (
+                rule
+                for rule in relation.rules
+                if not isinstance(rule, Formula) or rule.columns(relation.table) <= read
+            )
             return replace(relation, rules=tuple(kept))
 
         return {name: list(map(trimmed, own)) for name, own in self._rules.items()}
