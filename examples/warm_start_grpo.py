@@ -23,9 +23,10 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from sql_env import TransformersGenerate, rollout
 from sql_env.data import BUILT_IN
 from sql_env.integrations.trl import episode_reward, make_rollout_func, task_dataset
+from sql_env.vocabulary import DIFFICULTIES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GENERATED, HELD_OUT, DEMOS, GRPO_STEPS = 3000, 200, 128, 24
+GENERATED, KEPT, HELD_OUT, DEMOS, GRPO_STEPS = 3000, 750, 200, 128, 24
 
 # On a CPU every token counts: one turn, table names only, and gradients for the top layers alone.
 SYSTEM_PROMPT = "Reply ANSWER <sql>"
@@ -57,9 +58,9 @@ def generate_tasks() -> None:
 
 
 def split_tasks() -> None:
-    """Deal the easy tasks, no two with the same query, into a held-out and a training split."""
+    """Deal the easiest tasks into a held-out and a training split."""
     tasks = map(json.loads, Path("all.jsonl").read_text().splitlines())
-    easy = list({task["query"]: task for task in tasks if task["difficulty"] == "easy"}.values())
+    easy = sorted(tasks, key=lambda task: DIFFICULTIES.index(task["difficulty"]))[:KEPT]
     random.Random(0).shuffle(easy)
     for name, part in ("held-out", easy[:HELD_OUT]), ("train", easy[HELD_OUT:]):
         Path(f"{name}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in part))

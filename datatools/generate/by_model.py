@@ -13,7 +13,7 @@ from sql_env.data.dice import Dice
 from sql_env.datatools.generate.entities import Role
 from sql_env.datatools.generate.forms import DEPTHS
 from sql_env.datatools.generate.notes import Note
-from sql_env.datatools.generate.star import Star
+from sql_env.datatools.generate.star import stars_of
 from sql_env.datatools.generate.survey import Subset, survey
 from sql_env.datatools.splitting import plain_words, shape_of
 from sql_env.errors import DataError
@@ -148,8 +148,7 @@ class ModelWriter:
     def _ideas(self, dice: Dice) -> Iterator[tuple[str, str]]:
         """Yield jobs with no query, but a prompt on some facts and a few tables joined to them."""
         model = self._model
-        stars = [Star(model, entity, DEPTHS["hard"], self._notes) for entity in model.entities]
-        weighted = [star for star in stars for _ in range(star.weight)]
+        weighted = stars_of(model, DEPTHS["hard"], self._notes)
         while True:
             star = dice.pick(weighted)
             paths = (source.path for source in dice.shuffled(star.sources)[:3])

@@ -1,6 +1,7 @@
 """The random choices that questions and writes are made of."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -61,6 +62,8 @@ class TaskDraft:
     """The query with a part left out. If one gives the same rows, that part asks nothing."""
     min_rows: int = 1
     evidence: str | None = None
+    support: str = ""
+    """A query that gives a row only if the filters leave enough facts to tell something."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +125,11 @@ class Draw:
         if condition := draw_condition(self.dice, field):
             return condition
         raise UnsuitableError
+
+    def common_value(self, field: Field) -> Condition:
+        """Test for one of the five commonest values, or for any if none repeats."""
+        values = sorted(quotable_values(field), key=Counter(field.values).__getitem__, reverse=True)
+        return equals(field, self.one(values[: 5 if field.variety < len(field.values) else None]))
 
     def parent_field(self, link: Relationship) -> Field:
         """A field of the parent to test, worded for the child: `customer's city`."""

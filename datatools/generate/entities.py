@@ -23,6 +23,7 @@ _ABBREVIATIONS = {
     "lname": "last name", "no": "number", "num": "number", "pct": "percentage",
     "qty": "quantity", "tv": "TV", "uid": "ID", "url": "URL", "uuid": "UUID",
 }  # fmt: skip
+_JOURNEY = re.compile(r"\b(?:(dep)|arr)(?=[ _](?:time|date|delay))", re.IGNORECASE)
 _PREPOSITIONS = frozenset({"at", "by", "for", "from", "in", "of", "on", "per", "to", "via", "with"})
 _VERBS = frozenset({"can", "has", "if", "is", "was"})
 # As a name's last word, these leave it without a noun.
@@ -58,6 +59,7 @@ def words_of(name: str) -> list[str]:
     if name.lower() in _ABBREVIATIONS:
         return _ABBREVIATIONS[name.lower()].split()
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
+    spaced = _JOURNEY.sub(lambda short: "departure" if short[1] else "arrival", spaced)
     parts = re.findall(r"[^\W_]+(?:'s)?|%", spaced)
     shouted = name.isupper() and len(name) > 3
     words: list[str] = []

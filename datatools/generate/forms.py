@@ -6,7 +6,7 @@ from dataclasses import replace
 from sql_env.datatools.generate.draw import Condition, TaskDraft
 from sql_env.datatools.generate.entities import Role, listed
 from sql_env.datatools.generate.query import SCOPE, Query
-from sql_env.datatools.generate.star import Dimension, Measure, days_between, names_of
+from sql_env.datatools.generate.star import PARTY, Dimension, Measure, names_of
 from sql_env.vocabulary import Difficulty
 
 Form = Callable[[Query], TaskDraft]
@@ -24,7 +24,7 @@ def _is_long(by: Dimension) -> bool:
 
 def _is_population(by: Dimension) -> bool:
     """Whether its members come and go, as customers do."""
-    return by.key is not None and by.size > _MAX_LISTED / 2
+    return bool(by.key and PARTY.search(by.noun.one)) and by.size > 5
 
 
 def _most(measure: Measure) -> str:
@@ -48,26 +48,18 @@ def _outputs(q: Query, by: Dimension) -> tuple[str, str]:
 
 def figure(q: Query) -> TaskDraft:
     measure = q.measure()
-    q.narrow(0.6)
     is_count = measure.sql == "COUNT(*)"
+    is_lookup = not q.star.time and len(q.draw.model.entities) > 1  # Its size tells nothing.
+    q.narrow(1 if is_count and is_lookup else 0.4)
     question = f"how many {q.facts} are there{SCOPE}?" if is_count else f"what is the {measure}?"
     return q.ask(question, q.select(measure.sql), "Filter the rows, then aggregate them.")
 
 
-def listing(q: Query) -> TaskDraft:
-    shown = (*names_of(q.star.own.plain), *q.draw.dice.shuffled(q.star.numbers)[:1])
-    q.draw.require(any(field.role is Role.NAME for field in shown))
-    q.use(shown, needs_values=False)
-    q.narrow(1)
-    question = f"list the {listed([field.noun for field in shown])} of the {q.facts}{SCOPE}."
-    return q.ask(question, q.select(*(field.sql for field in shown)), "No grouping is needed.", 2)
-
-
 def top_rows(q: Query) -> TaskDraft:
     names, number = names_of(q.star.own.plain), q.draw.one(q.star.numbers)
-    q.draw.require(bool(names))
+    q.draw.require(any(field.role is not Role.ID for field in names))
     q.use(shown := (*names, number))
-    q.narrow(0.4)
+    q.narrow()
     count, extreme = q.draw.one([3, 5, 10]), q.draw.extreme(number)
     return q.ask(
         f"which {count} {q.facts}{SCOPE} have the {extreme.word} {number.noun}? "
@@ -79,12 +71,10 @@ def top_rows(q: Query) -> TaskDraft:
 
 
 def breakdown(q: Query) -> TaskDraft:
-    measures = [q.measure() for _ in range(q.draw.one([1, 1, 2]))]
-    q.draw.require(
-        len({measure.phrase.split(" whose ")[0] for measure in measures}) == len(measures)
-    )
+    drawn = (q.measure() for _ in range(q.draw.one([1, 1, 2])))
+    measures = sorted({str(measure): measure for measure in drawn}.values(), key=str)
     by = q.dimension(_is_short)
-    q.narrow(0.3)
+    q.narrow()
     q.only_with_facts(by)
     return q.ask(
         f"show each {by} with {listed([f'the {measure}' for measure in measures])}.",
@@ -96,7 +86,7 @@ def breakdown(q: Query) -> TaskDraft:
 
 def top_groups(q: Query) -> TaskDraft:
     measure, by = q.measure(), q.dimension(_is_long)
-    q.narrow()
+    q.narrow(0.5)
     count = q.draw.one(n for n in (3, 5, 5, 10) if n < by.size)
     groups, among = q.select(by.sql, q.named(measure), by=by.keys), ""
     if not measure.summand and "DISTINCT" not in measure.sql:
@@ -114,18 +104,13 @@ def top_groups(q: Query) -> TaskDraft:
 
 def trend(q: Query) -> TaskDraft:
     measure, (unit, bucket) = q.measure(), q.timeline()
-    q.narrow(in_time=False)
-    return q.ask(
-        f"show each {unit} with the {measure}, earliest first.",
-        q.select(f"{bucket} AS {q.name(unit)}", q.named(measure), by="1") + " ORDER BY 1",
-        f"Cut each date down to its {unit}, and group by that.",
-        3,
-    )
+    question = f"show each {unit} with the {measure}, earliest first."
+    groups = q.select(f"{bucket} AS {q.name(unit)}", q.named(measure), by="1")
+    return q.ask(question, f"{groups} ORDER BY 1", f"Group the dates by their {unit}.", 3)
 
 
 def change(q: Query) -> TaskDraft:
     measure, (unit, bucket) = q.measure(additive=True), q.timeline()
-    q.narrow(in_time=False)
     name, when = q.name(measure), q.name(unit)
     last = f"LAG({name}) OVER (ORDER BY {when})"
     since = f"change from the {unit} listed before it (NULL for the first)"
@@ -146,12 +131,10 @@ def change(q: Query) -> TaskDraft:
 
 def comparison(q: Query) -> TaskDraft:
     measure, by = q.measure(additive=True), q.dimension(lambda _: True)
-    first, second = q.periods(2, 12, 12, 3)
-    q.narrow(0.3, in_time=False)
+    first, second = q.periods(2)
     q.where.append(f"(({first.sql}) OR ({second.sql}))")
     q.evidence.append(
-        f"Take the {by.noun.many} with {q.such_facts} in at least one of the two periods. "
-        "A period with none counts as 0."
+        f"Take the {by.noun.many} with {q.such_facts} in either period, and 0 for none."
     )
     old, new = (_sum_during(when, measure.summand) for when in (first, second))
     hint = "A CASE inside a sum picks out one period."
@@ -159,7 +142,7 @@ def comparison(q: Query) -> TaskDraft:
         question = f"show each {by} with the {measure} {first.predicate} and {second.predicate}"
         return q.ask(f"{question}, side by side.", q.select(by.sql, old, new, by=by.keys), hint, 2)
     count, growth = q.draw.one(n for n in (3, 5) if 2 * n < by.size), q.name("growth")
-    q.evidence.append("Growth is the later figure minus the earlier, and may be negative.")
+    q.evidence.append("Growth is the later figure minus the earlier.")
     return q.ask(
         f"which {count} {by.noun.many} had the highest growth in {measure} {second.predicate}, "
         f"against {first.predicate.removeprefix('in ')}? "
@@ -173,7 +156,7 @@ def comparison(q: Query) -> TaskDraft:
 
 def share(q: Query) -> TaskDraft:
     measure, by = q.measure(additive=True), q.dimension(_is_short)
-    q.narrow(0.4)
+    q.narrow()
     q.only_with_facts(by)
     whole = f"SUM({measure.sql}) OVER ()"
     whole = f"NULLIF({whole}, 0)" if measure.fields else whole
@@ -186,32 +169,21 @@ def share(q: Query) -> TaskDraft:
     )
 
 
-def ranking(q: Query) -> TaskDraft:
-    measure, by = q.measure(), q.dimension(_is_short)
-    q.narrow()
-    q.only_with_facts(by)
-    q.evidence.append("Ties share a rank, and leave a gap after it.")
-    rank = f"RANK() OVER (ORDER BY {measure.sql} DESC) AS place"
-    return q.ask(
-        f"rank the {by.noun.many} by the {measure}, with 1 for the highest. "
-        f"Give the {by}, that figure and the rank.",
-        q.select(by.sql, q.named(measure), rank, by=by.keys),
-        "Aggregate first. A window function can then rank the groups.",
-        3,
-    )
-
-
 def leaders(q: Query) -> TaskDraft:
     measure, by = q.measure(additive=True), q.dimension(_is_long)
+    home = q.star.source_of(by.shown[0])
+    q.draw.require(bool(q.star.time or measure.fields) and bool(by.key or not home.path))
     if q.star.time and q.draw.dice.chance(0.4):
         noun, keys = q.timeline()
         label, outer, outer_names = str(noun), f"{keys} AS {q.name(noun)}", q.name(noun)
-        q.narrow(0.2, in_time=False)
     else:
-        within = q.dimension(lambda other: _is_short(other) and other.size < by.size)
+        within = q.dimension(lambda other: _is_short(other) and 2 * other.size < by.size)
+        # Products compete within a category, which is theirs, but not within a shipper.
+        path = q.star.source_of(within.shown[0]).path
+        q.draw.require(not within.key or path[: len(home.path)] == home.path)
         noun, keys, label = within.noun, within.keys, str(within)
         outer, outer_names = _outputs(q, within)
-        q.narrow(0.2)
+        q.narrow(0)
     q.only_with_facts(by)
     (inner, names), count = _outputs(q, by), q.draw.one([1, 1, 2, 3])
     q.draw.require({*names.split(", ")}.isdisjoint(outer_names.split(", ")))
@@ -232,27 +204,10 @@ def leaders(q: Query) -> TaskDraft:
     )
 
 
-def above_average(q: Query) -> TaskDraft:
-    measure, by = q.measure(additive=True), q.dimension(_is_long)
-    q.narrow(0.4)
-    q.only_with_facts(by)
-    (columns, names), name = _outputs(q, by), q.name(measure)
-    return q.ask(
-        f"which {by.noun.many} have a higher {measure} than the average {by.noun}? "
-        f"Give the {by} and that figure.",
-        f"WITH totals AS ({q.select(columns, q.named(measure), by=by.keys)}) "
-        f"SELECT {names}, {name} FROM totals WHERE {name} > (SELECT AVG({name}) FROM totals)",
-        "The average is one of totals, so work out the totals first.",
-        2,
-    )
-
-
 def cohorts(q: Query) -> TaskDraft:
     measure, by, time = q.measure(additive=True), q.dimension(_is_population), q.time()
     cohort = q.bucket("first_seen", unit := q.unit())
-    q.narrow(0.3, in_time=False)
     q.only_with_facts(by)
-    q.evidence.append(f"The first {time.noun} is the earliest among their {q.such_facts}.")
     firsts = q.select(f"MIN({time.operand}) AS first_seen", q.named(measure), by=by.key or "")
     return q.ask(
         f"put the {by.noun.many} into cohorts by the {unit} of their first {time.noun}. Show each "
@@ -265,9 +220,8 @@ def cohorts(q: Query) -> TaskDraft:
 
 
 def retention(q: Query) -> TaskDraft:
-    by, (first, second) = q.dimension(_is_population), q.periods(2, 12, 3)
-    q.narrow(0.3, in_time=False)
-    old, new, had = _sum_during(first), _sum_during(second), f"{q.such_facts} {first.predicate}"
+    by, (first, second) = q.dimension(_is_population), q.periods(2)
+    old, new, had = _sum_during(first), _sum_during(second), f"{q.facts} {first.predicate}"
     hint = "No single row is in both periods. Count each one's rows in each."
     if q.draw.dice.chance(0.5):
         question = f"which {by.noun.many} have {had} but none {second.predicate}? Give the {by}."
@@ -282,42 +236,27 @@ def retention(q: Query) -> TaskDraft:
     )
 
 
-def longest_active(q: Query) -> TaskDraft:
-    by, time = q.dimension(_is_long), q.time()
-    q.draw.require(time.role is Role.DATE and by.size > _MAX_LISTED / 2)
-    q.narrow(0.6, in_time=False)
-    q.evidence.append("Count days by the calendar date.")
-    count, days = q.draw.one([3, 5, 10]), days_between(time, time, "MIN({})", "MAX({})")
-    groups = q.select(by.sql, f"{days} AS days_active", by=by.keys)
-    return q.ask(
-        f"which {count} {by.noun.many} have the most days between their first and last "
-        f"{time.noun}? Give the {by} and the days, most first.",
-        f"{groups} ORDER BY days_active DESC LIMIT {count}",
-        "Take the earliest and the latest date of each group.",
-        count,
-    )
-
-
 def idle(q: Query) -> TaskDraft:
     source = q.draw.one(source for source in q.star.sources if len(source.path) == 1)
     [link], by = source.path, source.as_dimension()
-    q.narrow(0.4)
-    q.draw.require(bool(by.shown) and link.parent.alias not in q.joins())
-    q.where.append(f"{link.reference.sql} = {link.key.sql}")
+    q.narrow(0)
+    q.draw.require(any(field.role is not Role.ID for field in by.shown))
+    q.draw.require(bool(q.star.time or q.star.is_sales) and link.parent.alias not in q.joins())
+    own = q.select("1", test=f"{link.reference.sql} = {link.key.sql}")
     every = f"SELECT {by.sql} FROM {link.parent.sql}"
     return q.ask(
         f"which {by.noun.many} have no {q.facts}{SCOPE}? Give the {by}.",
-        f"{every} WHERE NOT EXISTS ({q.select('1')})",
+        f"{every} WHERE NOT EXISTS ({own})",
         "Look for rows that have no match in the other table.",
         foil=every,
     )
 
 
 FORMS: dict[Difficulty, list[Form]] = {
-    "easy": [figure, breakdown, top_rows, figure, top_groups, listing],
+    "easy": [figure, breakdown, top_rows, figure, top_groups],
     "medium": [top_groups, trend, breakdown, figure],
-    "hard": [top_groups, comparison, share, breakdown, idle, trend, longest_active, above_average],
-    "expert": [change, leaders, cohorts, ranking, change, retention, leaders],
+    "hard": [top_groups, comparison, breakdown, idle, trend, comparison],
+    "expert": [change, leaders, share, cohorts, retention],
 }
 """The order of the forms decides which tasks a seed gives."""
 DEPTHS: dict[Difficulty, int] = {"easy": 0, "medium": 1, "hard": 8, "expert": 8}

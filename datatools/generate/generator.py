@@ -17,7 +17,7 @@ from sql_env.datatools.generate.forms import DEPTHS, FORMS, Form
 from sql_env.datatools.generate.notes import Note
 from sql_env.datatools.generate.picks import WriteDraft, WriteDraw
 from sql_env.datatools.generate.query import Query
-from sql_env.datatools.generate.star import Star
+from sql_env.datatools.generate.star import Star, stars_of
 from sql_env.datatools.generate.survey import Subset, survey
 from sql_env.options import Grading
 from sql_env.server.engines.lexer import statements_in
@@ -199,14 +199,13 @@ class _QuestionWriter(_TaskWriter[TaskDraft]):
 
         templates: dict[Difficulty, list[Callable[[], TaskDraft]]] = {}
         for difficulty, forms in FORMS.items():
-            stars = [
-                Star(model, entity, DEPTHS[difficulty], self._notes) for entity in model.entities
-            ]
-            weighted = [star for star in stars for _ in range(star.weight)]
-            templates[difficulty] = [partial(drafted, form, weighted) for form in forms]
+            stars = stars_of(model, DEPTHS[difficulty], self._notes)
+            templates[difficulty] = [partial(drafted, form, stars) for form in forms]
         return templates
 
     def _trial(self, draft: TaskDraft) -> _Trial | None:
+        if draft.support and not self._rows(draft.support):
+            return None
         before = self._steps
         rows = self._rows(draft.query)
         trial = _Trial(_answer(draft, rows), self._steps - before)
@@ -262,9 +261,9 @@ def _is_clear(draft: TaskDraft, rows: Counter[Row]) -> bool:
 
     With a repeated row, the answer would hang on whether the reader thinks of DISTINCT.
     """
-    columns = [set(column) for column in zip(*rows, strict=True)]
-    is_blank = any(column <= {None, ""} for column in columns)
-    is_flat = any(len(column) == 1 for column in columns) if len(rows) > 1 else (100,) in rows
+    columns = list(zip(*rows, strict=True))
+    is_blank = any(2 * sum(cell in (None, "", 0) for cell in each) > len(rows) for each in columns)
+    is_flat = any(len(set(each)) == 1 for each in columns) if len(rows) > 1 else (100,) in rows
     return draft.min_rows <= len(rows) == rows.total() <= MAX_ROWS and not (is_blank or is_flat)
 
 

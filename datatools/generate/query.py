@@ -1,18 +1,21 @@
 """One question while its parts are drawn: the joins, filters and caveats that they need."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, count
 
 from sql_env.datatools.generate.draw import Condition, Draw, TaskDraft, period
 from sql_env.datatools.generate.entities import Field, Noun, Role, identifier
-from sql_env.datatools.generate.star import Dimension, Measure, Star
+from sql_env.datatools.generate.star import Dimension, Measure, Star, names_of
 
 SCOPE = "\0"
 """In a question, this marks the place for the words of its filters."""
 _YEAR, _MONTH = Noun("year", "years"), Noun("month", "months")
-_COMMON_VALUES = 6
+_ENOUGH_FACTS = 60
+_OUTCOMES = frozenset({"status", "outcome", "result"})
+_PLACES = frozenset({"city", "state", "province", "region", "country"})
 
 
 class Query:
@@ -20,10 +23,12 @@ class Query:
 
     def __init__(self, draw: Draw, stars: Sequence[Star]) -> None:
         self.draw, self.star = draw, draw.one(stars)
-        self.facts = self.star.fact.noun.many
+        self.facts = "sales" if self.star.is_lines else self.star.fact.noun.many
         self.where: list[str] = []
         self.evidence: list[str] = []
-        self._filters: dict[str, str] = {}  # Their SQL, and their words.
+        self._filters: list[str] = []
+        # The filters' words: "in 2024", "for the brand 'X'", " whose status is 'Y'", " Go by...".
+        self._period = self._owner = self._whose = self._dated = ""
         self._used: list[Field] = []
         self._names: dict[str, str] = {}
 
@@ -43,12 +48,16 @@ class Query:
             if needs_values:
                 self.evidence += [f"Leave out {self.facts} with no {noun}." for noun in lacking]
 
-    def _is_new(self, fields: Iterable[Field]) -> bool:
-        return {field.sql for field in fields}.isdisjoint(field.sql for field in self._used)
+    def _is_new(self, *fields: Field) -> bool:
+        """Nobody asks twice about one column, or about one place within another."""
+        places = (any(f.words & _PLACES for f in each) for each in (fields, self._used))
+        return not all(places) and {f.sql for f in fields}.isdisjoint(f.sql for f in self._used)
 
     def measure(self, *, additive: bool = False) -> Measure:
-        if not additive and self.draw.dice.chance(0.2):
-            test = self._test(is_rate=True)
+        """Draw a measure, or the rate of lateness, of an outcome or of one of the owner's terms."""
+        outcomes = [f for f in self._labels() if f in self.star.fact.fields and f.words & _OUTCOMES]
+        if not additive and (self.star.tests or outcomes) and self.draw.dice.chance(0.25):
+            test = self.draw.one([*self.star.tests, *map(self._common_value, outcomes[:1])])
             sql = f"100.0 * SUM(CASE WHEN {test.sql} THEN 1 ELSE 0 END) / COUNT(*)"
             measure = replace(test, phrase=f"percentage of {self.facts} {test}", sql=sql)
         else:
@@ -57,56 +66,50 @@ class Query:
         self.evidence.append(measure.evidence)
         return measure
 
-    def _test(self, *, is_rate: bool = False) -> Measure:
-        """Draw a test of a fact. A rate is of something common that the fact itself records."""
-        star, dice = self.star, self.draw.dice
-        if star.tests and dice.chance(0.35):
-            return self.draw.one(star.tests)
-        labels = [
-            self._after_whose(each.shown[0])
-            for each in star.dimensions
-            if len(each.shown) == 1
-            if not is_rate or (each.size <= _COMMON_VALUES and each.shown[0] in star.fact.fields)
-        ]
-        flags = [f for f in star.own.plain.fields if f.role is Role.CATEGORY and f.variety == 2]
-        numbers = star.numbers if dice.chance(0.3) else []
-        field = self.draw.one(f for f in (*labels, *flags, *flags, *numbers) if self._is_new([f]))
-        test = self.draw.condition_on(field)
-        return Measure(str(test), test.sql, (field,), needs_values="IS NULL" not in test.sql)
+    def _labels(self) -> list[Field]:
+        """List the unused columns whose values name a segment, such as a country or a category."""
+        short = (by for by in self.star.dimensions if len(by.shown) == 1 and by.size <= 40)
+        return [by.shown[0] for by in short if self._is_free(by)]
 
-    def _after_whose(self, field: Field) -> Field:
-        """Name a field as in "orders whose status" and "orders whose customer country"."""
-        source = self.star.source_of(field)
-        return (source.entity if source.path else source.plain).field(field.name) or field
+    def _common_value(self, field: Field) -> Measure:
+        test = self.draw.common_value(self.star.source_of(field).plain.field(field.name) or field)
+        return Measure(str(test), test.sql, (field,))
+
+    def _is_free(self, by: Dimension) -> bool:
+        """Nobody asks for each product's revenue per product."""
+        links = self.star.source_of(by.shown[0]).path[-1:] if by.key else ()
+        return self._is_new(*by.shown, *(link.reference for link in links))
 
     def dimension(self, fits: Callable[[Dimension], bool]) -> Dimension:
-        def is_new(by: Dimension) -> bool:  # Nobody asks for each product's revenue per product.
-            links = self.star.source_of(by.shown[0]).path[-1:] if by.key else ()
-            return self._is_new([*by.shown, *(link.reference for link in links)])
-
-        found = self.draw.one(by for by in self.star.dimensions if fits(by) and is_new(by))
+        found = self.draw.one(by for by in self.star.dimensions if fits(by) and self._is_free(by))
         self.use(found.shown)
         return found
 
     def time(self, *, needs_values: bool = True) -> Field:
         time = self.draw.one(filter(None, [self.star.time]))
         self.use([time], needs_values=needs_values)
+        source = self.star.source_of(time)
+        if any(field.role is Role.NAME for field in names_of(source.plain)):
+            self._dated = f" Go by the {time.noun}."  # Nobody is "in 2024" but by some date.
+        elif sum(field.role in (Role.DATE, Role.YEAR) for field in source.plain.fields) > 1:
+            self.evidence.append(f"Periods go by {time.name}.")
         return time
 
-    def periods(self, count: int, *lengths: int) -> list[Condition]:
-        """Draw periods that have facts and follow each other. Each is so many months long."""
-        time = self.time(needs_values=False)
-        self.evidence.append(f"Periods go by the {time.noun}.")
-        months = 12 if time.role is Role.YEAR else self.draw.one(lengths)
-        starts = sorted({month // months * months for month in self.star.months})
-        self.draw.require(len(starts) > 1)
-        first = self.draw.one(range(len(starts) - count + 1))
-        return [period(time, n // 12, n % 12 + 1, months) for n in starts[first : first + count]]
+    def periods(self, count: int, months: int = 0) -> list[Condition]:
+        """Draw periods that follow each other and are as full. A long history has only years."""
+        time, years = self.time(needs_values=False), self.star.years
+        lengths = [12] if years > 4 else [12, 12, 3] if years > 1 else [3, 1]
+        months = 12 if time.role is Role.YEAR else months or self.draw.one(lengths)
+        filled = Counter(month // months * months for month in self.star.months)
+        self.draw.require(len(filled) > 1)
+        starts = sorted(filled)[: -1 if months == 1 else None]  # The last month may not be over.
+        runs = (starts[n : n + count] for n in range(len(starts) - count + 1))
+        run = self.draw.one(run for run in runs if filled[run[0]] == filled[run[-1]])
+        return [period(time, n // 12, n % 12 + 1, months) for n in run]
 
     def bucket(self, sql: str, unit: Noun) -> str:
         """Write the year or the month of one of the facts' dates."""
         time = self.time()
-        self.evidence.append(f"Periods go by the {time.noun}.")
         self.evidence.append("Write a month as YYYY-MM." * (unit == _MONTH))
         if time.role is Role.YEAR:
             return sql
@@ -120,29 +123,38 @@ class Query:
 
     def timeline(self) -> tuple[Noun, str]:
         """Draw years or months to group by, with their SQL. A long history has a year's months."""
-        time, is_long = self.time(), self.star.years > 2
-        by_year = time.role is Role.YEAR or (is_long and self.draw.dice.chance(0.4))
-        if is_long and not by_year:
-            self._during(*self.periods(1, 12))
-        unit = _YEAR if by_year else _MONTH
-        self.evidence.append(f"Leave out {unit.many} that have no {self.facts} to count.")
+        time, unit = self.time(), self.unit()
+        if time.role is Role.DATE and self.star.years > 2 and self.draw.dice.chance(0.6):
+            unit = _MONTH
+            self._keep_to_period(12)
+        self.narrow(in_time=False)
         return unit, self.bucket(time.operand, unit)
 
-    def narrow(self, chance: float = 0.5, *, in_time: bool = True) -> None:
-        """Perhaps keep to a period, and with this chance to the facts that pass a test."""
-        if in_time and self.star.time and self.draw.dice.chance(0.6):
-            self._during(*self.periods(1, 12, 12, 12, 3, 1))
-        if self.draw.dice.chance(chance):
-            test = self._test()
-            self.use(test.fields, needs_values=False)
-            self.evidence.append(test.evidence)
-            self._filters[test.sql] = test.phrase
+    def narrow(self, chance: float = 0.3, *, in_time: bool = True) -> None:
+        """Perhaps keep to a period, and with this chance to a segment or an owner's term."""
+        if in_time and self.star.time and self.draw.dice.chance(0.5):
+            self._keep_to_period()
+        if not self.draw.dice.chance(chance):
+            return
+        terms = [test for test in self.star.tests if test.evidence and self._is_new(*test.fields)]
+        options: list[Measure | Field] = [*terms, *self._labels()]
+        drawn = self.draw.one(options)
+        test = self._common_value(drawn) if isinstance(drawn, Field) else drawn
+        self.use(test.fields, needs_values=False)
+        self.evidence.append(test.evidence)
+        self._filters.append(test.sql)
+        source = self.star.source_of(test.fields[0])
+        if test is drawn or not source.path:
+            self._whose = f" {test}"
+        elif drawn in names_of(source.plain):
+            self._owner = f"for the {source.entity.noun} {test.phrase.split(' is ', 1)[-1]}"
+        else:
+            self._owner = f"for {source.entity.noun.many} {test}"
 
-    def _during(self, when: Condition) -> None:
-        """Orders are "in 2024" by their order date, but products are not by their start date."""
-        is_plain = when.field.noun.one == f"{self.star.source_of(when.field).entity.noun} date"
-        whose = replace(when, field=self._after_whose(when.field))
-        self._filters[when.sql] = when.predicate if is_plain else str(whose)
+    def _keep_to_period(self, months: int = 0) -> None:
+        [when] = self.periods(1, months)
+        self._filters.append(when.sql)
+        self._period = when.predicate
 
     def joins(self) -> dict[str, str]:
         """Return each JOIN, by its alias."""
@@ -152,16 +164,16 @@ class Query:
             for link in links
         }
 
-    def select(self, *columns: str, by: str = "") -> str:
+    def select(self, *columns: str, by: str = "", test: str = "") -> str:
         """Write the query as far as GROUP BY. Every part must have been drawn by now."""
-        tests = " AND ".join(dict.fromkeys([*self.where, *self._filters]))
+        tests = " AND ".join(dict.fromkeys(filter(None, [*self.where, *self._filters, test])))
         sql = f"SELECT {', '.join(columns)} FROM {self.star.fact.sql}"
         sql += "".join(self.joins().values())
         return sql + f" WHERE {tests}" * bool(tests) + f" GROUP BY {by}" * bool(by)
 
     def name(self, phrase: object) -> str:
         """Name an output by the start of its phrase, unlike any column or other output."""
-        words = re.split(r" (?:whose|that|from|as a) ", str(phrase).lower())[0]
+        words = re.split(r" (?:whose|that|from) ", str(phrase).lower())[0]
         stem = "_".join(re.findall("[a-z][a-z0-9]*", words)[:5]) or "figure"
         taken = {f.name.lower() for source in self.star.sources for f in source.entity.fields}
         taken.update(self._names.values())
@@ -174,23 +186,29 @@ class Query:
 
     def only_with_facts(self, by: Dimension) -> None:
         """Say that a group with no facts is not listed, where the database could have one."""
-        if self._filters or by.shown[0].alias != self.star.fact.alias:
+        if by.key and (
+            self._filters or by.size < self.star.source_of(by.shown[0]).entity.row_count
+        ):
             self.evidence.append(f"Leave out {by.noun.many} with no {self.such_facts}.")
 
     def ask(
         self, question: str, sql: str, hint: str, min_rows: int = 1, foil: str = ""
     ) -> TaskDraft:
         """Finish the task. The filters' words go before a question that has no place for them."""
-        scope = ""
-        for words in self._filters.values():
-            scope += f" {words}" if not scope or scope.startswith(" in ") else f" and {words}"
         if SCOPE in question:
-            question = question.replace(SCOPE, scope)
-        elif scope:
-            question = f"for {self.facts}{scope}, {question}"
-        elif self.facts not in question and f"over the {self.facts}" not in "".join(self.evidence):
-            question = f"across all {self.facts}, {question}"
-        self.evidence.append("Do not round." * bool(re.search(r"AVG\(|\* ", sql)))
-        evidence = " ".join(filter(None, dict.fromkeys(self.evidence))) or None
+            question = question.replace(SCOPE, f" {self._period}".rstrip() + self._whose)
+            opening = self._owner
+        else:
+            is_plain = self.facts in question or self.star.is_sales
+            subject = f"for {self.facts}{self._whose}" if self._whose else self._owner
+            opening = ", ".join(filter(None, [self._period, subject]))
+            if not (is_plain or subject):
+                opening = f"{opening}, across all {self.facts}".removeprefix(", ")
+        question = f"{opening}, {question}".removeprefix(", ") + self._dated
+        told = " ".join(filter(None, dict.fromkeys(self.evidence))) or None
         foils = (*(sql.replace(test, "1 = 1") for test in self._filters), *filter(None, [foil]))
-        return TaskDraft(question[0].upper() + question[1:], sql, hint, foils, min_rows, evidence)
+        least = min(_ENOUGH_FACTS, max(4, self.star.fact.row_count // 8))
+        support = f"{self.select('1')} LIMIT 1 OFFSET {least}" if self._filters else ""
+        return TaskDraft(
+            question[0].upper() + question[1:], sql, hint, foils, min_rows, told, support
+        )

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, combinations, count
+from itertools import chain, count, pairwise, product
 
 from sqlglot import exp
 
@@ -22,9 +22,12 @@ from sql_env.datatools.generate.entities import (
     words_of,
 )
 from sql_env.datatools.generate.notes import Note
+from sql_env.datatools.generate.survey import names_a_number
 from sql_env.server.engines import syntax
 from sql_env.server.engines.profile import SAMPLE_ROWS
 
+PARTY = re.compile(r"(customer|client|user|member|account|subscriber|buyer|patient|guest|donor)$")
+"""Those who come and go, and so are counted and put into cohorts."""
 _MAX_SOURCES = 16
 _NAMES = (
     ("first name", "last name"),
@@ -33,8 +36,10 @@ _NAMES = (
     *((name,) for name in ("name", "full name", "company name", "title", "description")),
 )
 # Nobody groups by a part of a person's name, or takes a birthday for the date of an event.
-_PERSONAL = frozenset({"first", "last", "middle", "given", "family", "suffix", "courtesy"})
+_PERSONAL = re.compile(r"\b(first|last|middle|given|family|suffix|courtesy|contact|title)\b")
 _LIFE = re.compile("birth|born|death")
+_ARRIVAL = re.compile("creat|sign|join|regist|hire|open|releas|launch")
+_DEADLINE = frozenset({"due", "required", "deadline", "promised", "expected", "scheduled"})
 _QUANTITY = re.compile(r"(.* )?quantity( ordered| sold)?|units( sold)?|(units in )?stock|shares")
 
 
@@ -113,21 +118,23 @@ class Star:
         self.sources = _sources(model, fact, depth)
         self.own = self.sources[0]
         self.fact, self.engine = self.own.entity, fact.fields[0].engine
-        self.numbers = [field for field in self.own.plain.fields if field.role in NUMBERS]
+        numbers = [f for f in self.own.plain.fields if f.role in NUMBERS and _is_filled(f, fact)]
+        self.numbers = [field for field in numbers if names_a_number(field.words)] or numbers
         self.time = self._time(model)
         self.months = _busy_months(self.time) if self.time else set()
         """The months that have facts, counted from the year 0."""
         self.years = len({month // 12 for month in self.months})
-        self.dimensions = list(self._dimensions())
+        self.dimensions = list(self._dimensions(model))
         self.tests = list(self._lateness())
         owners = list(self._defined(notes))
         # Where the owner has said what revenue is, that is the only revenue.
         defined = {note.name.lower() for note in notes}
-        money = [each for each in self._money() if defined.isdisjoint(each.phrase.split(" per "))]
-        counts = [Measure(f"number of {fact.noun.many}", "COUNT(*)", summand="1")]
-        counts *= 1 if money else 2 + len(self.numbers)
-        derived = [*owners * 12, *money, *self._ratios(), *self._durations()]
-        self.measures = [*derived, *counts, *self._stored()]
+        money = list(self._money())
+        self.is_sales = any(each.phrase == "revenue" for each in money)
+        money = [m for m in money if defined.isdisjoint([m.phrase, *m.phrase.split()])]
+        self.is_lines = self.is_sales and bool(re.search("detail|line|item", fact.noun.one))
+        """Its rows are the lines of orders or the like, which nobody counts or names."""
+        self.measures = [*owners * 12, *money, *self._durations(), *self._stored()]
         has_totals = any(each.summand and each.fields for each in self.measures)
         self.weight = len(str(fact.row_count)) * min(len(self.sources), 7)
         self.weight *= (3 if has_totals else 1) * (2 if self.time else 1)
@@ -145,47 +152,64 @@ class Star:
         for source in sorted(self.sources, key=kinship, reverse=True):
             links = model.parents_of(source.entity)
             is_event = source is self.own or any(link.parent != link.child for link in links)
+            # The dates of what has a name, as a product has, are seldom those of events.
+            is_named = any(field.noun.one in chain(*_NAMES) for field in source.plain.fields)
+            is_parent = source.entity.name in {link.parent.name for link in model.links}
             dates = [
                 source.named(field)
                 for field in source.plain.fields
-                if field.role in (Role.DATE, Role.YEAR) and not _LIFE.search(field.noun.one)
-                if is_event or field.noun.one == "date"
+                if field.role is Role.DATE or (field.role is Role.YEAR and not is_parent)
+                if field.noun.one == "date"
+                or (is_event and not is_named and not _LIFE.search(field.noun.one))
+                or (source is self.own and _ARRIVAL.search(field.noun.one))
             ]
             if dates and len(source.path) < 2:
                 best = min(dates, key=lambda field: (not field.complete, field.role is Role.YEAR))
                 return best if best.variety > 1 else None
         return None
 
-    def _dimensions(self) -> Iterator[Dimension]:
-        references = {source.path[-1].reference.sql for source in self.sources[1:]}
+    def _dimensions(self, model: EntityModel) -> Iterator[Dimension]:
         for source in self.sources:
+            references = {link.reference.name for link in model.parents_of(source.entity)}
             if any(link.fans_out for link in source.path):
                 rows = source.as_dimension()
-                yield from [rows] * 6 * any(field.role is not Role.ID for field in rows.shown)
+                is_named = any(field.role is not Role.ID for field in rows.shown)
+                yield from [rows] * (5 if len(source.path) == 1 else 10) * is_named
+            # A few people are told apart by their names, and not by their home towns.
+            if source.path and source.entity.row_count < 20 and len(names_of(source.plain)) > 1:
+                continue
             for field in source.entity.fields:
                 is_name = field.role is Role.NAME and 1 < field.variety <= len(field.values) / 3
-                is_text = isinstance(field.values[0], str) and not field.values[0].isdigit()
-                is_filled = 2 * len(field.values) > min(source.entity.row_count, SAMPLE_ROWS)
-                is_plain = not field.words & _PERSONAL and field.sql not in references
-                if (is_name or field.role is Role.CATEGORY) and is_text and is_filled and is_plain:
-                    is_minor = source.path and (is_name or source.entity.row_count < 20)
-                    weight = 1 if is_minor else 2 if source.path else 4
+                is_group = field.role is Role.CATEGORY or (is_name and not references)
+                is_word = any(re.search(r"[^\W\d]\w", str(value)) for value in field.values[:20])
+                is_plain = not _PERSONAL.search(field.noun.one) and field.name not in references
+                if is_group and is_word and is_plain and _is_filled(field, source.entity):
+                    weight = 2 if source.path else 4
                     yield from [Dimension(field.noun, (field,), field.variety)] * weight
 
     def _stored(self) -> Iterator[Measure]:
-        """Yield the totals and averages of the facts' own numbers, and counts of their parents."""
+        """Yield counts of the facts and their parents, and the facts' totals and averages."""
+        if not (self.is_lines or (self.numbers and self.fact.noun == record_noun(self.fact.name))):
+            rows = Measure(f"number of {self.fact.noun.many}", "COUNT(*)", summand="1")
+            yield from [rows] * (2 + len(self.numbers))
         for source in self.sources[1:]:
             link = source.path[-1]
-            if len(source.path) == 1 and link.fans_out and link.parent.row_count > 20:
+            is_counted = PARTY.search(link.role) or self._is_header(link)
+            if is_counted and link.fans_out and len(source.path) < 3:
                 phrase = f"number of different {source.entity.noun.many}"
                 yield Measure(phrase, f"COUNT(DISTINCT {link.reference.sql})", (link.reference,))
         for field in self.numbers:
-            if not field.words & {"rank", "position", "level"}:
+            if not self.is_lines and not field.words & {"rank", "position", "level"}:
                 word = "mean" if "average" in field.words else "average"
                 yield Measure(f"{word} {field.noun}", f"AVG({field.operand})", (field,))
-            if field.role is Role.AMOUNT:
+            if field.role is Role.AMOUNT and not (self.is_lines and "total" in field.words):
                 word = "combined" if "total" in field.words else "total"
-                yield from [_total(f"{word} {field.noun}", field.operand, (field,))] * 3
+                phrase = f"{word} {field.noun}".replace("combined total ", "total ")
+                yield from [_total(phrase, field.operand, (field,))] * 3
+
+    def _is_header(self, link: Relationship) -> bool:
+        """Whether the facts are the parent's lines, as "order items" are those of an order."""
+        return self.fact.noun.one.startswith(f"{link.parent.noun} ")
 
     def _money(self) -> Iterator[Measure]:
         """Yield what follows from a quantity, a price and perhaps a discount and a cost."""
@@ -199,23 +223,19 @@ class Star:
             yield from [self._formula("stock value", "{} * {}", price, quantity)] * 3
             return
         discounts = (field for field in self.numbers if "discount" in field.words)
-        discount = next((f for f in discounts if all(0 <= n < 1 for n in _numbers(f))), None)
+        discount = next((f for f in discounts if all(float(str(n)) < 1 for n in f.values)), None)
         parts = (price, quantity, discount) if discount else (price, quantity)
         formula = "{} * {}" + " * (1 - {})" * bool(discount)
         revenue = self._formula("revenue", formula, *parts)
         yield from [revenue] * 12
-        if discount:
-            yield self._formula("discount given", "{} * {} * {}", *parts)
         # A cost in the facts' own table may be for the whole quantity, or for shipping.
         if costs := [f for f in numbers if "cost" in f.words and f.alias != self.fact.alias]:
             profit = self._formula("profit", formula + " - {} * {}", *parts, costs[0], quantity)
             yield from [profit] * 4
-        for link in (source.path[0] for source in self.sources if len(source.path) == 1):
+        for link in filter(self._is_header, (source.path[-1] for source in self.sources[1:])):
             sql = f"1.0 * {revenue.sql} / COUNT(DISTINCT {link.reference.sql})"
-            phrase, fields = f"revenue per {link.parent.noun}", (*parts, link.reference)
-            divisor = f"the number of {link.parent.noun.many} that have any"
-            evidence = f"{revenue.evidence} Divide it by {divisor}."
-            yield Measure(phrase, sql, fields, evidence=evidence)
+            phrase, fields = f"average revenue per {link.parent.noun}", (*parts, link.reference)
+            yield from [Measure(phrase, sql, fields, evidence=revenue.evidence)] * 2
 
     def _formula(self, name: str, formula: str, *fields: Field) -> Measure:
         tables = {s.entity.alias: f"{s.entity.name}." * bool(s.path) for s in self.sources}
@@ -223,36 +243,26 @@ class Star:
         evidence = f"{name.capitalize()} is {said}, summed over the {self.fact.noun.many}."
         return _total(name, formula.format(*(field.operand for field in fields)), fields, evidence)
 
-    def _ratios(self) -> Iterator[Measure]:
-        """Yield each amount as a percentage of a total that it is a part of in every row."""
-        amounts = [f for f in self.numbers if f.role is Role.AMOUNT and f.complete]
-        for whole in (field for field in amounts if "total" in field.words):
-            for part in (field for field in amounts if not {"total", "quantity"} & field.words):
-                if all(map(float.__le__, _numbers(part), _numbers(whole))):
-                    sql = f"100.0 * SUM({part.operand}) / NULLIF(SUM({whole.operand}), 0)"
-                    evidence = f"The percentage is of the sums of {part.name} and {whole.name}."
-                    phrase = f"{part.noun} as a percentage of the {whole.noun}"
-                    yield from [Measure(phrase, sql, (part, whole), evidence=evidence)] * 2
-
-    def _date_pairs(self) -> Iterator[Sequence[Field]]:
-        """Yield each two of the facts' own dates, with the one that starts earlier first."""
-        dates = [
-            f for f in self.fact.fields if f.role is Role.DATE and not _LIFE.search(f.noun.one)
-        ]
-        dates.sort(key=lambda field: min(map(str, field.values)))
-        return combinations(dates[:4], 2)
+    def _dates(self) -> list[Field]:
+        """List the facts' own dates, from the one that starts earliest."""
+        dates = (f for f in self.fact.fields if f.role is Role.DATE)
+        events = (field for field in dates if not _LIFE.search(field.noun.one))
+        return sorted(events, key=lambda field: min(map(str, field.values)))
 
     def _durations(self) -> Iterator[Measure]:
-        for start, end in self._date_pairs():
+        dates = [f for f in self._dates() if not f.words & _DEADLINE and _is_filled(f, self.fact)]
+        for start, end in pairwise(dates):
             phrase = f"average number of days from {start.noun} to {end.noun}"
             sql, evidence = f"AVG({days_between(start, end)})", "Count days by the calendar date."
-            yield from [Measure(phrase, sql, (start, end), evidence=evidence)] * 2
+            yield from [Measure(phrase, sql, (start, end), evidence=evidence)] * 4
 
     def _lateness(self) -> Iterator[Measure]:
-        for start, end in self._date_pairs():
-            if end.words & {"due", "required", "deadline", "promised", "expected", "scheduled"}:
-                words = f"whose {start.noun} is after the {end.noun}"
-                yield Measure(words, f"{start.sql} > {end.sql}", (start, end))
+        for done, due in product(self._dates()[1:], self._dates()):
+            if due.words & _DEADLINE and not done.words & _DEADLINE:
+                words = f"whose {done.noun} is after the {due.noun}"
+                yield Measure(words, f"{done.sql} > {due.sql}", (done, due))
+        for field in (field for field in self.numbers if "delay" in field.words):
+            yield Measure(f"whose {field.noun} is above 0", f"{field.operand} > 0", (field,))
 
     def _defined(self, notes: Sequence[Note]) -> Iterator[Measure]:
         """Yield the owner's measures for these facts, and add the owner's terms to the tests."""
@@ -280,15 +290,22 @@ class Star:
         return all(any(column.table == self.fact.alias for column in part) for part in parts)
 
 
+def stars_of(model: EntityModel, depth: int, notes: Sequence[Note]) -> list[Star]:
+    """List each table as often as it is worth asking about. One that only links others is not."""
+    stars = [Star(model, entity, depth, notes) for entity in model.entities]
+    things = [s for s in stars if s.numbers or s.time or s.fact.noun != record_noun(s.fact.name)]
+    return [star for star in things or stars for _ in range(star.weight)]
+
+
+def _is_filled(field: Field, entity: Entity) -> bool:
+    return 2 * len(field.values) > min(entity.row_count, SAMPLE_ROWS)
+
+
 def _busy_months(time: Field) -> set[int]:
     """A stray date, such as 9999-12-31 or one just past midnight, makes no month to ask about."""
     counts = Counter(str(value)[:7] for value in time.values if str(value) < "3")
     usual = [text for text, count in counts.items() if 20 * count * len(counts) > counts.total()]
     return {12 * int(text[:4]) + (int(text[5:]) - 1 if "-" in text else 0) for text in usual}
-
-
-def _numbers(field: Field) -> Iterator[float]:
-    return (float(str(value)) for value in field.values)
 
 
 def _total(phrase: str, summand: str, fields: tuple[Field, ...], evidence: str = "") -> Measure:
@@ -307,12 +324,11 @@ def names_of(entity: Entity) -> tuple[Field, ...]:
     return (*([] if is_unique or len(key) < len(entity.key) else key), *names)
 
 
-def days_between(start: Field, end: Field, first: str = "{}", last: str = "{}") -> str:
-    """Write the days from one date to another. `first` and `last` may wrap them, as in MIN({})."""
+def days_between(start: Field, end: Field) -> str:
     has_times = any(re.search("[1-9]", str(v)[10:]) for v in (*start.values, *end.values))
     day = "julianday(date({}))" if has_times else "julianday({})"
     day = "{}::date" if start.engine.has_date_types else day
-    return f"{day.format(last.format(end.sql))} - {day.format(first.format(start.sql))}"
+    return f"{day.format(end.sql)} - {day.format(start.sql)}"
 
 
 def _sources(model: EntityModel, fact: Entity, depth: int) -> list[Source]:
@@ -365,7 +381,8 @@ def _source(
         else:
             is_clear = " " in one or len(model.entities) == 1 or noun == record_noun(entity.name)
         is_clear |= one.startswith(noun.one)
-        return field if is_clear else replace(field, noun=Noun(f"{noun} {one}", f"{noun} {many}"))
+        whose = {"bill to address": "billing", "ship to address": "shipping"}.get(noun.one, noun)
+        return field if is_clear else replace(field, noun=Noun(f"{whose} {one}", f"{whose} {many}"))
 
     fields = tuple(replace(field, alias=alias) for field in entity.fields)
     plain = replace(entity, noun=noun, fields=fields, alias=alias)

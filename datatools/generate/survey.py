@@ -69,6 +69,7 @@ _HOUSEKEEPING = re.compile(
     re.VERBOSE,
 )
 _HOUSEKEEPING_TABLE = re.compile(r"migration|alembic_version|schema_history|changelog", re.I)
+_HEAD_FIRST = re.compile(r"(cost|count|fee) (?!price)(\w+)")  # `cost_repair` is a repair cost.
 _MAX_CATEGORIES = 100
 _MAX_VALUE_CHARS = 200
 
@@ -247,6 +248,9 @@ def _field(
     elif role is Role.DATE and database.engine.has_date_types:
         cast = "" if re.search("date|time", profile.column.type, re.I) else "TIMESTAMP"
     noun = _column_noun(table, name, owner)
+    if role in NUMBERS and (turned := _HEAD_FIRST.fullmatch(noun.one)):
+        said = f"number of {turned[2]}" if turned[1] == "count" else f"{turned[2]} {turned[1]}"
+        noun = column_noun(said, owner)
     if noun.one == owner.one and role is Role.OTHER and not is_numeric:
         role = Role.NAME  # A column named for its table, as `Airline`, holds the row's name.
         if not any({"name", "title"} & set(words_of(c.name)) for c in table.columns):
@@ -295,6 +299,10 @@ def _role_of(name: str, values: Sequence[Value], *, is_key: bool, is_numeric: bo
     if not is_numeric and words[-1:] in (["name"], ["title"]):
         return Role.NAME
     return Role.CATEGORY if repeats else Role.OTHER
+
+
+def names_a_number(words: set[str]) -> bool:
+    return bool(words & {*_AMOUNTS, *_MEASURES, "number"})
 
 
 def _is_date(value: Value) -> bool:

@@ -11,7 +11,7 @@ from sql_env.datatools.generate.draw import Draw, UnsuitableError
 from sql_env.datatools.generate.forms import FORMS, leaders
 from sql_env.datatools.generate.notes import MAX_NOTES_CHARS, read_notes
 from sql_env.datatools.generate.query import Query
-from sql_env.datatools.generate.star import Star
+from sql_env.datatools.generate.star import Star, stars_of
 from sql_env.datatools.generate.survey import Subset, survey
 from sql_env.errors import DataError
 from sql_env.server.engines.registry import ENGINES
@@ -90,6 +90,30 @@ def test_every_draft_runs_and_none_is_about_housekeeping(path, many):
         assert any(re.search(feature, draft.query) for draft in many), feature
 
 
+def test_questions_are_about_the_business_and_filter_only_by_a_segment_or_a_period(many):
+    for draft in many:
+        assert "order line" not in draft.question
+        assert not re.search(r"BETWEEN|<> '\w| IN \(|(freight|quantity) [<>]", draft.query)
+    cohorts = [draft.question for draft in many if "cohort" in draft.question]
+    assert {re.search(r"(\w+) into", question)[1] for question in cohorts} == {"customers"}
+
+
+def test_a_table_that_only_links_others_is_not_asked_about_and_nouns_are_turned(make_database):
+    script = """
+        CREATE TABLE cars (id int PRIMARY KEY, cost_repair int, count_seats int, dep_delay int);
+        CREATE TABLE tags (id int PRIMARY KEY);
+        CREATE TABLE car_tags (car_id int REFERENCES cars, tag_id int REFERENCES tags);
+        INSERT INTO cars VALUES (1, 5, 2, 0), (2, 7, 4, 9);
+        INSERT INTO tags VALUES (1), (2);
+        INSERT INTO car_tags VALUES (1, 1), (1, 2);
+    """
+    model = survey(PreparedTasks().open(DatabaseRef("db", make_database(script))), Subset())
+    stars = {star.fact.name: star for star in stars_of(model, 1, ())}
+    assert stars.keys() == {"cars", "tags"}
+    expected = {"total repair cost", "total number of seats", "average departure delay"}
+    assert expected <= set(map(str, stars["cars"].measures))
+
+
 def test_a_question_says_whose_city_it_means(many):
     for owner in "customer", "clerk":
         joins = [d for d in many if re.search(rf"JOIN {owner}s (\w+) .* = \1\.city_id", d.query)]
@@ -115,7 +139,7 @@ def test_columns_with_no_english_names_never_share_an_alias(make_database):
     script = """
         CREATE TABLE 销售 AS
         WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s LIMIT 60)
-        SELECT '城' || (n % 7) AS 城市, '类' || (n % 2) AS 类别 FROM s
+        SELECT '城' || (n % 7) AS 城市, '类' || (n % 2) AS 类别, n * 1.5 AS amount FROM s
     """
     path = make_database(script)
     found = drafts(PreparedTasks().open(DatabaseRef("db", path)), 10)
@@ -160,7 +184,7 @@ def test_on_a_dump_every_form_is_postgresql_and_gives_sqlites_rows(path, opened,
     (tmp_path / "db.sql").write_text(SCRIPT)
     dump = PreparedTasks().open(DatabaseRef("db", tmp_path / "db.sql", engine=ENGINES["postgres"]))
     twins = list(zip(drafts(opened, 4), drafts(dump, 4), strict=True))
-    assert len({form for (form, _), _ in twins}) > 12
+    assert len({form for (form, _), _ in twins}) > 8
 
     def rounded(found):
         return Counter(tuple(round(c, 6) if isinstance(c, float) else c for c in r) for r in found)

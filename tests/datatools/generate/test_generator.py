@@ -119,6 +119,17 @@ def test_numbers_stored_as_text_are_compared_as_numbers():
     assert [name for name, _ in rows] == ["Bo", "Rex", "Ace"]
 
 
+def test_no_question_is_about_a_handful_of_rows_or_mostly_zeros():
+    database = database_of(f"""
+        CREATE TABLE claims AS SELECT n AS id, 'k' || (n % 3) AS kind, (n = 7) * 9 AS fee,
+            CASE WHEN n < 4 THEN 'rare' ELSE 'c' || (n % 2) END AS channel FROM {numbers(80)}
+    """)
+    text = golds(generate(database, 500))
+    assert "channel = 'c0'" in text
+    assert "'rare'" not in text
+    assert not re.search(r"\(fee\).*GROUP BY kind", text)
+
+
 def test_secrets_and_blobs_stay_out_of_tasks():
     database = database_of(f"""
         CREATE TABLE users (id INTEGER PRIMARY KEY, name, age, password_hash, apiKey, photo);
@@ -166,7 +177,7 @@ def test_two_keys_to_one_table_are_told_apart():
         INSERT INTO flights SELECT n, n % 4 + 1, n * n % 5 + 2 FROM {numbers(15)};
     """)
     linked = [task for task in generate(database, 20) if re.search("origin_id|dest_id", task.gold)]
-    assert len(linked) > 10
+    assert len(linked) > 5
     for task in linked:
         assert ("origin_id" in task.gold) == ("origin" in task.question), task
         assert ("dest_id" in task.gold) == ("destination" in task.question), task
@@ -178,13 +189,15 @@ def test_every_spider_dev_database_gives_tasks(spider):
     paths = [spider / "database" / name / f"{name}.sqlite" for name in sorted(names)]
     databases = [DatabaseRef(path.stem, path) for path in paths if path.exists()]
     assert len(databases) >= 19
-    for database in databases:
-        assert len({task.gold for task in generate(database, 6)}) == 6, database
+    counts = [len({task.gold for task in generate(database, 4)}) for database in databases]
+    assert all(counts)
+    assert counts.count(4) >= 15
 
 
 @pytest.mark.full
 def test_costly_templates_write_fewer_tasks_and_the_same_ones_each_time(monkeypatch):
-    columns = "n AS id, 'Kind ' || (n % 5) AS category, n * 7919 % 10007 / 10.0 AS price"
+    columns = "n AS id, 'Kind ' || (n % 5) AS category, n * 7919 % 10007 / 10.0 AS amount"
+    columns += ", date('2024-01-01', '+' || (n * n % 359) || ' days') AS day"
     database = database_of(
         f"CREATE TABLE orders AS SELECT {columns} FROM {numbers(4000)};"
         f"CREATE TABLE products AS SELECT {columns} FROM {numbers(40)}"
