@@ -21,6 +21,7 @@ Grouping = Literal["shape", "db"]
 
 _CONSTANT = "?"
 _UNORDERED = (exp.EQ, exp.NEQ, exp.Add, exp.Mul, exp.In, exp.Group)
+_MIRRORED = {"lt": "gt", "lte": "gte"}
 _QUOTES = str.maketrans(dict.fromkeys('\u2018\u2019“”"', "'"))
 
 
@@ -48,6 +49,7 @@ class _Shape:
     """Writes the parts of one statement. Aliases, and the order of joins and tests, are lost."""
 
     def __init__(self, tree: exp.Expr, columns: frozenset[str]) -> None:
+        self._aliases = {node.alias.lower() for node in tree.find_all(exp.Alias)}
         self._columns = columns
         self._queries = {node.alias.lower() for node in tree.find_all(exp.CTE)}
 
@@ -64,7 +66,11 @@ class _Shape:
         if isinstance(node, exp.Select):
             return self._select(node, is_shown=is_shown)
         if isinstance(node, exp.Connector):
-            return f"{node.key}({','.join(sorted(set(map(self.of, node.flatten()))))})"
+            return f"{node.key}({','.join(sorted(set(map(self.of, _terms(node, type(node))))))})"
+        if node.key in _MIRRORED:
+            return f"{_MIRRORED[node.key]}({self.of(node.expression)},{self.of(node.this)})"
+        if isinstance(node, exp.Count) and isinstance(node.this, exp.Star | exp.Literal | None):
+            return "count()"
         is_shown &= isinstance(node, exp.SetOperation)
         parts = [self.of(part, is_shown=is_shown) for part in node.iter_expressions()]
         parts = sorted(set(parts)) if isinstance(node, _UNORDERED) else parts
@@ -75,14 +81,16 @@ class _Shape:
         if column.name.lower() in self._columns or column.is_star:
             return column.name.lower()
         # Spider's strings are in double quotes. Any other name that is no column's is an alias.
-        return _CONSTANT if column.this.args.get("quoted") and not column.table else "alias"
+        is_text = column.this.args.get("quoted") and not column.table
+        return _CONSTANT if is_text and column.name.lower() not in self._aliases else "alias"
 
     def _select(self, select: exp.Select, *, is_shown: bool) -> str:
         joins = select.args.get("joins", [])
         tests = [join.args.get("on") for join in joins]
         tests += [where.this for where in [select.args.get("where")] if where]
-        conjuncts = (t.flatten() if isinstance(t, exp.And) else [t] for t in filter(None, tests))
-        parts = {self.of(test) for own in conjuncts for test in own} - {_CONSTANT}
+        conjuncts = (term for test in filter(None, tests) for term in _terms(test, exp.And))
+        parts = set(map(self.of, conjuncts)) - {_CONSTANT}
+        parts |= {f"eq({n.name.lower()})" for join in joins for n in join.args.get("using") or ()}
         parts |= {f"{join.side} join" for join in joins if join.side}
         for name in ("with_", "group", "having", "order", "limit"):
             if clause := select.args.get(name):
@@ -103,6 +111,13 @@ class _Shape:
             key = key.this if isinstance(key, exp.Ordered) else key
             key.replace(syntax.without_position(key, select).copy())
         return clause
+
+
+def _terms(node: exp.Expr, connector: type[exp.Connector]) -> Iterator[exp.Expr]:
+    """Yield what a run of ANDs or of ORs joins, however it is parenthesised."""
+    for part in node.walk(prune=lambda part: not isinstance(part, (connector, exp.Paren))):
+        if not isinstance(part, (connector, exp.Paren)):
+            yield part
 
 
 def _opened(prepared: PreparedTasks, task: Task) -> OpenDatabase | None:

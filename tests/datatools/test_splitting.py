@@ -12,21 +12,29 @@ SHAPES = [
         "SELECT product_name FROM products WHERE price > 5",
         "select p.stock, p.category from PRODUCTS as p where (p.price > -2.5);",
         "SELECT count(*) FROM products WHERE price > 7 -- dear",
+        "SELECT stock FROM products WHERE 5 < price",
     ],
     ["SELECT product_name FROM products WHERE stock > 5"],
     ["SELECT product_name FROM products WHERE price < 5"],
     [
         "SELECT * FROM products WHERE category IN ('a', 'b') AND stock = 1",
         'SELECT price FROM products WHERE 2 = stock AND category IN ("Office")',
+        "SELECT price FROM products WHERE (stock = 3 AND (category IN ('c') AND stock = 4))",
     ],
     [
         f"SELECT category, sum(quantity) AS sold {JOINED} GROUP BY 1 ORDER BY sold DESC LIMIT 3",
         "SELECT a.category FROM products a, orders b WHERE b.product_id = a.product_id "
         "GROUP BY a.category ORDER BY sum(b.quantity) DESC LIMIT 1",
+        "SELECT category FROM products JOIN orders USING (product_id) "
+        "GROUP BY 1 ORDER BY sum(quantity) DESC LIMIT 2",
     ],
     [f"SELECT category {JOINED} GROUP BY category ORDER BY sum(quantity) LIMIT 3"],
     ["SELECT max(price) FROM products"],
-    ["SELECT count(*) FROM products"],
+    ["SELECT count(*) FROM products", "SELECT count(1) FROM products"],
+    [
+        "SELECT * FROM (SELECT price AS p FROM products) WHERE p > 1",
+        'SELECT * FROM (SELECT price AS "the price" FROM products) WHERE "the price" > 1',
+    ],
     ["SELECT price FROM products", "SELECT stock, category FROM products"],
     ["DELETE FROM orders WHERE quantity > 1", "delete from orders where quantity > 3"],
     ["not SQL at all 1 (", "NOT sql at all 2 ("],
