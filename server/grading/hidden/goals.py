@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
+from math import ceil
 from typing import NamedTuple
 
 from sqlglot import exp
@@ -30,6 +31,8 @@ from sql_env.server.grading.hidden.needs import (
 _MAX_REWRITES = 40
 _OTHER_COLUMNS = 4
 _MAX_BOUNDARIES = 150
+_MANY_SOURCES = 30
+"""A gold that names more tables gets fewer mutants, as each scans them all, and on more rows."""
 _CONDITIONS = (exp.Predicate, exp.ArrayContainsAll, exp.ArrayOverlaps, exp.JSONBContains)
 _HOLE = "\0"
 
@@ -351,8 +354,9 @@ class _Mutator:
         conditions = [*map(self._of_filter, filters), *map(self._of_threshold, thresholds)]
         untested = self._in_copy.keys() - {id(found.node) for found in filters}
         others = [self._of_goal(node, goal) for node, goal in goals if id(node) in untested]
-        found = [*islice(_in_turn(conditions), _MAX_BOUNDARIES)]
-        found += islice(_in_turn(others), _MAX_REWRITES)
+        share = _MANY_SOURCES / max(len(self._names.sources), _MANY_SOURCES)
+        found = [*islice(_in_turn(conditions), ceil(share * _MAX_BOUNDARIES))]
+        found += islice(_in_turn(others), ceil(share * _MAX_REWRITES))
         return list({mutant.sql: mutant for mutant in reversed(found)}.values())[::-1]
 
     def _text(self, node: exp.Expr) -> str:
