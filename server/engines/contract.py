@@ -215,8 +215,11 @@ class ScratchDatabase(ABC):
         """List the stored columns that a query reads, through views too."""
 
     @abstractmethod
-    def snapshot(self) -> Database:
-        """Copy the rows that are held into a database on which an agent's SQL can run."""
+    def snapshot(self, *, compress: bool = True) -> Database:
+        """Copy the rows that are held into a database on which an agent's SQL can run.
+
+        A copy that will not be kept need not be compressed.
+        """
 
     @abstractmethod
     def close(self) -> None:

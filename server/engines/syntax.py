@@ -67,6 +67,8 @@ def tables_read(tree: exp.Expr) -> list[str]:
 
 def asks_for_order(sql: str, engine: Engine) -> bool:
     """Say whether the outermost query has an ORDER BY."""
+    if "order" not in sql.lower():
+        return False
     try:
         tokens = sqlglot.tokenize(sql, engine.dialect)
     except SqlglotError:

@@ -334,7 +334,7 @@ class _Scratch(ScratchDatabase):
         self.run(f"SELECT 1 FROM ({query}\n) AS query LIMIT 0")
         return self._loaded.inspect(partial(columns_read, query=query))
 
-    def snapshot(self) -> Database:
+    def snapshot(self, *, compress: bool = True) -> Database:
         return self._open_variant(self._rows)
 
     def close(self) -> None:

@@ -216,6 +216,6 @@ def _unpacked(source: bytes) -> bytes:
         image = image_of(source)
         if len(_images) >= _KEPT_IMAGES:
             _images.clear()
-        if len(image) <= _KEPT_IMAGE_BYTES:
+        if image is not source and len(image) <= _KEPT_IMAGE_BYTES:
             _images[source] = image
     return image

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from itertools import islice
+from typing import TypeVar
 
 import apsw
 
@@ -21,12 +22,17 @@ from sql_env.server.engines.result import Changes, QueryError, Result, Row
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.engines.sqlite.connection import (
     StoppedAt,
+    SwappableDatabaseFile,
     add_missing_collations,
+    collated_definitions,
     connect,
     in_memory,
+    virtual_tables,
 )
 from sql_env.server.engines.sqlite.dry_run import DryRun
 from sql_env.server.engines.sqlite.statement import run_statement
+
+T = TypeVar("T")
 
 _CHECK_EVERY = 10_000
 _MAX_STEPS = 500_000
@@ -42,20 +48,20 @@ class SQLiteScratch(ScratchDatabase):
         self._value_bytes = scratch_value_bytes(longest)
         self._open_image = open_image
         self._steps = 0
-        self._reversed, self._connection = in_memory(), in_memory(cached_statements=500)
-        self._reversed.deserialize("main", empty)
-        self._reversed.execute("PRAGMA reverse_unordered_selects = ON")
+        self._connection = connection = in_memory(cached_statements=500)
         # A copy, because a deserialized database would not serialize its uncommitted rows.
-        with self._connection.backup("main", self._reversed, "main") as backup:
-            backup.step()
-        self._connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
-        definitions = [
-            str(sql) for (sql,) in self._reversed.execute("SELECT sql FROM sqlite_master")
-        ]
-        for connection in (self._reversed, self._connection):
-            add_missing_collations(connection, definitions)
-            _read_schema(connection)
-            connection.set_progress_handler(self._is_over_budget, _CHECK_EVERY)
+        with closing(in_memory()) as source:
+            source.deserialize("main", empty)
+            with connection.backup("main", source, "main") as backup:
+                backup.step()
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        # This loads the schema before values are limited, as a definition may be longer than one.
+        add_missing_collations(connection, collated_definitions(connection))
+        connection.set_progress_handler(self._is_over_budget, _CHECK_EVERY)
+        self._has_virtual_tables = False
+        self._file = SwappableDatabaseFile(empty)
+        self._reversed: apsw.Connection | None = None
+        """A second connection, on `_file`. Reversing the first would recompile every query."""
 
     def _is_over_budget(self) -> bool:
         self._steps += _CHECK_EVERY
@@ -63,7 +69,8 @@ class SQLiteScratch(ScratchDatabase):
 
     def close(self) -> None:
         self._connection.close()
-        self._reversed.close()
+        if self._reversed:
+            self._reversed.close()
 
     @contextmanager
     def holding(self, rows: TableRows) -> Iterator[bool]:
@@ -104,16 +111,24 @@ class SQLiteScratch(ScratchDatabase):
             self._connection.authorizer = None
         return list(found)
 
-    def snapshot(self) -> Database:
+    def snapshot(self, *, compress: bool = True) -> Database:
+        image = self._connection.serialize("main")
         # Compression saves three quarters, so that all of Spider train fits in the default cache.
-        return self._open_image(zlib.compress(self._connection.serialize("main"), 1))
+        return self._open_image(zlib.compress(image, 1) if compress else image)
 
     def run(self, sql: str) -> Result:
         return self._run(self._connection, sql)
 
     def run_reversed(self, sql: str) -> Result:
-        self._reversed.deserialize("main", self._connection.serialize("main"))
-        _read_schema(self._reversed)
+        self._file.image = self._connection.serialize("main")
+        if self._reversed and self._has_virtual_tables:
+            self._reversed.close()  # A virtual table keeps data of its own between queries.
+            self._reversed = None
+        if self._reversed is None:
+            self._reversed = connect(self._file, cached_statements=4)
+            self._reversed.pragma("reverse_unordered_selects", True)
+            self._reversed.set_progress_handler(self._is_over_budget, _CHECK_EVERY)
+            self._has_virtual_tables = bool(virtual_tables(self._reversed))
         return self._run(self._reversed, sql)
 
     def write(self, sql: str, *, reverse: bool = False) -> Changes:
@@ -121,20 +136,17 @@ class SQLiteScratch(ScratchDatabase):
             connection.pragma("reverse_unordered_selects", reverse)
             connection.set_progress_handler(self._is_over_budget, _CHECK_EVERY)
             dry_run = DryRun(connection, Limits(max_result_rows=SCRATCH_ROWS))
-            with self._budgeted(connection):
-                return dry_run.run(sql)
+            return self._budgeted(connection, lambda: dry_run.run(sql))
 
     def _run(self, connection: apsw.Connection, sql: str) -> Result:
-        with self._budgeted(connection):
-            return run_statement(connection, sql, _few_rows)
+        return self._budgeted(connection, lambda: run_statement(connection, sql, _few_rows))
 
-    @contextmanager
-    def _budgeted(self, connection: apsw.Connection) -> Iterator[None]:
+    def _budgeted(self, connection: apsw.Connection, work: Callable[[], T]) -> T:
         self._steps = 0
         usual = connection.limit(apsw.SQLITE_LIMIT_LENGTH, self._value_bytes)
         try:
             with StoppedAt(self._now):
-                yield
+                return work()
         except (apsw.Error, UnicodeError) as error:
             if isinstance(error, apsw.NoMemError):
                 raise MemoryError from error
@@ -168,11 +180,6 @@ def _without_constraints(real: apsw.Connection, table: str) -> str:
     columns = real.execute("SELECT name, type FROM pragma_table_info(?)", [table])
     listed = ", ".join(f"{quote(str(name))} {kind!s}" for name, kind in columns)
     return f"CREATE TABLE {quote(table)} ({listed})"
-
-
-def _read_schema(connection: apsw.Connection) -> None:
-    """Load the schema before values are limited, as a table's definition may be longer than one."""
-    connection.execute("SELECT 1 FROM sqlite_master LIMIT 0")
 
 
 def _few_rows(rows: Iterator[Row], width: int) -> list[Row]:

@@ -43,16 +43,16 @@ class Gold:
         asked = syntax.asks_for_order(sql, engine)
         self.ordered = asked if ordered is None else ordered
         self._probe = _probe(self.tree, engine, self.ordered) if self.tree else None
-        self._open_columns: tuple[Lists, tuple[int, ...]] | None = None
+        self._open_columns: dict[tuple[str, ...], tuple[Lists, tuple[int, ...]]] = {}
 
     def expect(self, run: RunQuery) -> Expected:
         """Run the gold on one database, and find its ties."""
         result = run(self.sql)
-        if self._open_columns is None:
+        if result.columns not in self._open_columns:
             outputs = _outputs_by_name(self.tree, result.columns) if self.tree else []
             lists = _unordered_lists(outputs, self.engine)
-            self._open_columns = lists, _row_numbers(outputs)
-        lists, numbered = self._open_columns
+            self._open_columns[result.columns] = lists, _row_numbers(outputs)
+        lists, numbered = self._open_columns[result.columns]
         dates = self.engine.has_date_types
         found = Expected(result, self.ordered, lists=lists, numbered=numbered, has_dates=dates)
         if self._probe is not None and result.rows:

@@ -194,6 +194,8 @@ def _rounded_either_way(gold: exp.Query) -> Iterator[exp.Query]:
 
 def _without_zero_defaults(gold: exp.Query) -> Iterator[exp.Query]:
     """`sum(iif(id = 7, price, 0))` takes for granted that row 7 is there, and so may an answer."""
+    if not gold.find(exp.If):
+        return
     tree, is_changed = gold.copy(), False
     for total in tree.find_all(exp.Sum):
         case, select = total.this, total.parent_select
@@ -213,6 +215,8 @@ def _without_zero_defaults(gold: exp.Query) -> Iterator[exp.Query]:
 
 def _one_of_each_tie(gold: exp.Query) -> Iterator[exp.Query]:
     """A rank that only picks the top rows, and is not shown, may as well be a row number."""
+    if not gold.find(exp.Rank, exp.DenseRank):
+        return
     tree = gold.copy()
     shown = {name.lower() for name in tree.named_selects}
     ranks = [

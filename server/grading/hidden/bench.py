@@ -38,6 +38,8 @@ class Bench:
         self.gold = gold
         self.mutants = mutants
         self.loads = 0
+        outputs = [output.unalias().unnest() for output in gold.tree.selects] if gold.tree else []
+        self._is_yes_or_no = len(outputs) == 1 and isinstance(outputs[0], _YES_OR_NO)
         self._enforcer = Enforcer(scratch)
         self._broken: set[Mutant] = set()
         """Mutants that are not valid SQL, or that run away."""
@@ -76,10 +78,7 @@ class Bench:
 
     def finds_nothing(self, expected: Expected) -> bool:
         """Whether the result is blank. To a yes/no question, 0 is an answer like any other."""
-        tree, result = self.gold.tree, expected.gold
-        outputs = [output.unalias().unnest() for output in tree.selects] if tree else []
-        is_yes_or_no = len(outputs) == 1 and isinstance(outputs[0], _YES_OR_NO)
-        return is_blank(result) and not (is_yes_or_no and result.rows == [(0,)])
+        return is_blank(expected.gold) and not (self._is_yes_or_no and expected.gold.rows == [(0,)])
 
     def judged(
         self, draft: Draft, standard: Standard, *, even_blank: bool = False
@@ -88,14 +87,16 @@ class Bench:
         with suppress(QueryError), self.holding(draft):
             if (expected := definite_result(self.gold, self.scratch, standard)) is not None:
                 blank = self.finds_nothing(expected)
-                exposed = self.exposed(expected, self.mutants if even_blank or not blank else ())
-                return FairDraft(draft, expected, frozenset(exposed), blank)
+                mutants = self.mutants if even_blank or not blank else ()
+                exposed = frozenset(each for each in mutants if self.exposes(expected, each))
+                return FairDraft(draft, expected, exposed, blank)
         return None
 
     def exposes_any(self, draft: Draft, mutants: Iterable[Mutant]) -> bool:
         """Whether a draft exposes a mutant, which is quicker to ask than whether it is fair."""
         with suppress(QueryError), self.holding(draft):
-            return any(self.exposed(self.result(), mutants))
+            expected = self.result()
+            return any(self.exposes(expected, mutant) for mutant in mutants)
         return False
 
     def rows(self, draft: Draft, sql: str) -> list[Row]:
@@ -110,15 +111,13 @@ class Bench:
         """Run the gold on the rows held, ignoring ties."""
         return Expected(self.scratch.run(self.gold.sql), self.gold.ordered, any_blank=True)
 
-    def exposed(self, expected: Expected, mutants: Iterable[Mutant]) -> Iterator[Mutant]:
-        """Yield the mutants that give another result than the gold on the rows held."""
-        for mutant in mutants:
-            if mutant not in self._broken:
-                try:
-                    if _differs(expected, self.scratch.run(mutant.sql)):
-                        yield mutant
-                except QueryError:
-                    self._broken.add(mutant)
+    def exposes(self, expected: Expected, mutant: Mutant) -> bool:
+        """Whether a mutant gives another result than the gold on the rows held."""
+        try:
+            return mutant not in self._broken and _differs(expected, self.scratch.run(mutant.sql))
+        except QueryError:
+            self._broken.add(mutant)
+            return False
 
 
 def _differs(expected: Expected, result: Result) -> bool:
@@ -127,6 +126,7 @@ def _differs(expected: Expected, result: Result) -> bool:
     if result.rows == gold.rows or (is_blank(gold) and is_blank(result)):
         return False
     is_open = expected.cuts_tie or expected.lists or expected.readings
-    if is_open or Counter(result.rows) == Counter(gold.rows):
+    is_as_long = len(result.rows) == len(gold.rows)
+    if is_open or (is_as_long and Counter(result.rows) == Counter(gold.rows)):
         return not expected.accepts(result)
     return True

@@ -19,7 +19,7 @@ from sql_env.server.engines.result import QueryError, Row, Value
 from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.hidden.boundaries import BoundaryValues
 from sql_env.server.grading.hidden.cells import position
-from sql_env.server.grading.hidden.draft import Constraint, Draft, Key, Plan, Record, cells_of
+from sql_env.server.grading.hidden.draft import Constraint, Draft, Key, Plan, Record, keys_of
 from sql_env.server.grading.hidden.facts import ColumnFacts, Facts, TableFacts
 from sql_env.server.grading.hidden.names import Wording
 from sql_env.server.grading.hidden.needs import AbsentNull, ColumnUse, Filter, Match, Needs, Use
@@ -224,8 +224,7 @@ class Unique(Constraint[TaskEvidence]):
 
     def holds(self, draft: Draft) -> Iterator[bool]:
         seen = set()
-        for row in draft.tables[self.table]:
-            values = cells_of(row, self.columns)
+        for values in keys_of(draft.tables[self.table], self.columns):
             yield values not in seen or None in values
             seen.add(values)
 
@@ -369,7 +368,7 @@ class Anchors(Constraint[TaskEvidence]):
 
     @classmethod
     def learn(cls, task: TaskEvidence) -> Iterator[Self]:
-        for name in task.facts.tables:
+        for name in dict.fromkeys(table for table, _ in task.literals):
             if found := list(_tied_cells(task, name)):
                 yield cls(
                     name, [row for n, row in enumerate(found) if not _overlaps(row, found[:n])]
@@ -450,21 +449,21 @@ class Reference(Constraint[TaskEvidence]):
                 is_optional = place in task.loosened or (is_common and share <= most)
             yield cls(link.child, link, is_optional)
 
-    @property
+    @cached_property
     def tables(self) -> set[str]:
         return {self.table, self.link.parent}
 
     def holds(self, draft: Draft) -> Iterator[bool]:
         known = self._parent_keys(draft)
-        keys = (cells_of(row, self.link.columns) for row in draft.tables[self.table])
+        keys = keys_of(draft.tables[self.table], self.link.columns)
         return (self.is_optional or key in known or None in key for key in keys)
 
     def repair(self, draft: Draft) -> None:
         """Add the parents that are missing."""
         link = self.link
         parents = list(draft.tables[link.parent])
-        keys = dict.fromkeys(cells_of(row, link.columns) for row in draft.tables[link.child])
-        known = {cells_of(row, link.referred) for row in parents}
+        keys = dict.fromkeys(keys_of(draft.tables[link.child], link.columns))
+        known = set(keys_of(parents, link.referred))
         missing = [key for key in keys if key not in known and None not in key] if parents else []
         for key in missing:
             changes = dict(zip(link.referred, key, strict=True))
@@ -478,8 +477,8 @@ class Reference(Constraint[TaskEvidence]):
         link = self.link
         rows = draft.tables[link.parent]
         if link.parent != link.child:
-            return {cells_of(row, link.referred) for row in rows}
-        above = {cells_of(row, link.referred): cells_of(row, link.columns) for row in rows}
+            return set(keys_of(rows, link.referred))
+        above = dict(zip(keys_of(rows, link.referred), keys_of(rows, link.columns), strict=True))
         has_nulls = all(draft.plan.facts.column((link.child, c)).has_nulls for c in link.columns)
         rooted = {key for key, up in above.items() if None in up or (up == key and not has_nulls)}
         while below := {key for key, up in above.items() if up in rooted} - rooted:

@@ -167,7 +167,7 @@ class _Trials:
         with suppress(QueryError):
             for _ in range(_CORRECTIONS):
                 with bench.holding(draft):
-                    result, database = bench.result(), bench.scratch.snapshot()
+                    result, database = bench.result(), bench.scratch.snapshot(compress=False)
                     self._last_telling = None if bench.finds_nothing(result) else draft
                     if not fails(expect(Variant(database, result))):
                         if self._last_telling and not self._has_followed:
@@ -179,7 +179,7 @@ class _Trials:
                     if not (self._last_telling or self._is_blank):
                         return None  # The answer may count on there being such rows.
                     definite = definite_result(bench.gold, bench.scratch, self._standard)
-                    variant = definite and expect(Variant(database, definite))
+                    variant = definite and expect(Variant(bench.scratch.snapshot(), definite))
                     return variant if variant and fails(variant) else None
         return None
 
@@ -195,7 +195,7 @@ class _Trials:
     def _rows(self, draft: Draft, sql: str) -> list[Row]:
         """Run a part of the answer on a draft."""
         with suppress(QueryError), self._bench.holding(draft):
-            return self._answer.run(self._bench.scratch.snapshot(), sql).rows
+            return self._answer.run(self._bench.scratch.snapshot(compress=False), sql).rows
         return []
 
     # The drafts.

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress
+from operator import itemgetter
 from random import Random
 from typing import Generic, Self, TypeVar
 
@@ -41,7 +43,7 @@ class Constraint(ABC, Generic[Evidence]):
         """Make the rows obey. Unless a kind knows how to change them, the others are dropped."""
         draft.drop_violations(self)
 
-    @property
+    @cached_property
     def tables(self) -> set[str]:
         """The tables in which an edit may break the constraint."""
         return {self.table}
@@ -84,7 +86,7 @@ class Plan:
 
     def is_a_name(self, place: ColumnRef, value: Value) -> bool:
         """Whether the gold uses this value to pick out one row, so that no second may have it."""
-        return any(sides.once and sides.literal == value for sides in self.sides.get(place, ()))
+        return place in self.sides and any(s.once and s.literal == value for s in self.sides[place])
 
     def anchor_of(self, table: str, cells: Mapping[str, Value]) -> Mapping[str, Value]:
         """Find the anchor whose id or name is among these cells, or else give an empty one."""
@@ -95,10 +97,11 @@ class Plan:
 
     def may_be_null(self, place: ColumnRef) -> bool:
         """Allow NULLs in a column that the gold reads only if it shows that it expects them."""
-        if any(None in sides.passing for sides in self.sides.get(place, ())):
+        if place in self.sides and any(None in sides.passing for sides in self.sides[place]):
             return True
-        is_safe = place not in self.reads or place in self.needs.columns(Use.NULL_AWARE)
-        return is_safe and self.facts.column(place).has_nulls
+        return self.facts.column(place).has_nulls and (
+            place not in self.reads or place in self.needs.columns(Use.NULL_AWARE)
+        )
 
 
 class Draft:
@@ -122,7 +125,7 @@ class Draft:
         return copy
 
     def rows(self) -> dict[str, list[Row]]:
-        return {t: [tuple(row.values()) for row in rows] for t, rows in self.tables.items()}
+        return {t: list(map(tuple, map(dict.values, rows))) for t, rows in self.tables.items()}
 
     def put(self, table: str, row: int, column: str, value: Value) -> None:
         """Set one cell. If that value must be unique, the row that had it takes the old one."""
@@ -159,8 +162,8 @@ class Draft:
                 record[column] = self.new_value((table, column))
         for key in plan.unique[table]:
             free = [column for column in key if column not in changes]
-            taken = {cells_of(row, key) for row in rows}
-            if free and cells_of(record, key) in taken and None not in cells_of(record, key):
+            taken = set(keys_of(rows, key) if free else ())
+            if cells_of(record, key) in taken and None not in cells_of(record, key):
                 column = min(free, key=lambda column: plan.weight((table, column)))
                 record[column] = self._unused((table, column), record, key, taken)
         rows.append(record)
@@ -187,7 +190,7 @@ class Draft:
 
     def new_value(self, place: ColumnRef, avoid: Collection[Value] = ()) -> Value:
         """A value that the column does not hold yet."""
-        taken = {(row[place[1]],) for row in self.tables[place[0]]} | {(v,) for v in avoid}
+        taken = {*keys_of(self.tables[place[0]], place[1:]), *zip(avoid)}
         return self._unused(place, {}, place[1:], taken)
 
     def weight(self, place: ColumnRef) -> tuple[bool, ...]:
@@ -248,3 +251,9 @@ def cells_of(record: Mapping[str, Value], columns: Sequence[str]) -> Row:
     if len(columns) == 1:  # Most keys have one column, and this is the generator's inner loop.
         return (record[columns[0]],)
     return tuple([record[column] for column in columns])
+
+
+def keys_of(records: Sequence[Record], columns: Sequence[str]) -> Iterator[Row]:
+    """Give `cells_of` each record, without a call for each."""
+    cells = map(itemgetter(*columns), records)
+    return zip(cells) if len(columns) == 1 else cells

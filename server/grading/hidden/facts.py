@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from math import prod
 
 from sql_env.server.engines.contract import Database
@@ -206,7 +206,7 @@ class TableFacts:
 
     def records(self, rows: Iterable[Row]) -> list[dict[str, Value]]:
         """Name the cells of rows such as `all_rows_sql` gives."""
-        return [dict(zip(self.columns, row, strict=True)) for row in rows]
+        return list(map(dict, map(zip, repeat(self.columns), rows)))
 
     def repeats(self, names: tuple[str, ...]) -> Repeats:
         if names not in self._repeats:

@@ -121,6 +121,8 @@ class Names:
                 if node.name.lower() not in self._aliases:
                     break
                 node = self._aliases[node.name.lower()]
+            else:
+                break
         return node
 
     def mentions_in(self, node: exp.Expr | None, depth: int = 3) -> list[Mention]:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -96,7 +96,7 @@ class DeepHierarchy:
     """Long chains of rows that refer to each other, for a recursive query."""
 
 
-class Use(Enum):
+class Use(IntEnum):
     """What a query does with some columns."""
 
     SHOWN = auto()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import TypeVar
 
@@ -71,6 +72,8 @@ class RowGenerator:
         self._plan = plan
         self._recipe = recipe
         self._random = random
+        # A sort key that ignores its item, as a lambda would, in a third of the time.
+        self._random_key = partial(next, iter(random.random, None))
         self._columns: dict[ColumnRef, list[Value]] = {}
         self._sizes: dict[str, int] = {}
         counts = [n.count for n in plan.needs.of(GroupSize) if 0 < n.count <= _MAX_GROUP_SIZE]
@@ -154,7 +157,7 @@ class RowGenerator:
                 own = table.columns[column].examples
                 spare = [value for value in own if value not in values] or own
                 values = [self._random.choice(spare) if v is None else v for v in values]
-            self._columns[place] = self._anchored(place, values)
+            self._columns[place] = self._anchored(place, values) if plan.anchors[name] else values
 
     def _anchored(self, place: ColumnRef, values: list[Value]) -> list[Value]:
         """Put the anchors in the first rows. A row that had an anchor's value swaps with it."""
@@ -284,9 +287,9 @@ class RowGenerator:
         return groups + self._random.choices(options[3:] or options[:1], k=size - len(groups))
 
     def _records(self, name: str) -> list[Record]:
-        columns = list(self._plan.facts.tables[name].columns)
-        rows = zip(*(self._columns[name, column] for column in columns), strict=True)
-        records = [dict(zip(columns, row, strict=True)) for row in rows][: self._sizes[name]]
+        table = self._plan.facts.tables[name]
+        rows = zip(*[self._columns[name, column] for column in table.columns], strict=True)
+        records = table.records(rows)[: self._sizes[name]]
         # An anchor's cell may be a foreign key, which has been drawn again since.
         for record, anchor in zip(records, self._plan.anchors[name], strict=False):
             record.update(anchor)
@@ -297,5 +300,4 @@ class RowGenerator:
         return [(1 - skew) ** row for row in range(count)]
 
     def _shuffled(self, items: Sequence[T]) -> list[T]:
-        random = self._random.random
-        return sorted(items, key=lambda _: random())
+        return sorted(items, key=self._random_key)

@@ -250,15 +250,15 @@ class _EditedDraft:
         is_possible, blank = False, None
         for edit in self._edits(mutant):
             with suppress(QueryError), bench.holding(edit):
-                if not any(bench.exposed(bench.result(), [mutant])):
+                if not bench.exposes(bench.result(), mutant):
                     continue
                 if (expected := definite_result(bench.gold, bench.scratch, standard)) is None:
                     continue
-                wanted = [*self.exposed, mutant]
+                earlier = [] if edit is self.draft else self.exposed
                 if bench.finds_nothing(expected):
                     blank = edit
-                elif list(bench.exposed(expected, wanted)) == wanted:
-                    self.draft, self.exposed = edit, wanted
+                elif all(bench.exposes(expected, each) for each in (mutant, *reversed(earlier))):
+                    self.draft, self.exposed = edit, [*self.exposed, mutant]
                     return True
                 else:
                     is_possible = True

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from sql_env.options import Grading
@@ -57,6 +57,9 @@ _GOLD_MULTIPLE = 20
 _REAL_CELLS = 50_000
 _VARIANT_CELLS = 10_000
 
+_parsed = lru_cache(maxsize=64)(Gold)
+"""A gold's key, its variants and the search for each answer share one tree, and only read it."""
+
 
 class GoldSql(NamedTuple):
     """All of a task that its answer key is made from."""
@@ -88,7 +91,7 @@ class QueryGrader:
 
     def expect(self, opened: OpenDatabase, given: GoldSql) -> tuple[Expected, bool]:
         """Run the gold on the real database, and say whether it is random. Raises QueryError."""
-        gold = Gold(given.sql, opened.database.engine, given.ordered)
+        gold = _parsed(given.sql, opened.database.engine, given.ordered)
         run = opened.database.run_trusted if given.trusted else opened.database.run
         expected, readings = gold.expect(run), []
         for reading in gold.readings:
@@ -103,12 +106,12 @@ class QueryGrader:
         self, opened: OpenDatabase, given: GoldSql, wording: Wording, seed: int, real: Expected
     ) -> Sequence[Any]:
         """Make the hidden databases, each with its `database` and what is `expected` there."""
-        gold = Gold(given.sql, opened.database.engine, given.ordered)
+        gold = _parsed(given.sql, opened.database.engine, given.ordered)
         return make_variants(*opened.known(), gold, wording, real.gold, seed)
 
     def target(self, opened: OpenDatabase, given: GoldSql, real: Expected) -> Target:
         """Say what a search must tell an answer from."""
-        return Target([Gold(given.sql, opened.database.engine, given.ordered)], real.gold)
+        return Target([_parsed(given.sql, opened.database.engine, given.ordered)], real.gold)
 
     def queries(self, opened: OpenDatabase, sql: str, most_nodes: int) -> list[str]:
         """List the queries at which a search aims, for this answer."""
