@@ -265,3 +265,16 @@ def test_an_index_in_the_order_of_a_missing_collation_misses_no_row(tmp_path, jo
     for word in "abcde":
         assert database.run(f"SELECT word FROM words WHERE word = '{word}'").rows == [(word,)]
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("table", "condition"),
+    [("TABLE t (word)", "word = 'ash'"), ("VIRTUAL TABLE t USING fts5 (word)", "t MATCH 'ash'")],
+)
+def test_a_reversed_query_reads_the_rows_that_are_held_now(make_database, table, condition):
+    database = DEFAULT_ENGINE.open(make_database(f"CREATE {table}"))
+    with closing(database.empty_copy()) as scratch:
+        for count in (2, 300, 1):
+            with scratch.holding({"t": [("elm",), *[("ash",)] * count]}):
+                found = scratch.run_reversed(f"SELECT count(*) FROM t WHERE {condition}")
+                assert found.rows == [(count,)]

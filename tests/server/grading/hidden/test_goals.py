@@ -5,7 +5,9 @@ import random
 import pytest
 
 from sql_env import SQLEnvironment
+from sql_env.server.engines import syntax
 from sql_env.server.grading.audit import audit
+from sql_env.server.grading.hidden.goals import Analysis
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
@@ -158,3 +160,16 @@ def test_tied_rows_may_take_their_row_numbers_in_any_order_but_not_share_one(gra
 
 def test_a_row_that_the_gold_picks_by_id_is_sometimes_absent(grader):
     assert not grader("SELECT count(*) FROM buyer WHERE id = 2", SHOP)("SELECT 1").correct
+
+
+def test_a_gold_of_many_arms_gets_fewer_mutants_and_its_last_arm_still_counts(make_tasks, grader):
+    arms = [f"SELECT name FROM buyer WHERE age = {age}" for age in range(30, 120)]
+    short, long = " UNION ".join(arms[:30]), " UNION ".join(arms)
+    opened = PreparedTasks().open_for(load_catalogue([make_tasks(SHOP, short)]).get("own/0"))
+
+    def mutants(gold):
+        tree = syntax.parse(gold, opened.database.engine)
+        return Analysis(tree, opened.facts, opened.database.run).mutants()
+
+    assert 2 * len(mutants(long)) < len(mutants(short))
+    assert not grader(long, SHOP)(" UNION ".join(arms[:-1])).correct
