@@ -68,7 +68,9 @@ class Editor:
     def rescues(self, draft: Draft) -> Iterator[Draft]:
         """Yield copies in which a gold that found nothing may find something."""
         yield (planted := self._planted(draft, count=3))
-        for threshold in draft.plan.needs.of(Threshold)[:2]:
+        trees = set(map(id, self._queries.values()))  # The plan may be of other queries too.
+        own = (each for each in draft.plan.needs.of(Threshold) if id(each.node.root()) in trees)
+        for threshold in islice(own, 2):
             is_below = isinstance(threshold.node, (exp.LT, exp.LTE))
             side = draft.random.randint(1, 9) * (-1 if is_below else 1)
             yield from islice(self._at_threshold(planted, AtThreshold(threshold, side)), 2)

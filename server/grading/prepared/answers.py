@@ -1,5 +1,6 @@
 """What is kept for an answer that is right on the real database: any rows that refute it."""
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 from sqlglot import exp
 
+from sql_env.errors import DataError
 from sql_env.options import Grading
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, Source
@@ -27,6 +29,8 @@ from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.processes import FOR_SEARCHING
 from sql_env.server.tasks.task import Task
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 _Found = list[tuple[Source, Any]]
 """The source of one counterexample and what is expected there, or nothing."""
@@ -39,6 +43,7 @@ _SHARES = 30
 """On a draft, SQL gets one of so many shares of the agent's budget."""
 _MOST_COSTLY_RUNS = 4
 _MOST_PARTS_RUN = 400
+_SLIPS = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +87,16 @@ def counterexample(prepared: PreparedTasks, task: Task, candidate: Candidate) ->
         request = _Request(gold, wording, counted, prepared.seed, candidate, bool(differs))
         variants = [(each.database.source, each.expected) for each in prepared.hidden(task)]
         derived = key.expected, variants
-        return opened.cached(_search, request, derived=derived, private=True, workers=FOR_SEARCHING)
+        try:
+            return opened.cached(
+                _search, request, derived=derived, private=True, workers=FOR_SEARCHING
+            )
+        except DataError:
+            raise
+        except _SLIPS:
+            # An agent may write any SQL, and none may end a training run. The variants decide.
+            logger.exception("The search for rows against an answer to %s failed", task.id)
+            return [variants[position] for position in candidate.failed[:1]]
 
     found = prepared.noted_of_answer(task, name_of(candidate, task.condition_cols), search)
     return next((Variant(opened.database.open_snapshot(s), e) for s, e in found), None)

@@ -104,6 +104,13 @@ def scorer(file):
     return Scorer(file)
 
 
+@pytest.fixture(autouse=True)
+def no_search_fails(request, caplog):
+    yield
+    failures = [each for each in caplog.get_records("call") if each.name == answers.__name__]
+    assert not failures or "is_not_searched" in request.node.name
+
+
 def task_of(gold):
     return f"own/{GOLDS.index(gold)}"
 
@@ -165,6 +172,13 @@ def test_a_slip_is_not_hidden_by_a_rule_or_a_constant(grader, condition, slip):
     assert grade(f"SELECT id FROM orders WHERE {slip}").miss == "hidden_data"
 
 
+def test_each_query_is_edited_by_its_own_comparisons(grader):
+    groups = "GROUP BY t.id HAVING count(*) >= 9"
+    grade = grader(f"SELECT t.name FROM members JOIN teams t ON t.id = team {groups}", _script())
+    answer = f"SELECT t.name FROM teams t JOIN members ON t.id = team WHERE since > women {groups}"
+    assert grade(answer).reward > 0
+
+
 def test_a_count_of_distinct_parents_is_reached(grader):
     script = """
     CREATE TABLE products (id INTEGER PRIMARY KEY);
@@ -205,13 +219,16 @@ def test_allowances_hold_in_the_search(scorer):
     assert lucky.miss == "hidden_data"
 
 
-def test_an_answer_of_the_golds_substance_is_not_searched(scorer, monkeypatch):
+def test_an_answer_of_the_golds_substance_is_not_searched(scorer, monkeypatch, caplog):
     monkeypatch.setattr(answers, "find_counterexample", None)
     same = "WITH w AS (SELECT name AS since FROM teams t WHERE (t.women > men)) SELECT since FROM w"
     assert not scorer.score(same.replace("since", "label"), task_of(MOSTLY_WOMEN)).miss
     assert not scorer.score(same, task_of(MOSTLY_WOMEN)).miss
-    with pytest.raises(TypeError):
-        scorer.score(f"{MOSTLY_WOMEN} AND men < 951", task_of(MOSTLY_WOMEN))
+    assert not caplog.records
+    # A search that does start fails here, and leaves the verdict to the variants.
+    assert scorer.score(f"{MOSTLY_WOMEN} AND men > 0", task_of(MOSTLY_WOMEN)).correct
+    assert "The search for rows against an answer to own/1 failed" in caplog.text
+    assert scorer.score("SELECT name FROM teams WHERE share > 0.50", "own/1").miss == "hidden_data"
 
 
 SPELT = [
