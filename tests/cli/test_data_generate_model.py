@@ -94,7 +94,11 @@ def test_only_sound_new_tasks_that_are_solved_blind_are_kept(generate, model_ser
 
 
 @pytest.mark.parametrize("status", [401, 130])
-def test_a_stop_loses_nothing_and_the_next_run_goes_on(generate, model_server, status):
+def test_a_stop_loses_nothing_and_the_next_run_goes_on(generate, model_server, status, request):
+    # A shell starts a background job with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         os.kill(os.getpid(), signal.SIGINT)
         return model_server.SILENCE

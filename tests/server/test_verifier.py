@@ -33,7 +33,7 @@ RIGHT = [
     (f"SELECT upper(({TIED}))", "SELECT upper(name) FROM t ORDER BY n, name DESC LIMIT 1"),
     (
         "SELECT sum(value) FROM t",
-        "SELECT sum(value) FROM (SELECT * FROM t ORDER BY value DESC LIMIT 99)",
+        "SELECT sum(value) FROM (SELECT * FROM t ORDER BY value DESC LIMIT 9999)",
     ),
     ("SELECT sum(value) FROM t", "SELECT round(sum(value), 10) FROM t"),
     ("SELECT count(*) FROM t", "SELECT count(*) * 1.0 AS total FROM t"),
