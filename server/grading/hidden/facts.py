@@ -272,14 +272,15 @@ class Facts:
             given = " AND ".join(f"{name} IS NOT NULL" for name in names)
             rows = f"(SELECT {', '.join(names)} FROM {child} WHERE {given} LIMIT {SAMPLE_ROWS}) c"
             lookup = f"SELECT 1 FROM {parent} p WHERE {self.join_sql(link, 'c', 'p')}"
-            orphans = f"SELECT count(*) FROM {rows} WHERE NOT EXISTS ({lookup})"
             share = 0.0
             with suppress(QueryError):  # The two types cannot be compared.
-                sql = f"SELECT count(*), ({orphans}) FROM {rows}"
-                [(count, missing)] = self.database.run_trusted(sql).rows
-                share = int(str(missing)) / max(int(str(count)), 1)
+                orphans = self._count(f"{rows} WHERE NOT EXISTS ({lookup})")
+                share = orphans and orphans / self._count(rows)
             self._orphans[link] = share
         return self._orphans[link]
+
+    def _count(self, rows: str) -> int:
+        return int(str(self.database.run_trusted(f"SELECT count(*) FROM {rows}").rows[0][0]))
 
 
 def sample_tables(database: Database, schema: Sequence[Table]) -> dict[str, TableProfile]:

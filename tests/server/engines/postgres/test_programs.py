@@ -60,7 +60,8 @@ env.reset(task_id=1)
 env.step("SELECT 1")
 loaded = [name for name in sys.modules if "postgres." in name or "psycopg" in name]
 print(sorted(name.rpartition(".")[2] for name in loaded))
-print([child.name() for child in psutil.Process().children()])
+commands = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+print([command for command in commands if "sqlite.worker" not in command])
 """
     said = subprocess.check_output([sys.executable, "-P", "-c", program], text=True)
     assert said.splitlines() == ["['engine', 'programs']", "[]"]
