@@ -189,11 +189,22 @@ class Stamp(NamedTuple):
     """Unlike `modified`, `cp -p` and `rsync` cannot set it back."""
 
 
+def raise_if_interrupt(error: OSError) -> None:
+    """A signal handler's TimeoutError is an OSError too, but has no number from the system."""
+    if error.errno is None:
+        raise error
+
+
 def stamp(path: Path) -> Stamp | None:
     """Return a file's state, or None if nothing can be seen at the path."""
+    if "\0" in str(path):
+        return None
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+    except UnicodeError:
+        return None
+    except OSError as error:
+        raise_if_interrupt(error)
         return None
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 

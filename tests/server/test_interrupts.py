@@ -1,4 +1,5 @@
 import gc
+import os
 import random
 import signal
 import time
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from sql_env import SQLEnvironment
+from sql_env.server.files import stamp
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
@@ -50,6 +52,16 @@ def interrupted(work, kind, seconds):
     # Python 3.14 rewords a TypeError that falls inside a key's hash.
     assert caught is raised[0] or str(caught).endswith("(the alarm)")
     return None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_interrupt_is_not_taken_for_a_missing_file(kind, monkeypatch, tmp_path):
+    def interrupt(_):
+        raise kind("the alarm")
+
+    with monkeypatch.context() as patch, pytest.raises(kind):
+        patch.setattr(os, "stat", interrupt)
+        stamp(tmp_path)
 
 
 def seconds_of(work):

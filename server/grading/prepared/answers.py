@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from sqlglot import exp
 
 from sql_env.errors import DataError
 from sql_env.options import Grading
+from sql_env.server.blocking import uninterrupted
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, Source
 from sql_env.server.engines.lexer import ANY_DIALECT
@@ -98,7 +99,8 @@ def counterexample(prepared: PreparedTasks, task: Task, candidate: Candidate) ->
             logger.exception("The search for rows against an answer to %s failed", task.id)
             return [variants[position] for position in candidate.failed[:1]]
 
-    found = prepared.noted_of_answer(task, name_of(candidate, task.condition_cols), search)
+    name = name_of(candidate, task.condition_cols)
+    found = prepared.noted_of_answer(task, name, partial(uninterrupted, search))
     return next((Variant(opened.database.open_snapshot(s), e) for s, e in found), None)
 
 

@@ -30,6 +30,7 @@ from sql_env.server.blocking import fork_safe_lock, may_block, stop_if_abandoned
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import Changes, Result, Row
 from sql_env.server.engines.schema import Column, ForeignKey, Table
+from sql_env.server.files import raise_if_interrupt
 from sql_env.server.grading.compare.changes import ExpectedChanges
 from sql_env.server.grading.compare.expected import Expected, Ties
 
@@ -175,7 +176,7 @@ class Store:
                 if time.time() - status.st_mtime > _FRESH_SECONDS and os.access(file.name, os.W_OK):
                     os.utime(file.fileno())  # It is now the last to be dropped.
         except OSError as error:
-            _raise_if_interrupt(error)
+            raise_if_interrupt(error)
             return None
         if content[:4] != _checksum(name, content[4:]):
             return None
@@ -211,7 +212,7 @@ class Store:
             draft.write_bytes(_checksum(name, body) + body)
             draft.replace(path)
         except OSError as error:
-            _raise_if_interrupt(error)
+            raise_if_interrupt(error)
             with suppress(OSError):
                 draft.unlink()
             _warn_once(self.folder, error.strerror)
@@ -231,7 +232,7 @@ class Store:
                     claims = _claims_file(self.folder)
                     fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
                 except OSError as error:
-                    _raise_if_interrupt(error)
+                    raise_if_interrupt(error)
                     if error.errno != errno.EAGAIN:
                         break
                     stop_if_abandoned()
@@ -279,12 +280,6 @@ def _blocks(size: int) -> int:
 
 def _checksum(name: str, body: bytes) -> bytes:
     return zlib.crc32(body, zlib.crc32(name.encode())).to_bytes(4)
-
-
-def _raise_if_interrupt(error: OSError) -> None:
-    """A signal handler's TimeoutError is an OSError too, but has no number from the system."""
-    if error.errno is None:
-        raise error
 
 
 def _claims_file(folder: Path) -> int:

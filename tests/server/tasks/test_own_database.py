@@ -127,8 +127,9 @@ def test_failing_sql_does_not_stop_the_search_for_leaks(write, tmp_path, by):
     parts = tmp_path / "parts"
     said = command("data", "split", "--data", path, "--split", "own", "--by", by, "--out", parts)
     assert "Wrote 1 task" in said
-    against = ("--data", path, "--data", parts, "--split", "own", "--against", "train")
-    assert "1  leaked" in command("data", "check", *against)
+    against = ("--data", path, "--data", parts, "--split", "own", "--against")
+    said = [command("data", "check", *against, half) for half in ("train", "test")]
+    assert sum("1  leaked" in each for each in said) == 1
 
 
 def test_neither_no_rows_nor_failing_sql_is_an_error_of_a_command(write):
