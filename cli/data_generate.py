@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 
 import typer
 
-from sql_env.cli.options import DataOption, ForceOption
+from sql_env.cli.options import DataOption, ForceOption, MaxNewTokens, Retries, Timeout
 from sql_env.cli.terminal import progress_bar
 from sql_env.cli.training_data import db_field
 from sql_env.errors import DataError, UsageError
@@ -94,15 +94,9 @@ def data_generate(
     concurrency: Annotated[
         int, typer.Option(min=1, max=256, metavar="N", help="How many requests run at once.")
     ] = 8,
-    max_new_tokens: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Cut the model's reply after this many tokens.")
-    ] = 4096,
-    timeout: Annotated[
-        float, typer.Option(min=0.001, metavar="SECONDS", help="How long to wait for each reply.")
-    ] = 300,
-    retries: Annotated[
-        int, typer.Option(min=0, max=100, metavar="N", help="How often to repeat a failed request.")
-    ] = 4,
+    max_new_tokens: MaxNewTokens = 4096,
+    timeout: Timeout = 300,
+    retries: Retries = 4,
 ) -> None:
     """Write questions or writes for a database, or repairs from any tasks."""
     from sql_env.datatools.generate.notes import read_notes

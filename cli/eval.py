@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sql_env.cli import options
-from sql_env.cli.options import episode_options
+from sql_env.cli.options import MaxNewTokens, Retries, Timeout, episode_options
 from sql_env.cli.terminal import progress_bar
 from sql_env.errors import UsageError
 from sql_env.vocabulary import PolicyKind
@@ -167,15 +167,9 @@ def evaluate(
             help='More fields for each request, such as {"chat_template_kwargs": {...}}.',
         ),
     ] = None,
-    max_new_tokens: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Cut the model's reply after this many tokens.")
-    ] = 1024,
-    timeout: Annotated[
-        float, typer.Option(min=0.001, metavar="SECONDS", help="How long to wait for each reply.")
-    ] = 120,
-    retries: Annotated[
-        int, typer.Option(min=0, max=100, metavar="N", help="How often to repeat a failed request.")
-    ] = 4,
+    max_new_tokens: MaxNewTokens = 1024,
+    timeout: Timeout = 120,
+    retries: Retries = 4,
     samples: Annotated[
         int,
         typer.Option(

@@ -81,6 +81,15 @@ UrlOption = Annotated[
         help="Play on this SQLEnv server, not in this process. Its key goes in SQL_ENV_API_KEY.",
     ),
 ]
+MaxNewTokens = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Cut the model's reply after this many tokens.")
+]
+Timeout = Annotated[
+    float, typer.Option(min=0.001, metavar="SECONDS", help="How long to wait for each reply.")
+]
+Retries = Annotated[
+    int, typer.Option(min=0, max=100, metavar="N", help="How often to repeat a failed request.")
+]
 
 
 def target_of(

@@ -42,7 +42,7 @@ def shape_of(sql: str, opened: OpenDatabase) -> str:
 
 @lru_cache(maxsize=16)
 def _column_names(opened: OpenDatabase) -> frozenset[str]:
-    return frozenset(c.name.lower() for table in opened.tables.values() for c in table.columns)
+    return frozenset().union(*opened.column_names.values())
 
 
 class _Shape:
@@ -134,7 +134,7 @@ def database_of(prepared: PreparedTasks, task: Task) -> Hashable:
     """Know a database by its tables and columns, so that a copy under another name is the same."""
     if not (opened := _opened(prepared, task)):
         return task.database
-    return _column_names(opened).union(name.lower() for name in opened.tables)
+    return _column_names(opened).union(opened.column_names)
 
 
 def likenesses(prepared: PreparedTasks, task: Task) -> Iterator[tuple[Hashable, ...]]:

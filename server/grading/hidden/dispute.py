@@ -137,7 +137,7 @@ class Dispute:
     def columns(self) -> tuple[list[ColumnRef], list[ColumnRef]]:
         """List the columns of the terms that only one side has, and then the others, but no key."""
         gold, answer, plan = self.gold, self.answer, self.plan
-        free = (gold.places | answer.places) - self._linked - plan.referred_to
+        free = (gold.places | answer.places) - plan.foreign_keys() - plan.referred_to
         own = {place for term in set(gold.terms) ^ set(answer.terms) for place in term.places}
         own |= {place for *_, place in gold.totals ^ answer.totals}
         return sorted(free & own), sorted(free - own)
@@ -181,10 +181,6 @@ class Dispute:
 
         return [term for term in own if not may_be_copied(term)]
 
-    @cached_property
-    def _linked(self) -> set[ColumnRef]:
-        return {(link.child, column) for link in self.plan.links for column in link.columns}
-
     def _own_constants(self, term: Term) -> set[Value]:
         """Give a term's constants, less those that hold one of the gold's or of the question's."""
         golds = (constant for term in self.gold.terms for constant in term.constants)
@@ -199,7 +195,7 @@ class Dispute:
     def _picks_rows(self, place: ColumnRef) -> bool:
         column = self._facts.column(place)
         is_name = position(column.examples[0]) is None and column.repeated is not None
-        is_id = place in self._linked or sounds_like_key(f"_{place[1]}")
+        is_id = place in self.plan.foreign_keys() or sounds_like_key(f"_{place[1]}")
         is_shown = place in self.gold.needs.columns(Use.SHOWN)
         return (is_name or is_id or is_shown) and len(column.counts) > 2
 

@@ -80,6 +80,10 @@ class Plan:
     """A row that breaks one of these, once the others are repaired, is dropped."""
     totals: Mapping[str, Sequence[Constraint]]
 
+    def foreign_keys(self) -> set[ColumnRef]:
+        """Give the columns that refer to a parent."""
+        return {(link.child, column) for link in self.links for column in link.columns}
+
     def weight(self, place: ColumnRef) -> tuple[bool, ...]:
         """How much a column matters. Of two cells that disagree, the lighter is changed."""
         return place in self.referred_to, place in self.sides, place in self.reads

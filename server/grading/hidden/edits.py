@@ -116,7 +116,7 @@ class Editor:
             for count in (n + aim.side for n in counts if 0 < n + aim.side <= _MAX_LIMIT):
                 yield from _with_group_of(draft, count)
             yield from _twins(draft)
-        linked = {(link.child, column) for link in draft.plan.links for column in link.columns}
+        linked = draft.plan.foreign_keys()
         places = dict.fromkeys(p for side in sides for p in self._names.places_in(side))
         levers = [p for p in places if p not in linked and p not in draft.plan.referred_to]
         if levers and (gaps := self._gaps(draft, threshold)):

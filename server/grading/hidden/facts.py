@@ -215,7 +215,7 @@ class TableFacts:
             if any(column.has_nulls for column in columns):
                 rows = list(filter(all, rows))
             pairs = len(rows) * (len(rows) - 1) / 2
-            by_chance = pairs * prod(_chance_of_a_match(column.counts) for column in columns)
+            by_chance = pairs * prod(chance_of_a_match(column.counts) for column in columns)
             self._repeats[names] = Repeats(len(rows), len(rows) - len(set(rows)), by_chance)
         return self._repeats[names]
 
@@ -399,7 +399,8 @@ def _spread(items: Sequence, count: int) -> tuple:
     return (*items[:head], *rest[:: max(1, len(rest) // head)][:head])
 
 
-def _chance_of_a_match(counts: Sequence[int]) -> float:
+def chance_of_a_match(counts: Collection[int]) -> float:
+    """Give the chance that two rows agree, from how often each value occurs."""
     total = sum(counts)
     return sum([count * (count - 1) for count in counts]) / max(total * (total - 1), 1)
 

@@ -27,7 +27,7 @@ from sql_env.server.engines.schema import ColumnRef
 from sql_env.server.grading.compare.values import close
 from sql_env.server.grading.hidden.cells import day_of
 from sql_env.server.grading.hidden.draft import Record
-from sql_env.server.grading.hidden.facts import Facts
+from sql_env.server.grading.hidden.facts import Facts, chance_of_a_match
 from sql_env.server.grading.hidden.frames import ROW_NUMBER, ROWS_SCANNED, Frame, Path
 from sql_env.server.grading.hidden.terms import Term
 
@@ -287,10 +287,10 @@ class _RealRows:
             is_sorted = (_never_sorted(each, together=first == second) for each in some_then_all)
             return not is_open and all(is_sorted) and _varies(pairs)
         ones, others = Counter(a for a, _ in pairs), Counter(b for _, b in pairs)
-        distinct, same = len(set(pairs)), _chance_of_a_match(others)
+        distinct, same = len(set(pairs)), chance_of_a_match(others.values())
         if second != _EQUAL:  # The one would decide the other.
             return distinct == len(ones) and (len(pairs) - distinct) * (1 - same) >= _EVIDENCE
-        expected = math.comb(len(pairs), 2) * _chance_of_a_match(ones) * same
+        expected = math.comb(len(pairs), 2) * chance_of_a_match(ones.values()) * same
         return distinct == len(pairs) and expected >= _EVIDENCE
 
 
@@ -313,10 +313,6 @@ def _is_on(line: tuple[float, float], x: Any, y: Any) -> bool:
 
 def _varies(pairs: list[tuple[Any, Any]]) -> bool:
     return min(len({a for a, _ in pairs}), len({b for _, b in pairs})) >= _EVIDENCE
-
-
-def _chance_of_a_match(counts: Counter[Any]) -> float:
-    return sum(n * (n - 1) for n in counts.values()) / max(counts.total() * (counts.total() - 1), 1)
 
 
 def _log_choose(n: int, k: int) -> float:

@@ -160,6 +160,7 @@ class _GuardedAnswer:
     ) -> None:
         self._request, self._candidate, self._imprecise = request, request.candidate, real.imprecise
         self._grader: Any = grader_for(request.gold.writes)
+        self._texts = Texts(request.gold.sql, self._candidate.sql)
         self._parts_run = self._costly_runs = 0
         texts = self._grader.queries(opened, self._candidate.sql, _MOST_NODES)
         trees = (tree for sql in texts for tree in _read(opened, sql))
@@ -181,8 +182,7 @@ class _GuardedAnswer:
         if isinstance(given := self._given(variant), QueryError):
             return True
         pairs = [(self._counted(variant), given), *self._others]
-        texts = Texts(self._request.gold.sql, self._candidate.sql)
-        return 0 in self._grader.compare(pairs, texts, self._candidate.grading)[1]
+        return 0 in self._grader.compare(pairs, self._texts, self._candidate.grading)[1]
 
     def run(self, database: Database, sql: str) -> Result:
         self._parts_run += 1
