@@ -70,9 +70,22 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def fork_safe_lock() -> threading.Lock:
+class SignalSafeLock(_thread.RLock):  # type: ignore[misc]
+    """A reentrant lock that is not left held when a signal handler raises.
+
+    Python 3.14 runs handlers after any call of a C function, so also between a plain lock's
+    `__enter__` and the block that would release it. It runs none after a step of a `for` loop.
+    """
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        for acquired in iter(self.acquire, False):
+            return acquired
+        return False
+
+
+def fork_safe_lock() -> SignalSafeLock:
     """Make a lock for which a fork waits, so that no child finds it held. It is never freed."""
-    lock = threading.Lock()
+    lock = SignalSafeLock()
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, TypeVar, cast
 
-from sql_env.server.blocking import may_block, stop_if_abandoned, usable_cores
+from sql_env.server.blocking import SignalSafeLock, may_block, stop_if_abandoned, usable_cores
 from sql_env.server.child import serve
 
 T = TypeVar("T")
@@ -136,7 +136,7 @@ class Slots:
 
     def _clear(self) -> None:
         self._holders: set[object] = set()
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
         self._freed = threading.Condition(self._lock)
 
     def take(self, holder: object, size: int, *, wait: bool = True) -> bool:

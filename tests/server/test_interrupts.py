@@ -3,11 +3,13 @@ import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
 from sql_env import SQLEnvironment
+from sql_env.server.blocking import SignalSafeLock
 from sql_env.server.files import stamp
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
@@ -62,6 +64,20 @@ def test_an_interrupt_is_not_taken_for_a_missing_file(kind, monkeypatch, tmp_pat
     with monkeypatch.context() as patch, pytest.raises(kind):
         patch.setattr(os, "stat", interrupt)
         stamp(tmp_path)
+
+
+def test_an_interrupt_never_leaves_a_lock_held():
+    lock = SignalSafeLock()
+
+    def lock_for_ever():
+        while True:
+            with lock:
+                pass
+
+    for _ in range(200):
+        assert interrupted(lock_for_ever, TimeoutError, 1e-4) is None
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(lock.acquire, blocking=False).result()
 
 
 def seconds_of(work):

@@ -13,7 +13,7 @@ from typing import TypeVar
 import psycopg
 
 from sql_env.errors import DataError
-from sql_env.server.blocking import may_block, stop_if_abandoned, usable_cores
+from sql_env.server.blocking import SignalSafeLock, may_block, stop_if_abandoned, usable_cores
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres import cluster
 from sql_env.server.engines.postgres.cluster import (
@@ -71,7 +71,7 @@ class _Pool:
         self._inherited += self._idle
         self._idle = []
         self._users: dict[object, ClusterKey] = {}
-        self._lock = threading.RLock()
+        self._lock = SignalSafeLock()
         self._tidier: threading.Thread | None = None
 
     def retrying(self, copy: Copy, work: Callable[[], T]) -> T:

@@ -7,7 +7,6 @@ far below the real ones, so the path that a query takes never changes its result
 
 import os
 import re
-import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from itertools import islice
 
 import apsw
 
+from sql_env.server.blocking import SignalSafeLock
 from sql_env.server.engines.contract import Source
 from sql_env.server.engines.limits import Budget, Limits
 from sql_env.server.engines.result import Changes, QueryError, Result, Row
@@ -69,7 +69,7 @@ class Connections:
 
     def _clear(self) -> None:
         self._idle: OrderedDict[object, _QuickConnection] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = SignalSafeLock()
 
     def run(
         self, owner: object, source: Source, sql: str, limits: Limits, budget: Budget, writes: bool
