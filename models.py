@@ -14,7 +14,6 @@ from pydantic import (
     PlainSerializer,
     WithJsonSchema,
 )
-from typing_extensions import TypedDict
 
 from sql_env.errors import UsageError
 from sql_env.grades import RewardBreakdown, StepError
@@ -25,6 +24,7 @@ from sql_env.vocabulary import (
     ActionType,
     BuiltInStyle,
     EngineName,
+    Message,
     Miss,
     StopReason,
     TaskKind,
@@ -56,13 +56,6 @@ Ids = Annotated[
     WithJsonSchema({"type": ["array", "null"], "items": {"type": "integer"}}),
 ]
 """A list on the wire; in Python, whatever `return_tensors` chose."""
-
-
-class Message(TypedDict):
-    """One turn of the transcript."""
-
-    role: str
-    content: str
 
 
 class SQLAction(Action):

@@ -5,6 +5,8 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Literal, get_args
 
+from typing_extensions import TypedDict
+
 Difficulty = Literal["easy", "medium", "hard", "expert"]
 DIFFICULTIES: tuple[Difficulty, ...] = get_args(Difficulty)
 
@@ -61,6 +63,14 @@ StopReason = Literal["solved", "answered", "max_steps", "max_tokens"]
 QueryErrorKind = Literal["sql", "forbidden", "limit"]
 ErrorKind = Literal[QueryErrorKind, "no_action", "unknown_table", "unknown_token", "translator"]
 """The kinds of mistake that an agent can make."""
+
+
+class Message(TypedDict):
+    """One turn of the transcript."""
+
+    role: str
+    content: str
+
 
 # `fromisoformat` alone would also take some plain numbers, and any character before the time.
 _ISO_START = re.compile(r"\d{4}-\d\d-\d\d($|[Tt ])")

@@ -2,53 +2,20 @@
 
 import asyncio
 import random
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, field_validator
-
 from sql_env.agents.heuristic import heuristic_reply
 from sql_env.agents.local_model import LocalChat
+from sql_env.agents.runs.records import PolicyInfo
 from sql_env.models import SQLObservation
 from sql_env.server.actions.reading import with_tool_calls
 from sql_env.server.chat.endpoint import ChatClient, Endpoint, ModelReply
-from sql_env.vocabulary import PolicyKind
 
 Reply = Callable[[SQLObservation, int], Awaitable[ModelReply]]
 """A policy is given only the observation and the sample's number. It may raise EndpointError."""
-
-_SECRET = re.compile(
-    r"(api|access|private).?key|secret|password|authorization|credential"
-    r"|(\A|api|auth|access|session|hf).?token\Z",
-    re.IGNORECASE,
-)
-
-
-class PolicyInfo(BaseModel, frozen=True):
-    """What decides a policy's replies. An address or a key does not, and is never stored."""
-
-    kind: PolicyKind
-    model: str
-    temperature: float | None = None
-    max_new_tokens: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    extra_body: dict[str, Any] | None = None
-
-    @field_validator("extra_body")
-    @classmethod
-    def _without_secrets(cls, value: Any) -> Any:
-        """Mask keys at any depth, since some gateways take them in a request's body."""
-        if isinstance(value, list):
-            return list(map(cls._without_secrets, value))
-        if not isinstance(value, dict):
-            return value
-        return {
-            k: "***" if _SECRET.search(k) else cls._without_secrets(v) for k, v in value.items()
-        }
 
 
 def sample_seed(seed: int | None, sample: int) -> int | None:

@@ -210,7 +210,6 @@ def evaluate(
 
     from pydantic_core import to_json
 
-    from sql_env.agents.evaluation.records import RunConfig
     from sql_env.agents.evaluation.run import (
         check_options,
         digest_of,
@@ -220,10 +219,11 @@ def evaluate(
         regrade,
         regrading_text,
     )
-    from sql_env.agents.evaluation.run_file import open_run
     from sql_env.agents.evaluation.runner import open_player
     from sql_env.agents.evaluation.text_report import summary_text
     from sql_env.agents.policies import HeuristicPolicy
+    from sql_env.agents.runs.records import RunConfig
+    from sql_env.agents.runs.run_file import open_run
     from sql_env.agents.targets import splits_of
     from sql_env.integrations.ray_eval import open_ray_players
 

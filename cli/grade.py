@@ -23,8 +23,8 @@ from sql_env.vocabulary import RULES, Rule
 
 if TYPE_CHECKING:
     from sql_env.agents.evaluation.html_report import NotedRun
-    from sql_env.agents.evaluation.records import EpisodeRecord
-    from sql_env.agents.evaluation.summary import Rate
+    from sql_env.agents.runs.records import EpisodeRecord
+    from sql_env.agents.runs.summary import Rate
 
 _REPORT = Path("report.html")
 
@@ -108,7 +108,7 @@ def _failed(graded: Mapping[int, "EpisodeRecord"]) -> dict[str, list[int]]:
 
 def _accuracy(graded: Mapping[int, "EpisodeRecord"]) -> dict[str, Any]:
     """Give the evaluation's rates as counts, by difficulty and by a dialogue's turn."""
-    from sql_env.agents.evaluation.summary import summarize
+    from sql_env.agents.runs.summary import summarize
     from sql_env.options import EpisodeOptions
 
     summary = summarize(graded.values(), EpisodeOptions(), len(graded))
@@ -248,8 +248,8 @@ def report(
     """Write a run, or a comparison of two, as one HTML page with charts and episodes."""
     from sql_env.agents.evaluation.comparison import compare
     from sql_env.agents.evaluation.html_report import NotedRun, report_html
-    from sql_env.agents.evaluation.run_file import read_run
     from sql_env.agents.evaluation.text_report import comparison_text, summary_text
+    from sql_env.agents.runs.run_file import read_run
 
     paths, out = [path.expanduser() for path in (run_file, other) if path], out.expanduser()
     runs = [NotedRun(read_run(path), name) for path, name in zip(paths, _names(paths), strict=True)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path, PureWindowsPath
 
-from sql_env.agents.evaluation.records import EpisodeRecord, Problem, TurnRecord
+from sql_env.agents.runs.records import EpisodeRecord, Problem, TurnRecord
 from sql_env.errors import DataError, UsageError
 from sql_env.options import Grading
 from sql_env.server.actions.reading import final_query, final_turn, typed_command

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 from sql_env.datatools.splitting import likenesses, plain_words
 from sql_env.errors import DataError, NotFoundError, UsageError
 from sql_env.options import EpisodeOptions

@@ -15,9 +15,9 @@ from sql_env.startup import skip_stock_web_ui
 
 # An actor imports this module before it can skip OpenEnv's web page, so these imports wait.
 if TYPE_CHECKING:
-    from sql_env.agents.evaluation.records import EpisodeRecord
     from sql_env.agents.evaluation.runner import Job, Play
     from sql_env.agents.policies import Policy
+    from sql_env.agents.runs.records import EpisodeRecord
     from sql_env.agents.targets import Target
     from sql_env.options import EpisodeOptions
 
@@ -109,7 +109,7 @@ class _ActorPool:
     async def play(self, job: "Job") -> "EpisodeRecord":
         from ray.exceptions import OutOfMemoryError, RayActorError
 
-        from sql_env.agents.evaluation.records import EpisodeRecord, Problem
+        from sql_env.agents.runs.records import EpisodeRecord, Problem
 
         for _ in range(_DEATHS_PER_EPISODE):
             while (actor := await self._free.get()) not in self._slots:

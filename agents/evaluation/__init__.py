@@ -1,1 +1,1 @@
-"""Playing a policy over many tasks, keeping the episodes, and reporting on them."""
+"""Playing a policy over many tasks, and reporting on the run."""

@@ -12,13 +12,13 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
-from sql_env.agents.evaluation.records import EpisodeRecord, Problem, Step
 from sql_env.agents.evaluation.runner import Job, open_player
-from sql_env.agents.evaluation.summary import summarize
 from sql_env.agents.evaluation.text_report import summary_text
 from sql_env.agents.local_server import local_server
 from sql_env.agents.log_lines import end_line, start_line, step_line
 from sql_env.agents.policies import EndpointPolicy, HeuristicPolicy, Policy
+from sql_env.agents.runs.records import EpisodeRecord, Problem, Step
+from sql_env.agents.runs.summary import summarize
 from sql_env.agents.targets import target_for
 from sql_env.data import BUILT_IN
 from sql_env.errors import DataError, ServerError, UsageError, validated

@@ -8,9 +8,9 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
-from sql_env.agents.evaluation.records import EpisodeRecord
-from sql_env.agents.evaluation.run_file import RunRecord
-from sql_env.agents.evaluation.summary import Z_95, Rate, by_task, question_match, rate_of
+from sql_env.agents.runs.records import EpisodeRecord
+from sql_env.agents.runs.run_file import RunRecord
+from sql_env.agents.runs.summary import Z_95, Rate, by_task, question_match, rate_of
 from sql_env.errors import UsageError
 from sql_env.server.engines.render import counted
 from sql_env.vocabulary import Rule

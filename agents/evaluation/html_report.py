@@ -14,8 +14,6 @@ from typing import Any, TypeVar
 import jinja2
 
 from sql_env.agents.evaluation.comparison import Comparison, p_text
-from sql_env.agents.evaluation.records import EpisodeRecord, TurnRecord
-from sql_env.agents.evaluation.run_file import RunRecord, natural_order
 from sql_env.agents.evaluation.text_report import (
     REASONS,
     cautions,
@@ -25,6 +23,8 @@ from sql_env.agents.evaluation.text_report import (
     sampled,
     setting_text,
 )
+from sql_env.agents.runs.records import EpisodeRecord, TurnRecord
+from sql_env.agents.runs.run_file import RunRecord, natural_order
 from sql_env.errors import DataError, NotFoundError, UsageError
 from sql_env.options import EpisodeOptions
 from sql_env.server.episode.resources import Resources

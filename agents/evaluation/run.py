@@ -11,10 +11,10 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from sql_env.agents.evaluation.comparison import listed
-from sql_env.agents.evaluation.records import OUTDATED, UNPLAYABLE, EpisodeRecord, Problem
-from sql_env.agents.evaluation.run_file import RunRecord, RunWriter, natural_order
 from sql_env.agents.evaluation.runner import Job, Play
 from sql_env.agents.rollouts import for_each
+from sql_env.agents.runs.records import OUTDATED, UNPLAYABLE, EpisodeRecord, Problem
+from sql_env.agents.runs.run_file import RunRecord, RunWriter, natural_order
 from sql_env.agents.targets import ListedTask, Target
 from sql_env.errors import DataError, ServerError, UsageError
 from sql_env.options import EpisodeOptions

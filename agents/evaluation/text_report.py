@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from sql_env.agents.evaluation.comparison import Comparison, listed, p_text
-from sql_env.agents.evaluation.summary import Rate, Summary
+from sql_env.agents.runs.summary import Rate, Summary
 from sql_env.server.engines.render import counted
 from sql_env.server.grading.compare.miss import EXPLANATIONS, Explanation, explanation_of
 from sql_env.vocabulary import RULES, Rule, TaskKind

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from sql_env import SQLEnvironment
 from sql_env.agents.evaluation.baseline import main as inference
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 from sql_env.cli.main import app
 from sql_env.options import EpisodeOptions, ResetOptions
 from sql_env.vocabulary import BUILT_IN_STYLES

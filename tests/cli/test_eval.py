@@ -5,7 +5,7 @@ import httpx
 import pytest
 from typer.testing import CliRunner
 
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 from sql_env.cli.main import app
 
 LOCAL = ["--policy", "transformers", "--model", "m"]

@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosedOK
 from websockets.sync.client import connect
 
 from sql_env import SQLEnvClient, SQLEnvironment
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 from sql_env.cli.main import app
 from sql_env.errors import UsageError
 from sql_env.integrations.ray_cluster import ray_cluster

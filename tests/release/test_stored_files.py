@@ -34,7 +34,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env import SQLEnvironment
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 from sql_env.cli.main import app
 from sql_env.server.tasks.catalogue import load_catalogue
 from sql_env.server.tasks.task_file import as_record

@@ -4,9 +4,9 @@ from random import Random
 import pytest
 
 from sql_env.agents.evaluation.comparison import compare, paired_test
-from sql_env.agents.evaluation.records import EpisodeRecord, Problem, RunConfig
-from sql_env.agents.evaluation.run_file import RunRecord
 from sql_env.agents.policies import HeuristicPolicy
+from sql_env.agents.runs.records import EpisodeRecord, Problem, RunConfig
+from sql_env.agents.runs.run_file import RunRecord
 from sql_env.options import EpisodeOptions
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sql_env.agents.evaluation.run_file import read_run
 from sql_env.agents.evaluation.text_report import summary_text
+from sql_env.agents.runs.run_file import read_run
 
 SQL = "SELECT count(*) FROM pets WHERE 5 < age"
 RIGHT = f"ANSWER {SQL}"

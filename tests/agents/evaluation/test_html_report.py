@@ -1,7 +1,7 @@
 import pytest
 
 from sql_env.agents.evaluation.html_report import NotedRun, report_html
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 
 MARKUP = "</script><!--<img src=x onerror=document.title=1>{{ 7 * 7 }}"
 

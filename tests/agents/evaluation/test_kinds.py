@@ -6,7 +6,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 from sql_env.cli.main import app
 
 NAMES = "ANSWER SELECT name FROM pets WHERE 5 < age"

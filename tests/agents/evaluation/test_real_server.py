@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 
 pytestmark = pytest.mark.full
 

@@ -9,8 +9,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from sql_env.agents.evaluation import run_file, runner
-from sql_env.agents.evaluation.run_file import open_run, read_run
+from sql_env.agents.evaluation import runner
+from sql_env.agents.runs import run_file
+from sql_env.agents.runs.run_file import open_run, read_run
 from sql_env.cli.main import app
 from sql_env.errors import UsageError
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from typer.testing import CliRunner
 
-from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig
-from sql_env.agents.evaluation.run_file import open_run
 from sql_env.agents.policies import HeuristicPolicy
+from sql_env.agents.runs.records import EpisodeRecord, RunConfig
+from sql_env.agents.runs.run_file import open_run
 from sql_env.cli.main import app
 from sql_env.options import EpisodeOptions
 from sql_env.vocabulary import RULES

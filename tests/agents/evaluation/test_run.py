@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from sql_env.agents.evaluation.run_file import read_run
+from sql_env.agents.runs.run_file import read_run
 
 RIGHT = "ANSWER SELECT count(name) FROM pets WHERE NOT age <= 5"
 LUCKY = "ANSWER SELECT 2"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from sql_env.agents.evaluation.run_file import open_run, read_run
+from sql_env.agents.runs.run_file import open_run, read_run
 from sql_env.errors import DataError, UsageError
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "version_1.jsonl"

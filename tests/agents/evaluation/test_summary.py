@@ -4,9 +4,9 @@ from statistics import fmean
 
 import pytest
 
-from sql_env.agents.evaluation.records import EpisodeRecord, Problem
-from sql_env.agents.evaluation.summary import rate_of, summarize
 from sql_env.agents.evaluation.text_report import summary_text
+from sql_env.agents.runs.records import EpisodeRecord, Problem
+from sql_env.agents.runs.summary import rate_of, summarize
 from sql_env.options import EpisodeOptions
 from sql_env.vocabulary import RULES
 

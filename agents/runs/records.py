@@ -1,20 +1,21 @@
 """What is kept of a run. docs/evaluation.md describes each field."""
 
+import re
 from collections.abc import Sequence
 from operator import not_
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from sql_env.agents.policies import PolicyInfo
-from sql_env.models import Message
 from sql_env.options import EpisodeOptions
 from sql_env.server.actions.reading import final_command, parse_reply
 from sql_env.server.chat.endpoint import CutShort, Usage
 from sql_env.server.tasks.task import Task
 from sql_env.vocabulary import (
     RULES,
+    Message,
     Miss,
+    PolicyKind,
     Rule,
     StopReason,
     TaskKind,
@@ -27,6 +28,36 @@ UNPLAYABLE = "unplayable"
 
 OUTDATED = "outdated"
 """The kind of failure of a stored episode whose replies do not fit its task any more."""
+
+_SECRET = re.compile(
+    r"(api|access|private).?key|secret|password|authorization|credential"
+    r"|(\A|api|auth|access|session|hf).?token\Z",
+    re.IGNORECASE,
+)
+
+
+class PolicyInfo(BaseModel, frozen=True):
+    """What decides a policy's replies. An address or a key does not, and is never stored."""
+
+    kind: PolicyKind
+    model: str
+    temperature: float | None = None
+    max_new_tokens: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    extra_body: dict[str, Any] | None = None
+
+    @field_validator("extra_body")
+    @classmethod
+    def _without_secrets(cls, value: Any) -> Any:
+        """Mask keys at any depth, since some gateways take them in a request's body."""
+        if isinstance(value, list):
+            return list(map(cls._without_secrets, value))
+        if not isinstance(value, dict):
+            return value
+        return {
+            k: "***" if _SECRET.search(k) else cls._without_secrets(v) for k, v in value.items()
+        }
 
 
 class RunConfig(BaseModel, frozen=True):

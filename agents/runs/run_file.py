@@ -10,14 +10,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeVar
+from typing import BinaryIO, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 from pydantic_core import from_json
 
-from sql_env.agents.evaluation.records import EpisodeRecord, RunConfig, with_answer
-from sql_env.agents.evaluation.summary import Summary, summarize
-from sql_env.agents.targets import ListedTask
+from sql_env.agents.runs.records import EpisodeRecord, RunConfig, with_answer
+from sql_env.agents.runs.summary import Summary, summarize
 from sql_env.data import BUILT_IN, KIND_SPLITS
 from sql_env.errors import DataError, UsageError, summary
 from sql_env.server.files import atomic_write
@@ -30,6 +29,15 @@ VERSION = 1
 _OPENING = b'{"format":"sql-env-run"'
 
 Model = TypeVar("Model", bound=BaseModel)
+
+
+class Asked(Protocol):
+    """A task, as any listing gives it."""
+
+    @property
+    def task_id(self) -> str: ...
+    @property
+    def question(self) -> str: ...
 
 
 class _Stamp(BaseModel):
@@ -119,7 +127,7 @@ class RunWriter:
 
 @contextmanager
 def open_run(
-    path: Path, config: RunConfig, tasks: Sequence[ListedTask] = (), *, restart: bool = False
+    path: Path, config: RunConfig, tasks: Sequence[Asked] = (), *, restart: bool = False
 ) -> Iterator[RunWriter]:
     """Start a run at `path`, or go on with the one there if it has the same configuration."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -154,7 +162,7 @@ def _never_began(file: BinaryIO) -> bool:
 
 
 def _resume(
-    file: BinaryIO, path: Path, config: RunConfig, tasks: Sequence[ListedTask]
+    file: BinaryIO, path: Path, config: RunConfig, tasks: Sequence[Asked]
 ) -> RunRecord | None:
     """Read the run in the file, or None if nothing was graded, as after a misspelt model name."""
     file.seek(0)
@@ -176,7 +184,7 @@ def _resume(
     return run
 
 
-def _is_on(run: RunRecord, tasks: Sequence[ListedTask]) -> bool:
+def _is_on(run: RunRecord, tasks: Sequence[Asked]) -> bool:
     """Tell whether these are the run's tasks, perhaps reworded.
 
     A user's split in which no question is as it was may be other data altogether.

@@ -9,7 +9,7 @@ from statistics import NormalDist, fmean
 
 import pydantic
 
-from sql_env.agents.evaluation.records import UNPLAYABLE, EpisodeRecord
+from sql_env.agents.runs.records import UNPLAYABLE, EpisodeRecord
 from sql_env.options import EpisodeOptions
 from sql_env.vocabulary import DIFFICULTIES, RULES, TASK_KINDS, Mode, Rule
 
