@@ -1,21 +1,23 @@
 """Two runs on the tasks they share: the gains, the losses, and whether chance explains them."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import numpy as np
 
 from sql_env.agents.runs.records import EpisodeRecord
 from sql_env.agents.runs.run_file import RunRecord
-from sql_env.agents.runs.summary import Z_95, Rate, by_task, question_match, rate_of
+from sql_env.agents.runs.summary import Rate, by_task, question_match, rate_of
 from sql_env.errors import UsageError
 from sql_env.server.engines.render import counted
 from sql_env.vocabulary import Rule
 
-_SHUFFLES = 100_000
+_LEVEL = 0.05
+"""A p-value below this is called unlikely to be chance. The interval then leaves out 0."""
+
+_DRAWS = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,17 +56,23 @@ class Comparison:
 
     @property
     def difference(self) -> Rate:
-        """Return B minus A, with Bonett and Price's interval, which adds one gain and one loss."""
-        padded = [*self.changes, 1.0, -1.0]
-        centre, half = fmean(padded), Z_95 * pstdev(padded) / math.sqrt(len(padded))
-        low, high = max(-1.0, centre - half), min(1.0, centre + half)
-        return Rate(fmean(self.changes), low, high, len(self.shares))
+        """Return B minus A, with its interval."""
+        return Rate(fmean(self.changes), *paired_interval(self.changes), len(self.shares))
 
     @property
     def p_value(self) -> float:
         return paired_test(self.changes)
 
+    @property
+    def is_significant(self) -> bool:
+        return self.p_value < _LEVEL
+
     def cautions(self) -> Iterator[str]:
+        if rules := self.settings.get("verifier"):
+            yield (
+                f"Both runs are judged here under A's rule, {rules[0]}. B played under {rules[1]}, "
+                "which gave its scores and what its transcripts say."
+            )
         for name, tasks in zip("AB", self.only, strict=True):
             if tasks:
                 yield f"Only {name} graded {counted(len(tasks), 'task')}, left out: {listed(tasks)}"
@@ -127,15 +135,40 @@ def paired_test(changes: Sequence[float]) -> float:
             ways, tail = ways * (moved - k) // (k + 1), tail + ways
         return min(1.0, 2 * tail / 2**moved)
     dice = np.random.default_rng(0)
-    nets = sum(
-        size * (2 * dice.binomial(n, 0.5, _SHUFFLES) - n) for size, n in sorted(sizes.items())
-    )
+    nets = sum(size * (2 * dice.binomial(n, 0.5, _DRAWS) - n) for size, n in sorted(sizes.items()))
     as_large = np.count_nonzero(np.abs(nets) >= abs(sum(changes)) - 1e-6)
-    return (int(as_large) + 1) / (_SHUFFLES + 1)
+    return (int(as_large) + 1) / (_DRAWS + 1)
+
+
+def paired_interval(changes: Sequence[float]) -> tuple[float, float]:
+    """Find a 95% interval of the mean change. It leaves out 0 exactly when `paired_test` does."""
+    tail = paired_test(changes) / 2
+    return _lower_bound(changes, tail), -_lower_bound([-change for change in changes], tail)
+
+
+def _lower_bound(changes: Sequence[float], tail: float) -> float:
+    """Find Gaffke's bound: a low quantile of the mean under random weights, with one loss added.
+
+    With one sample a task, the share of those means that is negative is McNemar's one-sided
+    p-value, `tail`. The negative draws are given just that weight, so that neither the noise of
+    drawing nor changes of other sizes can set the bound against the test.
+    """
+    dice, totals, weights = np.random.default_rng(0), np.zeros(_DRAWS), np.zeros(_DRAWS)
+    for change, count in sorted(Counter([*changes, -1.0]).items()):
+        weight = dice.standard_gamma(count, _DRAWS)
+        totals, weights = totals + change * weight, weights + weight
+    means, share = totals / weights, _LEVEL / 2
+    if sum(changes) <= 0:
+        return float(np.quantile(means, share))
+    if tail < share:
+        return float(np.quantile(means[means > 0], (share - tail) / (1 - tail)))
+    return float(np.quantile(means[means < 0], share / tail))
 
 
 def p_text(p_value: float) -> str:
-    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
+    """Write a p-value, with more places if rounding would hide its side of `_LEVEL`."""
+    places = next((n for n in range(3, 9) if round(p_value, n) != _LEVEL), 3)
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.{places}f}"
 
 
 def listed(ids: Sequence[str], most: int = 5) -> str:

@@ -76,8 +76,9 @@ def comparison_text(comparison: Comparison, runs: Sequence[tuple[str, Summary]])
 
 
 def points(share: float) -> str:
-    """Write a change in a share as signed percentage points."""
-    return f"{100 * share:+.1f}"
+    """Write a change in a share as signed percentage points. Only no change is written as 0."""
+    places = next((n for n in range(1, 9) if round(100 * share, n)), None)
+    return f"{100 * share:+.{places}f}" if places else "0.0"
 
 
 def setting_text(value: object) -> str:
