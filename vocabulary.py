@@ -30,6 +30,7 @@ RewardKind = Literal["shaped", "binary"]
 Miss = Literal[
     "hidden_data",
     "order",
+    "column_order",
     "duplicates",
     "extra_columns",
     "missing_columns",

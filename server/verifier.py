@@ -99,7 +99,8 @@ def judge(task: Task, sql: str, trials: list[Trial], grading: Grading) -> Verdic
     else:
         score, worst = grader.credit(pairs, failed, texts)
     if 0 in failed:
-        return Verdict(score, task, trials[0], grader.miss(*pairs[0], texts), failed)
+        miss = grader.miss(*pairs[0], texts, grading.verifier)
+        return Verdict(score, task, trials[0], miss, failed)
     return Verdict(score, task, trials[errors[0] if errors else worst], "hidden_data", failed)
 
 

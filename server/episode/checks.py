@@ -44,6 +44,8 @@ def checks_of(step: SQLObservation) -> list[Check]:
             return [_COLUMNS, _ROWS, _VALUES, Check("Hidden data", 0.0, "wrong", "wrong")]
         case "order":
             return [_COLUMNS, _ROWS, _VALUES, Check("Order", 0.0, "wrong", "wrong")]
+        case "column_order":
+            return [_blamed(columns, "in another order"), _ROWS, _VALUES]
         case "duplicates":
             return [_COLUMNS, _blamed(rows, "wrong repeats"), _VALUES]
         case "extra_columns" | "missing_columns":

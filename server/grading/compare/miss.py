@@ -4,32 +4,45 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from sql_env.server.engines.result import Result
+from sql_env.server.grading.compare.columns import spider_accepts
 from sql_env.server.grading.compare.expected import Expected
 from sql_env.server.grading.compare.values import rounded_alike
-from sql_env.vocabulary import Miss, TaskKind
+from sql_env.vocabulary import Miss, Rule, TaskKind
 
 
-def find_miss(expected: Expected, answer: Result, places: Collection[int] = ()) -> Miss:
-    """Name the first difference that applies, for an answer that is wrong on this database.
+def find_miss(
+    expected: Expected, answer: Result, places: Collection[int] = (), rule: Rule = "robust"
+) -> Miss:
+    """Name the first difference that the rule counts, for an answer that it finds wrong here.
 
     `places` are those to which only one of the two queries rounds.
     """
     gold = expected.gold
     if len(answer.columns) != len(gold.columns):
         return "extra_columns" if len(answer.columns) > len(gold.columns) else "missing_columns"
-    if replace(expected, ordered=False).accepts(answer):
+    if rule == "bird":  # It counts neither the order of rows nor their repeats.
+        gold, answer = _distinct(gold), _distinct(answer)
+        if _has_same_rows(Expected(gold), answer, rule):
+            return "column_order"
+    elif _has_same_rows(replace(expected, ordered=False), answer, rule):
         return "order"
-    if len(answer.rows) != len(gold.rows):
-        return "duplicates" if _same_but_for_repeats(gold, answer) else "row_count"
-    if _same_but_for_repeats(gold, answer):
+    elif _has_same_rows(Expected(_distinct(gold)), _distinct(answer), rule):
         return "duplicates"
+    if len(answer.rows) != len(gold.rows):
+        return "row_count"
     alike = rounded_alike(gold, answer, places)
     return "rounding" if alike and Expected(alike[0]).accepts(alike[1]) else "values"
 
 
-def _same_but_for_repeats(gold: Result, answer: Result) -> bool:
-    gold, answer = (replace(r, rows=list(dict.fromkeys(r.rows))) for r in (gold, answer))
-    return Expected(gold).accepts(answer)
+def _has_same_rows(expected: Expected, answer: Result, rule: Rule) -> bool:
+    """Compare in any order of rows and columns. The published rules compare cells exactly."""
+    if rule == "robust":
+        return expected.accepts(answer)
+    return spider_accepts("", expected.gold, answer)
+
+
+def _distinct(result: Result) -> Result:
+    return replace(result, rows=list(dict.fromkeys(result.rows)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +67,12 @@ EXPLANATIONS: Mapping[Miss, Explanation] = {
         "The rows are right, but they come in another order than the question asks for. Check "
         "what ORDER BY sorts on, its direction, and how it breaks ties.",
     ),
+    "column_order": Explanation(
+        "Columns in another order",
+        "The values are right, but the columns are in another order than the gold's. The bird "
+        "rule counts that as wrong, though the other two do not. Select the columns in the order "
+        "in which the question names them.",
+    ),
     "duplicates": Explanation(
         "Wrong repeats",
         "The rows are right, but some appear too often or too seldom. Check whether DISTINCT is "
@@ -62,7 +81,7 @@ EXPLANATIONS: Mapping[Miss, Explanation] = {
     "extra_columns": Explanation(
         "Too many columns",
         "The result has more columns than the question asks for. Select only those; their names "
-        "and order do not matter.",
+        "do not matter.",
     ),
     "missing_columns": Explanation(
         "Too few columns",

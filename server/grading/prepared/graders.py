@@ -148,9 +148,9 @@ class QueryGrader:
         worst = credit.worst([n for n in failed if n in telling] or failed)
         return score_of(telling, failed, credit.over), worst
 
-    def miss(self, expected: Expected, answer: Result, texts: Texts) -> Miss:
+    def miss(self, expected: Expected, answer: Result, texts: Texts, rule: Rule) -> Miss:
         """Name the first difference, for an answer that is wrong on this database."""
-        return find_miss(expected, answer, texts.places)
+        return find_miss(expected, answer, texts.places, rule)
 
     def nothing(self, real: Result) -> Result:
         """Make what stands for an answer on a database where it fails to run."""
@@ -222,7 +222,7 @@ class WriteGrader:
         telling = [n for n, (e, ours) in enumerate(pairs) if e.gold.tables or ours.tables]
         return score_of(telling, failed, partial(changes.overlap, pairs)), failed[0]
 
-    def miss(self, expected: ExpectedChanges, answer: Changes, texts: Texts) -> Miss:
+    def miss(self, expected: ExpectedChanges, answer: Changes, texts: Texts, rule: Rule) -> Miss:
         return changes.find_miss(expected, answer, texts.places)
 
     def nothing(self, real: Changes) -> Changes:

@@ -44,7 +44,7 @@ def test_each_miss_blames_one_bar():
     assert blamed == {
         "hidden_data": ["Hidden data"],
         "order": ["Order"],
-        **{miss: ["Columns"] for miss in ("extra_columns", "missing_columns")},
+        **{miss: ["Columns"] for miss in ("column_order", "extra_columns", "missing_columns")},
         **{miss: ["Rows"] for miss in ("duplicates", "row_count")},
         **{miss: ["Values"] for miss in ("rounding", "values")},
     }

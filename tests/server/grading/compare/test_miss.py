@@ -41,6 +41,27 @@ def test_a_graded_step_says_why_it_is_wrong_but_not_in_the_transcript(env, answe
     assert miss in (None, "values") or miss not in observation.messages[-1]["content"]
 
 
+SWAPPED = f"SELECT avg(price), category {BY_CATEGORY}"
+AS_TEXT = f"SELECT category, printf('%!.17g', avg(price)) {BY_CATEGORY}"
+
+
+@pytest.mark.parametrize(
+    ("answer", "spider", "bird"),
+    [
+        (SWAPPED, None, "column_order"),
+        (f"{SWAPPED} DESC", "order", "column_order"),
+        (f"SELECT a.* FROM ({SWAPPED}) a, ({GOLD})", "duplicates", "column_order"),
+        (f"{GOLD} DESC", "order", None),
+        (AS_TEXT, "values", "values"),
+        (f"SELECT a.* FROM ({AS_TEXT}) a, ({GOLD})", "row_count", "values"),
+    ],
+)
+def test_a_published_rule_gives_only_a_reason_that_it_counts(env, answer, spider, bird):
+    for rule, miss in (("spider", spider), ("bird", bird)):
+        env.reset(task_id="own/0", verifier=rule)
+        assert env.step(answer).miss == miss
+
+
 def test_a_step_that_is_not_graded_has_no_miss(env):
     env.reset(task_id="own/0", mode="exam")
     assert env.step("QUERY SELECT 1").miss is None
@@ -51,7 +72,9 @@ def test_each_miss_has_an_explanation_of_its_own():
     assert len({each.title for each in EXPLANATIONS.values()}) == len(EXPLANATIONS)
 
 
-@pytest.mark.parametrize("miss", sorted({*get_args(Miss)} - {"order", "duplicates"}))
+@pytest.mark.parametrize(
+    "miss", sorted({*get_args(Miss)} - {"order", "column_order", "duplicates"})
+)
 def test_a_write_is_told_of_its_changes_under_the_same_title(miss):
     of_write, of_repair = explanation_of(miss, "write"), explanation_of(miss, "repair")
     assert of_repair == EXPLANATIONS[miss]
