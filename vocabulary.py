@@ -29,6 +29,8 @@ RewardKind = Literal["shaped", "binary"]
 
 Miss = Literal[
     "hidden_data",
+    "table",
+    "change_kind",
     "order",
     "column_order",
     "duplicates",

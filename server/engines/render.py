@@ -24,6 +24,7 @@ Examples = Mapping[tuple[str, str], Sequence[Value]]
 """Values to show, by the names of their table and column."""
 
 _EXAMPLE_CHARS = 50
+_CHECK_CHARS = 1000
 
 
 def clip(text: str, most: int) -> str:
@@ -184,7 +185,7 @@ class SchemaWriter:
             for column in table.columns
         ]
         heading = self._heading(table) + _comment([table.description])
-        return "\n  ".join([heading, *lines, *self._wide_keys(table)])
+        return "\n  ".join([heading, *lines, *self._wide_keys(table), *checks_shown(table)])
 
     def located(self, table: Table, column: Column) -> str:
         """Write a column with its table's name."""
@@ -235,6 +236,11 @@ class SchemaWriter:
             for key in table.foreign_keys
             if len(key.columns) > 1
         ]
+
+
+def checks_shown(table: Table) -> list[str]:
+    """List a table's CHECKs, each on one line. One may list thousands of values, so it is cut."""
+    return [clip(" ".join(check.splitlines()), _CHECK_CHARS) for check in table.checks]
 
 
 def _examples_text(table: Table, column: Column, examples: Examples | None) -> str:

@@ -78,6 +78,8 @@ class Table:
     row_count: int | None = None
     """None for a view, which would have to be run to be counted."""
     description: str | None = None
+    checks: tuple[str, ...] = ()
+    """Its CHECK clauses, as the engine that it is open in spells them."""
 
     @property
     def is_view(self) -> bool:

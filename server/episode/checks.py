@@ -42,6 +42,9 @@ def checks_of(step: SQLObservation) -> list[Check]:
     match miss:
         case "hidden_data":
             return [_COLUMNS, _ROWS, _VALUES, Check("Hidden data", 0.0, "wrong", "wrong")]
+        case "table" | "change_kind":
+            name = "Table" if miss == "table" else "Kind of change"
+            return [columns, rows, values, Check(name, 0.0, "wrong", "wrong")]
         case "order":
             return [_COLUMNS, _ROWS, _VALUES, Check("Order", 0.0, "wrong", "wrong")]
         case "column_order":

@@ -114,7 +114,7 @@ def test_a_right_write_passes_and_a_lucky_one_does_not(grade, gold):
     [
         (f"{SELL} AND 0", "row_count", 0, 0),
         ("UPDATE item SET state = 'sold'", "row_count", 0, 0),
-        ("DELETE FROM item WHERE price > 80", "row_count", 0, 0),
+        ("DELETE FROM item WHERE price > 80", "change_kind", 0, 0),
         ("UPDATE item SET state = 'gone' WHERE price > 80", "values", 0.01, 0.1),
         (f"{SELL} OR price = 80", "hidden_data", 0.3, 0.8),
     ],
@@ -122,6 +122,31 @@ def test_a_right_write_passes_and_a_lucky_one_does_not(grade, gold):
 def test_credit_is_for_changing_the_right_rows(grade, sql, miss, least, most):
     given = grade(SELL, sql)
     assert given.miss == miss and least <= given.reward <= most
+
+
+@pytest.mark.parametrize(
+    ("gold", "sql", "miss"),
+    [
+        (SELL, "UPDATE part SET weight = 99 WHERE item_id < 12", "table"),
+        (SELL, f"{SELL}; DELETE FROM part WHERE weight > 7", "table"),
+        (f"{SELL}; DELETE FROM part WHERE weight > 7", SELL, "table"),
+        ("DELETE FROM item WHERE price > 80", "DELETE FROM part", "table"),
+        ("DELETE FROM item WHERE price > 80", SELL, "change_kind"),
+        (SELL, "INSERT INTO item (maker_id, state) VALUES (1, 'sold')", "change_kind"),
+        # What a trigger, a cascade or a REPLACE does is not the fault.
+        (SELL, "UPDATE item SET state = 'sold', price = 1 WHERE price > 80", "extra_columns"),
+        (RAISE, "UPDATE item SET state = 'dear' WHERE price < 30", "values"),
+        ("DELETE FROM item WHERE id = 3", "DELETE FROM item WHERE id = 4", "values"),
+        ("DELETE FROM item WHERE id = 3", "DELETE FROM item WHERE id <= 3", "row_count"),
+        (
+            "UPDATE maker SET city = 'Bern' WHERE name = 'Fir'",
+            "REPLACE INTO maker VALUES (6, 'Fir', 'Bonn', 0)",
+            "values",
+        ),
+    ],
+)
+def test_a_wrong_write_is_told_its_first_fault(grade, gold, sql, miss):
+    assert grade(gold, sql, verifier="bird").miss == miss
 
 
 BANK = """

@@ -40,7 +40,7 @@ def hide_in_file(path: Path, choose: Chooser, flows: Collection[Flow]) -> set[Co
             tables = [_with_flags(connection, table, suspects) for table in tables]
             if not (hidden := choose(tables, flows)):
                 return hidden
-            stand_ins = StandIns(_checks(inspector, tables, hidden))
+            stand_ins = StandIns(_checks(tables, hidden))
         try:
             _rewrite(connection, tables, definitions, hidden, stand_ins)
             # Unlike a plain VACUUM, this keeps the rowids that a full-text index refers to.
@@ -68,14 +68,11 @@ def _with_flags(connection: apsw.Connection, table: Table, among: Collection[Col
     return replace(table, columns=tuple(columns))
 
 
-def _checks(
-    inspector: sa.Inspector, tables: Sequence[Table], hidden: Collection[ColumnRef]
-) -> Iterator[str]:
+def _checks(tables: Sequence[Table], hidden: Collection[ColumnRef]) -> Iterator[str]:
     for table in tables:
         for column in _hidden_in(table, hidden):
             named = re.compile(rf"(?<!\w){re.escape(column.name)}(?!\w)", re.IGNORECASE)
-            checks = (check["sqltext"] for check in inspector.get_check_constraints(table.name))
-            yield from filter(named.search, checks)
+            yield from filter(named.search, table.checks)
 
 
 def _hidden_in(table: Table, hidden: Collection[ColumnRef]) -> list[Column]:

@@ -63,7 +63,8 @@ class Conversion:
         """PostgreSQL refuses a foreign key to a column that is not unique, or of another type."""
         original = self._schema.tables.get(table.name)
         keys = map(_in_lower_case, original.foreign_keys) if original else table.foreign_keys
-        return replace(table, foreign_keys=tuple(keys))
+        checks = (check.removesuffix(" NOT VALID") for check in table.checks)  # `_rules` adds it.
+        return replace(table, foreign_keys=tuple(keys), checks=tuple(checks))
 
     def load(self, owner: Session, restrict: Callable[[], object], *, with_rows: bool) -> None:
         tables = [table for table in self._schema.tables.values() if not table.is_view]

@@ -1,6 +1,8 @@
 """Reads a loaded database's catalogue: its tables and views, and the columns that a query reads."""
 
 import hashlib
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,7 +10,7 @@ from typing import NamedTuple
 
 import psycopg
 
-from sql_env.server.engines.lexer import quote, quote_all, sql_literal
+from sql_env.server.engines.lexer import PSQL, quote, quote_all, sql_literal
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.postgres.cluster import Session
 from sql_env.server.engines.postgres.wire import TypeId
@@ -43,6 +45,20 @@ SELECT attrelid, attname, format_type(atttypid, atttypmod),
     ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder)
 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
 WHERE attrelid = ANY (%s) AND attnum > 0 AND NOT attisdropped ORDER BY attrelid, attnum
+"""
+# A table's own CHECKs, and then those of each column's domain, and of the domains under that.
+_CHECKS = """
+WITH RECURSIVE types (relation, number, name, type) AS (
+    SELECT attrelid, attnum, quote_ident(attname), atttypid FROM pg_attribute
+    WHERE attrelid = ANY (%(relations)s) AND attnum > 0 AND NOT attisdropped
+    UNION ALL SELECT relation, number, name, typbasetype
+    FROM types JOIN pg_type t ON t.oid = type AND typtype = 'd'
+)
+SELECT conrelid, 0, oid, NULL, pg_get_constraintdef(oid, true) FROM pg_constraint
+WHERE contype = 'c' AND conrelid = ANY (%(relations)s)
+UNION ALL SELECT relation, number, k.oid, name, pg_get_constraintdef(k.oid, true)
+FROM types JOIN pg_constraint k ON contypid = type AND contype = 'c'
+ORDER BY 1, 2, 3
 """
 
 ANY_SIZE = Limits(max_value_bytes=2**40, max_result_bytes=2**40)
@@ -90,6 +106,7 @@ class Relation:
     parents: str | None
     """The tables that it inherits from."""
     fields: tuple[RelationColumn, ...]
+    checks: tuple[str, ...]
 
     @property
     def full_name(self) -> str:
@@ -121,11 +138,23 @@ def read_relations(owner: Session) -> list[Relation]:
     fields: dict[int, list[RelationColumn]] = {}
     for relation, *field in owner.execute(_FIELDS, [[row[0] for row in found]]):
         fields.setdefault(relation, []).append(RelationColumn(*field))
+    checks: dict[int, tuple[str, ...]] = defaultdict(tuple)
+    tables = [number for number, _, _, kind, *_ in found if kind in "rp"]
+    for relation, _, _, column, check in owner.execute(_CHECKS, {"relations": tables}):
+        checks[relation] += (_of_column(check, column) if column else check,)
     return [
-        Relation(schema, name, kind, comment, view_sql, parents, tuple(fields[number]))
-        for number, schema, name, kind, comment, view_sql, parents in found
-        if number in fields
+        Relation(schema, name, kind, comment, view_sql, parents, tuple(fields[oid]), checks[oid])
+        for oid, schema, name, kind, comment, view_sql, parents in found
+        if oid in fields
     ]
+
+
+def _of_column(check: str, column: str) -> str:
+    """Put a column's name in the CHECK of its domain, which calls it VALUE."""
+    return "".join(
+        column.join(re.split(r"\bVALUE\b", piece)) if kind == "code" else piece
+        for _, kind, piece in PSQL.pieces(check)
+    )
 
 
 def reflect(owner: Session, relations: Sequence[Relation]) -> list[Table]:
@@ -152,7 +181,8 @@ def _described(table: Table, relation: Relation) -> Table:
     columns = tuple(map(_described_column, table.columns, relation.fields))
     notes = (relation.comment, relation.parents and f"inherits from {relation.parents}")
     description = "; ".join(filter(None, notes)) or None
-    return replace(table, columns=columns, view_sql=relation.view_sql, description=description)
+    table = replace(table, columns=columns, description=description)
+    return replace(table, view_sql=relation.view_sql, checks=relation.checks)
 
 
 def _described_column(column: Column, field: RelationColumn) -> Column:

@@ -4,13 +4,14 @@ The transaction is never committed and its pages never leave memory. So a write 
 touches, and the file, which is open only for reading, stays as it is.
 """
 
-from collections import defaultdict
-from collections.abc import Callable
-from typing import cast
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, cast
 
 import apsw
 
-from sql_env.server.engines.lexer import quote
+from sql_env.server.engines.lexer import quote, quote_all, sql_literal
 from sql_env.server.engines.limits import Limits, check_size
 from sql_env.server.engines.result import (
     NO_WRITE,
@@ -21,6 +22,7 @@ from sql_env.server.engines.result import (
     QueryError,
     Row,
     joined,
+    net_of,
     row_bytes,
 )
 from sql_env.server.engines.sqlite.connection import virtual_tables
@@ -28,6 +30,18 @@ from sql_env.server.engines.sqlite.statement import refusal, run_statement
 
 _LAST_ROWID = 2**63 - 1
 _NO_ROWID = "{} is WITHOUT ROWID, so a row with a virtual column or invalid UTF-8 cannot be graded."
+_FOREIGN_KEY = "FOREIGN KEY constraint failed"
+_KEY_CHARS = 200
+# Each column of each foreign key, with the column that it refers to, and the positions of both.
+_KEYS = """
+SELECT child.name, k.id, parent.name, own.name, own.cid, referred.name, referred.cid
+FROM sqlite_master child, pragma_foreign_key_list(child.name) k
+JOIN sqlite_master parent ON parent.type = 'table' AND parent.name = k."table" COLLATE NOCASE
+JOIN pragma_table_xinfo(child.name) own ON own.name = k."from" COLLATE NOCASE
+JOIN pragma_table_xinfo(parent.name) referred
+    ON coalesce(referred.name = k."to" COLLATE NOCASE, referred.pk = k.seq + 1)
+WHERE child.type = 'table' ORDER BY child.name, k.id DESC, k.seq
+"""
 
 _Noted = Row | int | None
 """A row, or its rowid. apsw cannot announce one that has invalid UTF-8 or a virtual column."""
@@ -56,6 +70,7 @@ class DryRun:
             shadows = "SELECT name FROM pragma_table_list WHERE type = 'shadow'"
             self._internal = frozenset(name for (name,) in connection.execute(shadows))
         self._is_own_statement = False
+        self._statements: list[str] = []
         self._start()
         connection.authorizer = self._authorize
         connection.preupdate_hook(self._note)
@@ -70,6 +85,15 @@ class DryRun:
         """Raises QueryError unless `sql` writes only rows, and otherwise whatever SQLite raises."""
         if "\0" in sql:
             raise QueryError("sql", "null character in query")
+        self._statements.clear()
+        try:
+            return self._run(sql)
+        except apsw.ConstraintError as error:
+            if str(error) == _FOREIGN_KEY and (broken := self._broken_key()):
+                raise QueryError("sql", f"{_FOREIGN_KEY}: {broken}") from None
+            raise
+
+    def _run(self, sql: str) -> Changes:
         self._undo()  # An interrupt may have fallen before the last run could.
         cursor = self._connection.cursor()
         cursor.exec_trace = self._before_statement
@@ -98,24 +122,44 @@ class DryRun:
         if not self._has_written:
             raise QueryError("forbidden", NO_WRITE)
         if self._connection.status(apsw.SQLITE_DBSTATUS_DEFERRED_FKS)[0]:
-            raise QueryError("sql", "FOREIGN KEY constraint failed")
+            raise apsw.ConstraintError(_FOREIGN_KEY)
+
+    def _broken_key(self) -> str | None:
+        """Say which key the last write broke, as SQLite does not.
+
+        Its statements, up to the one that failed, run again with the keys deferred.
+        """
+        try:
+            self._own("BEGIN; PRAGMA defer_foreign_keys = ON")
+            for sql in self._statements:
+                # A statement that is compiled now skips some checks, so it must not be cached.
+                deque(self._connection.execute(sql, can_cache=False), maxlen=0)
+            if self._failure:
+                return None
+            changes = self._log.changes(undo=self._undo)
+            return next(_orphans(self._connection, self._own(_KEYS), changes), None)
+        except (apsw.ConstraintError, apsw.InterruptError, QueryError, UnicodeDecodeError):
+            return None
+        finally:
+            self._undo()
 
     def _undo(self) -> None:
         if self._connection.in_transaction:
             self._own("ROLLBACK")
         self._start()
 
-    def _own(self, sql: str) -> None:
+    def _own(self, sql: str) -> list[Any]:
         # Were it cached, the same text from an agent would run without being authorized.
         try:
             self._is_own_statement = True
-            self._connection.execute(sql, can_cache=False)
+            return self._connection.execute(sql, can_cache=False).fetchall()
         finally:
             self._is_own_statement = False
 
     def _before_statement(self, cursor: apsw.Cursor, text: str, bindings: object) -> bool:
         if cursor.is_explain:
             self._failure = QueryError("forbidden", "EXPLAIN is not available for a write.")
+        self._statements.append(text)
         self._has_written |= not cursor.is_readonly
         return self._failure is None
 
@@ -205,3 +249,39 @@ def _noted(update: apsw.PreUpdate, row: str, rowid: str) -> _Noted:
         return getattr(update, row)
     except (apsw.RangeError, UnicodeDecodeError):
         return getattr(update, rowid)
+
+
+def _orphans(before: apsw.Connection, key_columns: list[Any], changes: Changes) -> Iterator[str]:
+    """Describe the references that `changes` would leave with no row to refer to."""
+
+    def count(table: str, columns: Sequence[str], key: Row) -> int:
+        where = f"({quote_all(columns)}) = ({', '.join('?' * len(key))})"
+        return int(before.execute(f"SELECT count(*) FROM {quote(table)} WHERE {where}", key).get)
+
+    nets = defaultdict(dict, {table: net_of(own) for table, own in changes.tables.items()})
+    for (child, _, parent), parts in groupby(key_columns, key=lambda part: part[:3]):
+        *_, columns, positions, referred, referred_positions = zip(*parts, strict=True)
+        keys: dict[Row, Row] = {}
+        children = _net_keys(nets[child], positions, keys)
+        parents = _net_keys(nets[parent], referred_positions, keys)
+        for text, key in keys.items():
+            is_at_risk = children[text] > 0 or parents[text] < 0
+            if not is_at_risk or count(parent, referred, key) + parents[text] > 0:
+                continue
+            if children[text] > 0 or count(child, columns, key) + children[text] > 0:
+                pairs = zip(columns, map(sql_literal, key), strict=True)
+                cells = ", ".join(f"{name} = {value[:_KEY_CHARS]}" for name, value in pairs)
+                yield f"a row of {child} with {cells} would refer to no row of {parent}."
+
+
+def _net_keys(net: dict[Row, int], positions: Sequence[int], keys: dict[Row, Row]) -> Counter[Row]:
+    """Count how many more rows hold each key, and note it in `keys`.
+
+    Keys are counted by their text, as 7 in one table may refer to '7' in another.
+    """
+    counts = Counter[Row]()
+    for row, count in net.items():
+        if None not in (key := tuple(row[n] for n in positions)):
+            keys[text := tuple(map(str, key))] = key
+            counts[text] += count
+    return counts

@@ -5,7 +5,7 @@ SQLAlchemy has no driver for apsw, so this module adapts one. It is imported onl
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import apsw
 
-from sql_env.server.engines.lexer import quote
+from sql_env.server.engines.lexer import SQLITE, quote
 from sql_env.server.engines.result import Row
 from sql_env.server.engines.schema import Table, reflect_table
 from sql_env.server.engines.sqlite.connection import in_memory
@@ -49,8 +49,26 @@ def read_schema(connection: apsw.Connection) -> list[Table]:
             # A view of a dropped table, or a table of an absent module, cannot be read.
             with suppress(sqlalchemy.exc.SQLAlchemyError):
                 table = _with_descriptions(reflect_table(inspector, str(name)), str(sql))
-                tables.append(replace(table, view_sql=str(view_sql) if view_sql else None))
+                view_sql, checks = str(view_sql) if view_sql else None, tuple(_checks(str(sql)))
+                tables.append(replace(table, view_sql=view_sql, checks=checks))
     return tables
+
+
+def _checks(create_sql: str) -> Iterator[str]:
+    """Yield the CHECK clauses. SQLAlchemy would find some in comments and strings too."""
+    if not create_sql.startswith("CREATE TABLE") or "check" not in create_sql.lower():
+        return
+    clause, depth, end = "", 0, 0
+    for start, token in SQLITE.tokens(create_sql):
+        if clause:
+            is_spaced = start > end and not clause.endswith("(") and token != ")"
+            clause += " " * (is_spaced or not depth) + token
+            if not (depth := depth + (token == "(") - (token == ")")):
+                yield clause
+                clause = ""
+        elif token.lower() == "check":
+            clause = "CHECK"
+        end = start + len(token)
 
 
 def sample(connection: apsw.Connection, table: Table, count: int, value_chars: int) -> list[Row]:

@@ -127,6 +127,8 @@ def _run(job: SandboxJob) -> Result | Changes:
         except apsw.TooBigError as error:
             advice = job.budget.advice("max_value_bytes")
             raise QueryError("limit", f"{failure_of(error)}{advice}") from None
+        except apsw.ConstraintError as error:  # Naming a broken key may have used up the budget.
+            raise failure_of(error) from None
         except (apsw.Error, ValueError) as error:
             raise callbacks.failure or failure_of(error) from None
         finally:

@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from sql_env.server.engines.result import Changes, Value, net_of
+from sql_env.server.engines.result import Change, Changes, Value, net_of
 from sql_env.server.grading.compare.credit import Overlap
 from sql_env.server.grading.compare.values import TOLERANCE, Canon, round_cell
 from sql_env.vocabulary import Miss
@@ -184,7 +184,25 @@ def _naming_columns(golds: Sequence[ExpectedChanges]) -> dict[str, int]:
 
 
 def find_miss(expected: ExpectedChanges, answer: Changes, places: Collection[int] = ()) -> Miss:
-    """Name the first difference that applies, for a write that is wrong on this database."""
+    """Name the first difference that applies, for a write that is wrong on this database.
+
+    The tables that the gold names come first, as what triggers and keys do follows from them.
+    """
+    wanted, given = expected.gold.tables, answer.tables
+    if not (wanted and given):
+        return "row_count"
+    named = wanted.keys() & expected.written.keys() or wanted.keys()
+    if not named <= given.keys():
+        return "table"
+    if any(_kinds(wanted[table]).isdisjoint(_kinds(given[table])) for table in named):
+        return "change_kind"
+    narrow = replace(expected, gold=Changes({table: wanted[table] for table in named}))
+    if not narrow.accepts(part := Changes({table: given[table] for table in named})):
+        return _miss_in_rows(narrow, part, places)
+    return "table" if given.keys() - wanted.keys() else _miss_in_rows(expected, answer, places)
+
+
+def _miss_in_rows(expected: ExpectedChanges, answer: Changes, places: Collection[int]) -> Miss:
     gold, ours = (_touched(changes, expected, {}) for changes in (expected.gold, answer))
     if gold.rows == ours.rows:
         if gold.columns < ours.columns:
@@ -193,4 +211,19 @@ def find_miss(expected: ExpectedChanges, answer: Changes, places: Collection[int
             return "missing_columns"
         if any(expected.accepts(answer, each) for each in places):
             return "rounding"
-    return "values" if gold.rows.total() == ours.rows.total() else "row_count"
+    wanted, given = (
+        {table: _row_counts(own) for table, own in changes.tables.items()}
+        for changes in (expected.gold, answer)
+    )
+    return "values" if wanted == given else "row_count"
+
+
+def _row_counts(changes: Sequence[Change]) -> tuple[int, int]:
+    """Count the rows that go and those that come. An updated row does both."""
+    return sum(old is not None for old, _ in changes), sum(new is not None for _, new in changes)
+
+
+def _kinds(changes: Sequence[Change]) -> set[str]:
+    """Name the kinds of change. A deletion and an insertion may be an update, as in REPLACE."""
+    kinds = {"insert" if not old else "update" if new else "delete" for old, new in changes}
+    return kinds | {"update"} if kinds >= {"insert", "delete"} else kinds

@@ -62,6 +62,16 @@ EXPLANATIONS: Mapping[Miss, Explanation] = {
         "it copies a value instead of computing it, or when a filter, a join or a boundary is off "
         "in a way that these rows do not show.",
     ),
+    "table": Explanation(
+        "Wrong table",
+        "A table that should change is left as it is, or one that should stay is changed. Check "
+        "which table each statement names, and whether the request needs more than one.",
+    ),
+    "change_kind": Explanation(
+        "Wrong kind of change",
+        "The right table is changed, but in another way than the request asks for. INSERT adds "
+        "rows, UPDATE alters them, and DELETE removes them.",
+    ),
     "order": Explanation(
         "Wrong order",
         "The rows are right, but they come in another order than the question asks for. Check "
@@ -130,8 +140,8 @@ _OF_WRITES: Mapping[Miss, Explanation] = {
     ),
     "row_count": Explanation(
         "Wrong number of rows",
-        "Too many rows are changed, or too few. Check the conditions, and whether the request "
-        "needs a change to another table too.",
+        "Too many rows are changed, or too few. Check the conditions, and whether each change "
+        "that the request names is made.",
     ),
     "values": Explanation(
         "Wrong values",

@@ -7,6 +7,7 @@ import pytest
 from sql_env.server.engines.limits import Limits
 from sql_env.server.engines.profile import SAMPLE_ROWS, guess_foreign_keys, profile_table
 from sql_env.server.engines.registry import ENGINES
+from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import ForeignKey
 
@@ -35,6 +36,22 @@ def test_a_schema_has_its_keys_generated_columns_and_views(open_script):
     assert (categories.primary_key, categories.unique) == (("id",), (("code",),))
     assert [column.name for column in item.stored_columns] == ["category_id", "shelf_no", "price"]
     assert (item.row_count, dear.is_view, dear.row_count) == (3, True, None)
+
+
+def test_a_description_has_the_checks(engine, open_script):
+    _, item, dear = open_script(SHOP).read_schema()
+    assert SchemaWriter(engine).details(item).endswith("\n  CHECK (price > 0)")
+    assert dear.checks == ()
+
+
+def test_a_broken_foreign_key_names_its_table(open_script):
+    database = open_script(
+        "CREATE TABLE pet (id INTEGER PRIMARY KEY); CREATE TABLE visit (of INT REFERENCES pet);"
+        "INSERT INTO pet VALUES (1); INSERT INTO visit VALUES (1)"
+    )
+    for sql in ("DELETE FROM pet", "INSERT INTO visit VALUES (2)"):
+        with pytest.raises(QueryError, match="visit"):
+            database.write(sql)
 
 
 def test_an_empty_copy_holds_the_rows_that_its_constraints_allow(open_script):

@@ -51,3 +51,20 @@ def test_a_schema_shows_keys_counts_and_names_as_a_query_must_write_them(make_da
         "cheap (view): id INTEGER",
     ]
     assert writer.details(tables[0]).endswith('"unit price" REAL NOT NULL\n  note')
+
+
+def test_checks_are_shown_as_written_on_one_line_and_only_in_a_description(make_database):
+    path = make_database(f"""
+        CREATE TABLE "check" ( -- CHECK (not this)
+            a TEXT DEFAULT 'CHECK (nor this)' check(a IN ('x  )', 'it''s', x'00')), check_in,
+            [b c] REAL, CONSTRAINT sane CHECK /* why */ (
+                [b c] >= -1.5e3 -- a bound
+                AND length(a)<>2
+            ), CHECK (check_in IN ({", ".join(map(str, range(1000)))}))
+        )""")
+    [table], writer = DEFAULT_ENGINE.open(path).read_schema(), SchemaWriter(DEFAULT_ENGINE)
+    first, second, long = writer.details(table).split("\n  ")[4:]
+    assert first == "CHECK (a IN ('x  )', 'it''s', x'00'))"
+    assert second == "CHECK ([b c] >= -1.5e3 AND length(a)<>2)"
+    assert long.endswith("more characters)") and len(long) < 1100
+    assert "CHECK" not in writer.overview([table]) + writer.ddl([table])

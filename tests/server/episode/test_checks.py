@@ -43,6 +43,8 @@ def test_each_miss_blames_one_bar():
     }
     assert blamed == {
         "hidden_data": ["Hidden data"],
+        "table": ["Table"],
+        "change_kind": ["Kind of change"],
         "order": ["Order"],
         **{miss: ["Columns"] for miss in ("column_order", "extra_columns", "missing_columns")},
         **{miss: ["Rows"] for miss in ("duplicates", "row_count")},

@@ -326,3 +326,18 @@ def test_one_insert_may_hold_more_rows_than_the_server_could_parse_at_once(open_
     assert database.run("SELECT count(*), max(n - id), max(note) FROM t").rows == [
         (60_000, 1, "),(")
     ]
+
+
+def test_a_table_has_its_own_checks_and_those_of_its_domains(open_dump):
+    [table] = open_dump("""
+        CREATE DOMAIN word AS text CHECK (VALUE <> 'VALUE');
+        CREATE DOMAIN short AS word CHECK (length(VALUE) < 9);
+        CREATE TABLE t (n int CHECK (n > 0), "A b" short);
+        ALTER TABLE t ADD CHECK (n < 5) NOT VALID;
+    """).read_schema()
+    assert table.checks == (
+        "CHECK (n > 0)",
+        "CHECK (n < 5) NOT VALID",
+        """CHECK ("A b" <> 'VALUE'::text)""",
+        """CHECK (length("A b"::text) < 9)""",
+    )

@@ -122,6 +122,43 @@ def test_a_refused_write_says_why_and_leaves_nothing_behind(database, sql, kind,
     assert database.write("DELETE FROM log").row_count == 3
 
 
+KEYS = """
+CREATE TABLE Town (id INTEGER PRIMARY KEY, twice AS (2 * id));
+CREATE TABLE street (town TEXT REFERENCES town ON DELETE CASCADE, name, PRIMARY KEY (town, name));
+CREATE TABLE house (town, street, owner REFERENCES person (NAME) ON DELETE RESTRICT,
+    FOREIGN KEY (town, street) REFERENCES street);
+CREATE TABLE person (name PRIMARY KEY, boss REFERENCES person DEFERRABLE INITIALLY DEFERRED);
+INSERT INTO town VALUES (1), (2);
+INSERT INTO street VALUES (1, 'Elm'), (2, 'Oak');
+INSERT INTO person VALUES ('Al', NULL), ('Bo', 'Al'), ('Cy', 'gone long ago');
+INSERT INTO house VALUES ('2', 'Oak', 'Bo');
+"""
+OAK = "house with town = '2', street = 'Oak' would refer to no row of street"
+BO = "house with owner = 'Bo' would refer to no row of person"
+
+
+@pytest.mark.parametrize("most_bytes", [quick.MAX_DATABASE_BYTES, 0], ids=["quick path", "sandbox"])
+def test_a_broken_foreign_key_is_named(make_database, monkeypatch, most_bytes):
+    monkeypatch.setattr(quick, "MAX_DATABASE_BYTES", most_bytes)
+    path = make_database("CREATE TABLE empty (a)")
+    with closing(apsw.Connection(str(path))) as connection:
+        connection.execute(KEYS)
+    database = DEFAULT_ENGINE.open(path)
+    cases = {
+        "INSERT INTO street VALUES (3, 'Ash')": "street with town = '3' would refer to no row of",
+        "INSERT INTO house VALUES (1, 'Elm', 'Di')": "house with owner = 'Di'",
+        "UPDATE house SET town = 1": "house with town = 1, street = 'Oak'",
+        "DELETE FROM town": OAK,
+        "DELETE FROM street; DELETE FROM house": OAK,
+        "DELETE FROM person WHERE name = 'Bo'": BO,
+        "UPDATE person SET boss = 'Di' WHERE name = 'Al'; SELECT 1": "person with boss = 'Di'",
+    }
+    for sql, cause in [*cases.items()] * 2:
+        with pytest.raises(QueryError, match=f"^FOREIGN KEY constraint failed: a row of {cause}"):
+            database.write(sql)
+    assert database.write("DELETE FROM house; DELETE FROM town").row_count == 5
+
+
 def test_a_commit_keeps_nothing(database):
     for _ in range(2):
         assert database.write("BEGIN; DELETE FROM log; COMMIT; DELETE FROM tag").row_count == 5
