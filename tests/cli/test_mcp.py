@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import sys
 from pathlib import Path
@@ -58,6 +59,23 @@ def test_a_real_client_plays_in_process():
 @pytest.mark.full
 def test_a_real_client_plays_against_a_server(server):
     asyncio.run(play_two_episodes(f"--url={server.url}"))
+
+
+def test_each_request_gets_one_line_and_nothing_is_logged(caplog):
+    messages = [
+        {"id": 1, "method": "server/discover"},
+        {"method": "notifications/initialized"},
+        {"id": 2, "result": {}},
+        {"id": 3, "method": "resources/list"},
+        {"id": 4, "method": "tools/call", "params": {"name": "query", "arguments": {"sql": "é"}}},
+    ]
+    lines = [json.dumps({"jsonrpc": "2.0", **message}) for message in messages]
+    result = CliRunner().invoke(app, ["mcp"], input="\r\n".join(["{", "", *lines]))
+    broken, found, unknown, called = map(json.loads, result.stdout.splitlines())
+    assert (broken["error"]["code"], unknown["error"]["code"]) == (-32700, -32601)
+    assert "2026-07-28" in found["result"]["supportedVersions"]
+    assert called["result"]["structuredContent"]["steps_left"] == 9
+    assert (result.exit_code, result.stderr, caplog.text) == (0, "", "")
 
 
 def test_a_wrong_option_stops_it_before_it_serves():

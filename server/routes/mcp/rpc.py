@@ -1,34 +1,32 @@
-"""JSON-RPC for `/mcp`: MCP's own methods, and OpenEnv's for sessions.
+"""MCP's JSON-RPC, for every transport.
 
-The `mcp` library's HTTP server keeps each session in one process and knows nothing of OpenEnv's
-conventions. Here a session is a stored episode, which any worker can pick up.
+The `mcp` library is not used. Its HTTP server keeps each session in one process and knows nothing
+of OpenEnv's conventions, and OpenEnv and vLLM need major versions of it that differ in their names.
 """
 
-import asyncio
-import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
 from typing import Any, Literal
-from weakref import WeakValueDictionary
 
-from mcp import types
-from mcp.shared.version import SUPPORTED_PROTOCOL_VERSIONS
-from openenv.core.env_server.types import Action
-from pydantic import BaseModel, ConfigDict, StrictInt, StrictStr
+from pydantic import BaseModel, StrictInt, StrictStr
 from pydantic_core import to_json
 
 from sql_env.errors import UsageError, validated
-from sql_env.options import Name, ResetOptions
-from sql_env.server.blocking import Departure
-from sql_env.server.host.episodes import StoredEpisode
-from sql_env.server.host.failures import CapacityError, MalformedError, TooLargeError
-from sql_env.server.host.service import Service
-from sql_env.server.routes.api import SQLService
-from sql_env.server.routes.mcp.tools import SERVER, Asked, EpisodeTools
-from sql_env.vocabulary import Difficulty, Mode
+from sql_env.options import Name
+from sql_env.server.host.failures import CapacityError, Failure, MalformedError, TooLargeError
+from sql_env.server.routes.mcp.tools import EpisodeTools, Tool
 
-_SERVER_ERROR = -32000
-_locks: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
+Report = Callable[[Exception], Failure]
+"""Logs an error, and says what the client may hear of it."""
+
+SESSION_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+"""The revisions of MCP in which `initialize` begins a session."""
+STATELESS_VERSION = "2026-07-28"
+"""The revision that has no sessions. Each of its requests names it."""
+
+_VERSIONS = (*SESSION_VERSIONS, STATELESS_VERSION)
+_SERVER = {"name": "sql_env", "version": version("openenv-sql-env")}
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 
 
 class InvalidRequestError(UsageError):
@@ -39,13 +37,22 @@ class UnknownMethodError(UsageError):
     """The request names a method that this server does not have."""
 
 
+class UnknownVersionError(UsageError):
+    """The request names a revision of MCP that this server does not speak."""
+
+    def __init__(self, requested: str) -> None:
+        super().__init__(f"Unsupported protocol version. Choose from: {', '.join(_VERSIONS)}")
+        self.requested = requested
+
+
 _CODES = (
-    (MalformedError, types.PARSE_ERROR),
-    ((InvalidRequestError, TooLargeError), types.INVALID_REQUEST),
-    (UnknownMethodError, types.METHOD_NOT_FOUND),
-    (CapacityError, _SERVER_ERROR),
-    (UsageError, types.INVALID_PARAMS),
-    (Exception, types.INTERNAL_ERROR),
+    (MalformedError, -32700),
+    ((InvalidRequestError, TooLargeError), -32600),
+    (UnknownMethodError, -32601),
+    (UnknownVersionError, -32022),
+    (CapacityError, -32000),
+    (UsageError, -32602),
+    (Exception, -32603),
 )
 
 
@@ -62,134 +69,79 @@ class RpcRequest(BaseModel):
         """Whether it gets no reply. OpenEnv answers any request with no id but MCP's own."""
         return self.id is None and self.method.startswith("notifications/")
 
+    @property
+    def version(self) -> str | None:
+        """The revision that a stateless request names."""
+        match self.params:
+            case {"_meta": {"io.modelcontextprotocol/protocolVersion": named}}:
+                return str(named)
+        return None
 
-class _SessionName(BaseModel):
-    session_id: Name
 
-
-class _InSession(BaseModel):
-    session_id: Name | None = None
-
-
-class _ToolCall(_InSession):
+class _ToolCall(BaseModel):
     name: Name
     arguments: dict[str, Any] | None = None
 
 
-class _UrlOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    split: Name | None = None
-    difficulty: Difficulty | None = None
-    mode: Mode | None = None
-    max_steps: int | None = None
-
-
-class QueuedEpisode(StoredEpisode):
-    """A stored episode whose calls take turns.
-
-    Models call tools in parallel, and all but one of those calls would otherwise meet a conflict.
-    """
-
-    service: SQLService
-
-    async def reset(self, options: Mapping[str, Any]) -> Any:
-        async with self._lock():
-            return await super().reset(options)
-
-    async def step(self, action: Action) -> Any:
-        async with self._lock():
-            return await super().step(action)
-
-    def asked(self) -> Asked:
-        stored = self.service.store.get(self.id, self.caller)
-        return Asked.of(self.service.resources, stored.episode)
-
-    def _lock(self) -> asyncio.Lock:
-        caller_id = self.caller.id if self.caller else None
-        return _locks.setdefault(self.id or caller_id, asyncio.Lock())
-
-
-@dataclass(frozen=True, slots=True)
 class Responder:
-    """Answers one client's requests."""
+    """Answers one client's requests. `offered` are the revisions that `server/discover` lists."""
 
-    service: SQLService
-    tools: EpisodeTools
-    """The tools for a call that names no session."""
-    departure: Departure
+    def __init__(
+        self, tools: EpisodeTools, report: Report, offered: tuple[str, ...] = _VERSIONS
+    ) -> None:
+        self._tools, self._report, self._offered = tools, report, offered
 
     async def answer(self, request: RpcRequest) -> bytes:
         """Return the reply, which is empty for a notification."""
         if request.is_notification:
             return b""
         try:
+            check_version(request.version)
             result = await self._result(request.method, request.params or {})
         except ConnectionAbortedError:
             raise
         except Exception as error:
-            return refusal(self.service, error, request.id)
-        reply = {"jsonrpc": "2.0", "id": request.id, "result": result}
-        return to_json(reply, by_alias=True)
+            return refusal(self._report, error, request.id)
+        if request.version == STATELESS_VERSION:
+            result |= {} if request.method == "tools/call" else _UNCACHED
+            result["resultType"] = "complete"
+            result["_meta"] = {"io.modelcontextprotocol/serverInfo": _SERVER}
+        return to_json({"jsonrpc": "2.0", "id": request.id, "result": result})
 
-    async def _result(self, method: str, params: Mapping[str, Any]) -> Mapping[str, Any]:
+    async def _result(self, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
         match method:
             case "initialize":
-                return _as_json(self._introduction(params.get("protocolVersion")))
+                wanted = params.get("protocolVersion")
+                agreed = wanted if wanted in SESSION_VERSIONS else SESSION_VERSIONS[-1]
+                return {"protocolVersion": agreed, "serverInfo": _SERVER, **self._introduction()}
+            case "server/discover":
+                return {"supportedVersions": self._offered, **self._introduction()}
             case "ping":
                 return {}
             case "tools/list":
-                tools = self._tools_of(validated(_InSession, params)).tools(
-                    self.service.usual_engine
-                )
-                return _as_json(types.ListToolsResult(tools=tools))
+                return {"tools": self._listed(params)}
             case "tools/call":
-                return await self._call(validated(_ToolCall, params))
-            case "openenv/session/create":
-                return {"session_id": await self._create(validated(ResetOptions, params))}
-            case "openenv/session/close":
-                session_id = validated(_SessionName, params).session_id
-                self.service.store.expire(session_id)
-                return {"session_id": session_id, "closed": True}
+                call = validated(_ToolCall, params)
+                result = await self._tools_of(params).call(call.name, call.arguments or {})
+                # OpenEnv's client returns `data`, where FastMCP puts a tool's value.
+                return {**result, "data": result["structuredContent"]}
         raise UnknownMethodError(f"No method {method!r}")
 
-    def _introduction(self, wanted: object) -> types.InitializeResult:
-        agreed = wanted if wanted in SUPPORTED_PROTOCOL_VERSIONS else types.LATEST_PROTOCOL_VERSION
-        return types.InitializeResult(
-            protocolVersion=str(agreed),
-            capabilities=types.ServerCapabilities(tools=types.ToolsCapability()),
-            serverInfo=SERVER,
-            instructions=self.tools.instructions,
-        )
+    def _introduction(self) -> dict[str, Any]:
+        said = self._tools.instructions
+        return {"capabilities": {"tools": {}}, **({"instructions": said} if said else {})}
 
-    def _tools_of(self, request: _InSession) -> EpisodeTools:
-        return EpisodeTools(self._session(request.session_id)) if request.session_id else self.tools
+    def _listed(self, params: Mapping[str, Any]) -> list[Tool]:
+        return self._tools.tools()
 
-    async def _call(self, call: _ToolCall) -> Mapping[str, Any]:
-        result = await self._tools_of(call).call(call.name, call.arguments or {})
-        # OpenEnv's client returns `data`, where FastMCP puts a tool's value.
-        return {**_as_json(result), "data": result.structuredContent}
-
-    async def _create(self, options: ResetOptions) -> str:
-        session_id = options.episode_id or uuid.uuid4().hex
-        given = options.model_dump(exclude_unset=True, exclude_none=True)
-        await self._session(session_id).reset({"mode": "exam", **given})
-        return session_id
-
-    def _session(self, session_id: str) -> QueuedEpisode:
-        return QueuedEpisode(self.service, session_id, self.departure)
+    def _tools_of(self, params: Mapping[str, Any]) -> EpisodeTools:
+        return self._tools
 
 
-def url_options(query: Mapping[str, str]) -> dict[str, Any]:
-    """Read reset's options from a URL's query, since a standard client is given only a URL."""
-    return validated(_UrlOptions, dict(query)).model_dump(exclude_none=True)
-
-
-def check_version(header: str | None) -> None:
-    """Check a request's `MCP-Protocol-Version`, which older clients leave out."""
-    if header not in (None, *SUPPORTED_PROTOCOL_VERSIONS):
-        known = ", ".join(SUPPORTED_PROTOCOL_VERSIONS)
-        raise InvalidRequestError(f"Unsupported MCP-Protocol-Version. Choose from: {known}")
+def check_version(named: str | None) -> None:
+    """Check the revision that a request names. Older clients name none."""
+    if named is not None and named not in _VERSIONS:
+        raise UnknownVersionError(named[:80])
 
 
 def is_response(message: object) -> bool:
@@ -210,13 +162,12 @@ def request_in(message: object) -> RpcRequest:
         raise InvalidRequestError(f"The message is not a JSON-RPC request: {error}") from None
 
 
-def refusal(service: Service, error: Exception, request_id: int | str | None = None) -> bytes:
+def refusal(report: Report, error: Exception, request_id: int | str | None = None) -> bytes:
     """Write an error reply. Its `data.code` is the one that the other routes would give."""
-    failure = service.report(error)
+    failure = report(error)
     code = next(code for kind, code in _CODES if isinstance(error, kind))
-    problem = {"code": code, "message": failure.message, "data": {"code": failure.code}}
+    data: dict[str, object] = {"code": failure.code}
+    if isinstance(error, UnknownVersionError):
+        data |= {"supported": _VERSIONS, "requested": error.requested}
+    problem = {"code": code, "message": failure.message, "data": data}
     return to_json({"jsonrpc": "2.0", "id": request_id, "error": problem})
-
-
-def _as_json(result: types.Result) -> dict[str, Any]:
-    return result.model_dump(mode="json", by_alias=True, exclude_none=True)

@@ -1,17 +1,21 @@
 """MCP over stdio, for a client that starts the server itself."""
 
-import asyncio
+import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mcp.server.lowlevel import Server
-from mcp.server.stdio import stdio_server
-from mcp.types import CallToolResult, Tool
+import anyio
 
+from sql_env.errors import ServerError, UsageError
 from sql_env.models import Connection, SQLAction, SQLObservation
 from sql_env.server.engines.registry import DEFAULT_ENGINE
-from sql_env.server.routes.mcp.tools import SERVER, Asked, StandaloneTools
+from sql_env.server.host.failures import Failure, failure_of, parse_json
+from sql_env.server.routes.mcp.rpc import Responder, is_response, refusal, request_in
+from sql_env.server.routes.mcp.tools import Asked, StandaloneTools
+
+logger = logging.getLogger(__name__)
 
 
 class ConnectedEpisode:
@@ -50,17 +54,27 @@ async def serve_stdio(connection: Connection, options: Mapping[str, Any]) -> Non
     """Serve until stdin closes. `options` are reset's, and a wrong one raises at once."""
     tools = StandaloneTools(ConnectedEpisode(connection), options)
     await tools.start()
-    server: Server = Server(SERVER.name, SERVER.version, tools.instructions)
-    turn = asyncio.Lock()  # models call tools in parallel
+    responder = Responder(tools, _report)
+    async for line in anyio.wrap_file(sys.stdin.buffer):
+        if line.strip() and (reply := await _answer(responder, line)):
+            sys.stdout.buffer.write(reply + b"\n")
+            sys.stdout.buffer.flush()
 
-    @server.list_tools()
-    async def list_tools() -> list[Tool]:
-        return tools.tools()
 
-    @server.call_tool(validate_input=False)
-    async def call_tool(name: str, arguments: dict[str, Any]) -> CallToolResult:
-        async with turn:
-            return await tools.call(name, arguments)
+async def _answer(responder: Responder, line: bytes) -> bytes:
+    try:
+        message = parse_json(line)
+        if is_response(message):
+            return b""
+        request = request_in(message)
+    except UsageError as error:
+        return refusal(_report, error)
+    return b"" if request.id is None else await responder.answer(request)
 
-    async with stdio_server() as (read, write):
-        await server.run(read, write, server.create_initialization_options())
+
+def _report(error: Exception) -> Failure:
+    if isinstance(error, ServerError):  # It names what is wrong with the server at `--url`.
+        return replace(failure_of(error), message=str(error))
+    if not isinstance(error, UsageError):
+        logger.error("A request failed", exc_info=error)
+    return failure_of(error)

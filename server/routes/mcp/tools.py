@@ -4,22 +4,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib.metadata import version
 from random import Random
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypedDict
 
-from mcp.types import CallToolResult, Implementation, TextContent, Tool, ToolAnnotations
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from sql_env.errors import NotFoundError, UsageError, validated
 from sql_env.models import SQLAction, SQLObservation
+from sql_env.options import Name
 from sql_env.server.actions.table import BASIC_ACTIONS, Action, ToolText
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode
 from sql_env.vocabulary import Difficulty, EngineName, StopReason, TaskKind
-
-SERVER = Implementation(name="sql_env", version=version("openenv-sql-env"))
 
 _TASK = "Answer a question by writing SQL for a {engine} database. Call `question` to read it."
 _NEXT = "Then `next_question` starts another episode."
@@ -65,6 +62,23 @@ _OUTCOME = {
 }
 
 
+class Tool(TypedDict):
+    """A tool's declaration, in MCP's words."""
+
+    name: str
+    description: str
+    inputSchema: dict[str, Any]
+    annotations: dict[str, bool]
+
+
+class CallToolResult(TypedDict):
+    """A tool's result, in MCP's words."""
+
+    content: list[dict[str, str]]
+    structuredContent: dict[str, Any]
+    isError: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Asked:
     """What an episode has asked, as the tools need to know it."""
@@ -108,6 +122,12 @@ class EpisodeHandle(Protocol):
         """Raise UsageError if there is no episode."""
 
 
+class NamedEpisode(EpisodeHandle, Protocol):
+    """An episode that is kept between requests, and found by its id."""
+
+    id: str | None
+
+
 class _Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", title="Arguments")
 
@@ -116,6 +136,10 @@ class _Choice(_Arguments):
     task_id: str | None = Field(None, description="One task, such as ecommerce/1")
     split: str | None = Field(None, description="Draw from this split")
     difficulty: Difficulty | None = Field(None, description="Draw a task of this difficulty")
+
+
+class _Named(BaseModel):
+    episode_id: Name | None = None
 
 
 @dataclass(frozen=True)
@@ -163,7 +187,7 @@ class EpisodeTools:
         with suppress(UsageError):
             asked = self._episode.asked()
             tools = tools | _actions_for(asked.kind, asked.engine)
-        harmless = ToolAnnotations(destructiveHint=False, openWorldHint=False)
+        harmless = {"destructiveHint": False, "openWorldHint": False}
         return [
             Tool(
                 name=name,
@@ -250,12 +274,48 @@ class StandaloneTools(EpisodeTools):
         return outcome | dict.fromkeys(_VERDICT) if is_secret else outcome
 
 
+class StatelessTools(StandaloneTools):
+    """The tools of a client that has no session, so that each call names its episode.
+
+    `episode` has a new id, which is used if the call starts an episode.
+    """
+
+    _episode: NamedEpisode
+
+    def tools(self, engine: EngineName = DEFAULT_ENGINE.dialect) -> list[Tool]:
+        tools = super().tools(engine)
+        for tool in tools:
+            schema, may_start = tool["inputSchema"], tool["name"] in _QUESTIONS
+            meaning = "As an earlier result gave it" + ". Leave it out at first" * may_start
+            named = {"episode_id": {"type": "string", "description": meaning}}
+            tool["inputSchema"] = schema | {
+                "properties": schema["properties"] | named,
+                "required": schema.get("required", []) + ([] if may_start else ["episode_id"]),
+            }
+        return tools
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> CallToolResult:
+        try:
+            episode_id = validated(_Named, arguments).episode_id
+        except UsageError as error:
+            return _result(str(error), failed=True)
+        if not episode_id and name in _ACTIONS:
+            return _result("Give the episode_id, which `question` tells you", failed=True)
+        self._episode.id = episode_id or self._episode.id
+        name = "next_question" if name == "question" and not episode_id else name
+        result = await super().call(name, {k: v for k, v in arguments.items() if k != "episode_id"})
+        if name not in _QUESTIONS or result["isError"]:
+            return result
+        text = f"{result['structuredContent']['text']}\n\nepisode_id: {self._episode.id}"
+        return _result(text, {"episode_id": self._episode.id})
+
+
 def _result(
     text: str, outcome: Mapping[str, Any] | None = None, *, failed: bool = False
 ) -> CallToolResult:
     # Some clients show a model only the structured content, so the text is in it too.
     return CallToolResult(
-        content=[TextContent(type="text", text=text)],
+        content=[{"type": "text", "text": text}],
         structuredContent={"text": text, **(outcome or {})},
         isError=failed,
     )

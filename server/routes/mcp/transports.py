@@ -1,39 +1,131 @@
-"""`/mcp` over HTTP and WebSocket, for OpenEnv's client and for any that speaks MCP."""
+"""`/mcp` over HTTP and WebSocket, for OpenEnv's client and for any that speaks MCP.
 
+A session is a stored episode, which any worker can pick up.
+"""
+
+import asyncio
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, cast
+from weakref import WeakValueDictionary
 
 from fastapi import APIRouter, Header, Request, Response
-from openenv.core.env_server.mcp_types import CallToolObservation, ListToolsObservation, Tool
+from openenv.core.env_server.mcp_types import CallToolObservation, ListToolsObservation
+from openenv.core.env_server.mcp_types import Tool as OpenEnvTool
 from openenv.core.env_server.types import Action, Observation, State
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.datastructures import QueryParams
 from starlette.routing import WebSocketRoute
 from starlette.types import Scope
 
 from sql_env.errors import NotFoundError, UsageError, validated
+from sql_env.options import Name, ResetOptions
+from sql_env.server.blocking import Departure
+from sql_env.server.host.episodes import StoredEpisode
 from sql_env.server.host.failures import ExpiredError, parse_json
 from sql_env.server.host.sessions import Session, Sessions, observation_message
 from sql_env.server.routes.api import SQLService
 from sql_env.server.routes.mcp.rpc import (
-    QueuedEpisode,
+    SESSION_VERSIONS,
+    STATELESS_VERSION,
     Responder,
     RpcRequest,
     check_version,
     is_response,
     refusal,
     request_in,
-    url_options,
 )
-from sql_env.server.routes.mcp.tools import Asked, EpisodeTools, StandaloneTools
+from sql_env.server.routes.mcp.tools import (
+    Asked,
+    EpisodeTools,
+    StandaloneTools,
+    StatelessTools,
+    Tool,
+)
+from sql_env.vocabulary import Difficulty, Mode
 
 _SessionHeader = Annotated[str | None, Header(alias="Mcp-Session-Id", max_length=255)]
 _VersionHeader = Annotated[str | None, Header(alias="MCP-Protocol-Version")]
 _JSON: dict[str, Any] = {"content": {"application/json": {}}}
 _ENDED = {"description": "The session has ended", **_JSON}
 _BODY = {"content": {"application/json": {"schema": RpcRequest.model_json_schema()}}}
+_locks: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
+
+
+class _SessionName(BaseModel):
+    session_id: Name
+
+
+class _InSession(BaseModel):
+    session_id: Name | None = None
+
+
+class _UrlOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    split: Name | None = None
+    difficulty: Difficulty | None = None
+    mode: Mode | None = None
+    max_steps: int | None = None
+
+
+class QueuedEpisode(StoredEpisode):
+    """A stored episode whose calls take turns.
+
+    Models call tools in parallel, and all but one of those calls would otherwise meet a conflict.
+    """
+
+    service: SQLService
+
+    async def reset(self, options: Mapping[str, Any]) -> Any:
+        async with self._lock():
+            return await super().reset(options)
+
+    async def step(self, action: Action) -> Any:
+        async with self._lock():
+            return await super().step(action)
+
+    def asked(self) -> Asked:
+        stored = self.service.store.get(self.id, self.caller)
+        return Asked.of(self.service.resources, stored.episode)
+
+    def _lock(self) -> asyncio.Lock:
+        caller_id = self.caller.id if self.caller else None
+        return _locks.setdefault(self.id or caller_id, asyncio.Lock())
+
+
+class _ServedResponder(Responder):
+    """Also answers OpenEnv's methods for sessions. `tools` are for a call that names no session."""
+
+    def __init__(self, service: SQLService, tools: EpisodeTools, departure: Departure) -> None:
+        # A client that can keep a session should, so that its model need not copy an id about.
+        super().__init__(tools, service.report, offered=SESSION_VERSIONS)
+        self._service, self._departure = service, departure
+
+    async def _result(self, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        match method:
+            case "openenv/session/create":
+                options = validated(ResetOptions, params)
+                session_id = options.episode_id or uuid.uuid4().hex
+                given = options.model_dump(exclude_unset=True, exclude_none=True)
+                await self._session(session_id).reset({"mode": "exam", **given})
+                return {"session_id": session_id}
+            case "openenv/session/close":
+                session_id = validated(_SessionName, params).session_id
+                self._service.store.expire(session_id)
+                return {"session_id": session_id, "closed": True}
+        return await super()._result(method, params)
+
+    def _listed(self, params: Mapping[str, Any]) -> list[Tool]:
+        return self._tools_of(params).tools(self._service.usual_engine)
+
+    def _tools_of(self, params: Mapping[str, Any]) -> EpisodeTools:
+        session_id = validated(_InSession, params).session_id
+        return EpisodeTools(self._session(session_id)) if session_id else self._tools
+
+    def _session(self, session_id: str) -> QueuedEpisode:
+        return QueuedEpisode(self._service, session_id, self._departure)
 
 
 class McpSessions(Sessions):
@@ -75,30 +167,33 @@ def mcp_routes(sessions: McpSessions) -> APIRouter:
         except UsageError as error:
             # OpenEnv's validator posts an empty object, and fails a server that refuses it.
             is_probe = message == {} and not is_standard
-            return _json(refusal(service, error), status=200 if is_probe else 400)
+            return _json(refusal(service.report, error), status=200 if is_probe else 400)
 
         try:
             if request.method == "initialize":
                 session_id = uuid.uuid4().hex
             episode = QueuedEpisode.of_request(service, http, session_id)
-            if session_id is None:
+            if session_id is None and STATELESS_VERSION in (version, request.version):
+                episode.id = uuid.uuid4().hex
+                tools: EpisodeTools = StatelessTools(episode, _url_options(http.query_params))
+            elif session_id is None:
                 tools = EpisodeTools(episode)
             else:
-                tools = StandaloneTools(episode, url_options(http.query_params))
+                tools = StandaloneTools(episode, _url_options(http.query_params))
                 if request.method == "initialize":
                     await tools.start()
         except UsageError as error:
-            return _json(refusal(service, error, request.id))
+            return _json(refusal(service.report, error, request.id))
 
         if session_id is not None:
             try:
                 service.store.get(session_id)
             except (NotFoundError, ExpiredError) as error:
                 # This status is what tells a client to initialize again.
-                return _json(refusal(service, error, request.id), status=404)
+                return _json(refusal(service.report, error, request.id), status=404)
         if is_standard and "id" not in request.model_fields_set:
             return Response(status_code=202)
-        reply = await Responder(service, tools, episode.departure).answer(request)
+        reply = await _ServedResponder(service, tools, episode.departure).answer(request)
         return _json(reply, session_id) if reply else Response(status_code=202)
 
     @router.delete(
@@ -117,10 +212,15 @@ def mcp_routes(sessions: McpSessions) -> APIRouter:
             service.store.expire(session_id)
         except UsageError as error:
             has_ended = isinstance(error, (NotFoundError, ExpiredError))
-            return _json(refusal(service, error), status=404 if has_ended else 400)
+            return _json(refusal(service.report, error), status=404 if has_ended else 400)
         return Response(status_code=204)
 
     return router
+
+
+def _url_options(query: Mapping[str, str]) -> dict[str, Any]:
+    """Read reset's options from a URL's query, since a standard client is given only a URL."""
+    return validated(_UrlOptions, dict(query)).model_dump(exclude_none=True)
 
 
 def _json(body: bytes, session_id: str | None = None, status: int = 200) -> Response:
@@ -157,9 +257,9 @@ class _Socket(Session):
         try:
             request = request_in(message)
         except UsageError as error:
-            reply = refusal(self._service, error)
+            reply = refusal(self._service.report, error)
         else:
-            responder = Responder(self._service, EpisodeTools(self), self._departure)
+            responder = _ServedResponder(self._service, EpisodeTools(self), self._departure)
             reply = await responder.answer(request)
         return b'{"type":"mcp","data":%b}' % (reply or b"{}")
 
@@ -167,11 +267,15 @@ class _Socket(Session):
         tools = EpisodeTools(self)
         if step.type == "list_tools":
             listed = [
-                Tool(name=tool.name, description=tool.description, input_schema=tool.inputSchema)
+                OpenEnvTool(
+                    name=tool["name"],
+                    description=tool["description"],
+                    input_schema=tool["inputSchema"],
+                )
                 for tool in tools.tools(self._service.usual_engine)
             ]
             return ListToolsObservation(tools=listed)
-        outcome = (await tools.call(step.tool_name, step.arguments)).structuredContent or {}
+        outcome = (await tools.call(step.tool_name, step.arguments))["structuredContent"]
         return CallToolObservation(
             tool_name=step.tool_name, result=outcome, reward=outcome["reward"], done=outcome["done"]
         )
@@ -216,12 +320,12 @@ class _RpcSocket(_Socket):
         request = request_in(message)
         if self._tools is None:
             try:
-                tools = StandaloneTools(self, url_options(self._query))
+                tools = StandaloneTools(self, _url_options(self._query))
                 await tools.start()
             except UsageError as error:
-                return refusal(self._service, error, request.id)
+                return refusal(self._service.report, error, request.id)
             self._tools = tools
-        return await Responder(self._service, self._tools, self._departure).answer(request)
+        return await _ServedResponder(self._service, self._tools, self._departure).answer(request)
 
     def refusal(self, error: Exception) -> bytes:
-        return refusal(self._service, error)
+        return refusal(self._service.report, error)

@@ -174,6 +174,39 @@ def test_a_standard_client_gets_the_status_that_the_transport_requires(
     assert (response.status_code, bool(response.content)) == (status, status != 202)
 
 
+def test_a_client_with_no_session_names_its_episode_in_each_call(http):
+    def ask(method, **params):
+        meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28"}
+        reply = http.post("/mcp?max_steps=5", json=request(method, _meta=meta, **params))
+        return reply.json()["result"]
+
+    def use(name, **arguments):
+        result = ask("tools/call", name=name, arguments=arguments)
+        return result["structuredContent"] | {"failed": result["isError"]}
+
+    assert "2026-07-28" not in ask("server/discover")["supportedVersions"]
+    required = {
+        tool["name"]: tool["inputSchema"]["required"] for tool in ask("tools/list")["tools"]
+    }
+    assert (required["query"], required["question"]) == (["sql", "episode_id"], [])
+    assert "episode_id" not in str(rpc(http, "tools/list"))
+
+    first, second = use("next_question", task_id="ecommerce/1"), use("question")
+    one, other = ({"episode_id": opening["episode_id"]} for opening in (first, second))
+    assert first["text"].endswith(one["episode_id"]) and one != other
+    assert [use("describe", **named)["steps_left"] for named in (one, one, other)] == [4, 3, 4]
+    assert use("question", **one) == first
+    assert use("answer", sql=RIGHT, **one)["final_score"] == 1
+    for unknown in ({}, {"episode_id": "lost"}, {"episode_id": 3}):
+        assert use("describe", **unknown)["failed"]
+
+
+def test_an_unknown_revision_is_told_the_known_ones(http):
+    error = rpc(http, "ping", _meta={"io.modelcontextprotocol/protocolVersion": "2099"})["error"]
+    assert (error["code"], error["data"]["requested"]) == (-32022, "2099")
+    assert {"2025-11-25", "2026-07-28"} < set(error["data"]["supported"])
+
+
 def test_a_session_is_not_ended_under_an_unsupported_version(http):
     session = {"Mcp-Session-Id": create(http)}
     assert http.delete("/mcp", headers=session | {"MCP-Protocol-Version": "0"}).status_code == 400

@@ -28,7 +28,7 @@ def test_a_question_that_a_style_asks_in_the_system_prompt_is_shown(tmp_path):
             options = {"task_id": "ecommerce/1", "style": "ahead"}
             tools = StandaloneTools(ConnectedEpisode(connection), options)
             await tools.start()
-            return (await tools.call("question", {})).content[0].text
+            return (await tools.call("question", {}))["content"][0]["text"]
 
     text = asyncio.run(question())
     assert text.startswith("Asked: How many orders")
@@ -44,6 +44,6 @@ def test_a_call_after_the_end_is_told_of_next_question_and_no_other_words_are_ch
             late = await tools.call("sample", {"table": "orders"})
             return late, await tools.call("next_question", {"split": "call reset"})
 
-    late, unknown = (result.content[0].text for result in asyncio.run(results()))
+    late, unknown = (result["content"][0]["text"] for result in asyncio.run(results()))
     assert late == "The episode is over (answered): call next_question"
     assert "'call reset'" in unknown
