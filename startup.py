@@ -1,10 +1,14 @@
-"""Imports OpenEnv without the seconds that its web page, server and model clients take to load."""
+"""Imports OpenEnv without the seconds that its web page, server and model clients take to load.
+
+Only the server needs OpenEnv's MCP modules, so all else works whichever `mcp` is installed.
+"""
 
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
@@ -20,6 +24,17 @@ def skip_stock_web_ui() -> None:
     Only entry points call this: a library must not hide a package from its host program.
     """
     sys.modules.setdefault("gradio", None)  # type: ignore[arg-type]
+
+
+def check_server_imports() -> None:
+    """Raise ImportError, with the remedy, if OpenEnv's server cannot load the installed `mcp`."""
+    mcp, fastmcp = version("mcp"), version("fastmcp")
+    if not mcp.startswith("1.") and fastmcp.startswith("3."):
+        raise ImportError(
+            f"The server needs FastMCP, and FastMCP {fastmcp} does not work with mcp {mcp}, which "
+            "vLLM installs. Run `pip install 'fastmcp>=4'` or `uv pip install 'fastmcp>=4'`: "
+            "the server works with it, though OpenEnv asks for an older one"
+        )
 
 
 @contextmanager

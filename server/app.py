@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from sql_env.errors import DataError, TokenizerError, UsageError
-from sql_env.startup import skip_stock_web_ui
+from sql_env.startup import check_server_imports, skip_stock_web_ui
 from sql_env.vocabulary import ENGINE_NAMES
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 def create_app(**settings: Any) -> "FastAPI":
     """Make the app, set by the environment's variables and then by any settings given here."""
+    check_server_imports()
+
     from sql_env.agents.heuristic import heuristic_reply
     from sql_env.server.episode.resources import load_resources
     from sql_env.server.host.base import base_app
@@ -44,6 +46,10 @@ def main() -> None:
     flags = vars(_parser().parse_args())
     skip_stock_web_ui()
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        check_server_imports()
+    except ImportError as error:
+        sys.exit(f"Error: {error}")
 
     from sql_env.server.episode.resources import load_resources
     from sql_env.server.host.launch import serve

@@ -223,8 +223,10 @@ class ChatClient:
             # The library's timeout is for each read, and its retries miss an empty reply.
             timeout=None,
             max_retries=0,
-            http_client=httpx2.AsyncClient(
+            # This client is httpx2's in openai 3, and httpx's in openai 2, which SGLang pins.
+            http_client=openai.DefaultAsyncHttpxClient(
                 limits=httpx2.Limits(max_connections=None),
+                follow_redirects=False,
                 trust_env=not is_local,
                 verify=verify,
             ),
@@ -342,6 +344,7 @@ class ChatClient:
         raise EndpointError("empty_reply", "The model's reply is empty")
 
     async def _post(self, route: str, request: Mapping[str, object]) -> bytes:
+        import httpx
         import openai
 
         endpoint, body = self._endpoint, bytearray()
@@ -351,7 +354,7 @@ class ChatClient:
                     str(endpoint.url_of(route)),
                     body=request,
                     options={"headers": self._headers},
-                    cast_to=httpx2.Response,
+                    cast_to=httpx.Response,
                     stream=True,
                 )
                 async with aclosing(response):
@@ -363,7 +366,7 @@ class ChatClient:
             raise EndpointError("timeout", f"No reply within {endpoint.timeout_s:g} s") from None
         except openai.APIStatusError as error:
             raise self._refusal(error.response) from None
-        except (openai.APIConnectionError, httpx2.HTTPError) as error:
+        except (openai.APIConnectionError, httpx.HTTPError, httpx2.HTTPError) as error:
             cause = error.__cause__ or error
             detail = str(cause) or type(cause).__name__
             raise EndpointError("connection", "The endpoint cannot be reached", detail) from None

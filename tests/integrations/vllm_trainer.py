@@ -24,7 +24,7 @@ rank = int(os.environ["RANK"])
 # The processes meet through a file, where the default would listen on every interface.
 torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
 
-vllm_client.is_vllm_available = vllm_generation.is_vllm_available = lambda: True
+vllm_client.is_vllm_available = vllm_generation.is_vllm_available = lambda **_: True
 client = vllm_client.VLLMClient
 client.check_server = client.init_communicator = Mock()
 client._get = Mock(return_value={"data": [{"id": "served"}]})
