@@ -128,6 +128,7 @@ class SQLObservation(_ComparedAsLists, Observation):
     prompt: str | None = _sent_if_set("The text that asks, unless that is just the last message")
     feedback: str | None = _sent_if_set("In a dialogue, the response to the step before `prompt`")
 
+    submitted_query: str | None = _sent_if_set("An earlier query, if this step graded that one")
     result_columns: list[str] | None = None
     result_preview: list[dict[str, Any]] | None = Field(
         default=None, description="The first 5 rows"

@@ -33,6 +33,7 @@ from sql_env.vocabulary import (
     RewardKind,
     Rule,
     SchemaDetail,
+    Unanswered,
     View,
     parse_time,
     time_text,
@@ -102,7 +103,15 @@ class EpisodeOptions(AnswerOptions):
         default="full",
         description="Show a line for each table, their names alone, or CREATE TABLE statements",
     )
-    hints: StrictBool = Field(default=True, description="Show the task's hint in its prompt")
+    hints: StrictBool | None = Field(
+        default=None, description="Show the task's hint in its prompt. By default only in practice"
+    )
+    search: StrictBool = Field(
+        default=False, description="Offer SEARCH, which finds columns by their names and values"
+    )
+    unanswered: Unanswered = Field(
+        default="zero", description="Score an exam with no answer as 0, or by its last query"
+    )
     max_steps: StrictInt = Field(
         default=10, ge=1, le=1000, description="The most actions for a question"
     )
@@ -123,6 +132,10 @@ class EpisodeOptions(AnswerOptions):
     step_penalty: Penalty = Field(
         default=0.0, description="Take this off for each step before the last"
     )
+
+    @property
+    def shows_hints(self) -> bool:
+        return self.mode == "practice" if self.hints is None else self.hints
 
     def changed(self) -> dict[str, Any]:
         """Return the options that are not at their defaults."""

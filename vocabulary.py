@@ -20,6 +20,9 @@ ENGINE_NAMES: tuple[EngineName, ...] = get_args(EngineName)
 Mode = Literal["practice", "exam"]
 """The mode of an episode. In practice every query is graded; in an exam, only the answer."""
 
+Unanswered = Literal["zero", "last_query"]
+"""What an exam's question earns if it ends with no answer."""
+
 Rule = Literal["robust", "spider", "bird"]
 """What makes a query correct. It is the value of the `verifier` option."""
 RULES: tuple[Rule, ...] = get_args(Rule)

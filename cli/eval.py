@@ -266,6 +266,10 @@ def evaluate(
     with open_run(out.expanduser(), config, tasks, restart=force) as writer:
         try:
             if stored := writer.run.played():
+                if (hints := writer.run.config.options.shows_hints) != shared.shows_hints:
+                    typer.echo(f"Hints stay {'on' if hints else 'off'}, as in {out}", err=True)
+                    shared = shared.model_copy(update={"hints": hints})
+                    config = config.model_copy(update={"options": shared})
                 # No policy is asked, so the one that needs no loading will do.
                 graders = open_players(target, HeuristicPolicy(), shared)
                 with progress_bar("Grading again", len(stored)) as bar:

@@ -112,7 +112,11 @@ class Game:
             case ["/task"]:
                 _show_task(self._episode, self._is_secret)
             case ["/hint"]:
-                _show_note(self._latest.hint or "This task has no hint.")
+                is_off = self._options["mode"] == "exam" and "hints" not in self._options
+                none = (
+                    "An exam has no hints without --hints." if is_off else "This task has no hint."
+                )
+                _show_note(self._latest.hint or none)
             case ["/transcript"]:
                 _show_transcript(self._latest)
             case ["/baseline"]:
@@ -147,10 +151,14 @@ class Game:
         if self._latest.done:
             raise UsageError("The episode is over. Type /next, /retry or /quit.")
         verb = _VERB.fullmatch(line)
-        if verb and not verb[2] and ACTIONS[verb[1].lower()].parameter == "sql":
+        if verb and not verb[2] and verb[1].lower() in self._need_sql():
             raise UsageError(f"Write the SQL after {verb[1]}. No step was spent.")
         fields = {"action_type": verb[1].lower(), "action_description": verb[2]} if verb else None
         await self._play(validated(SQLAction, fields) if fields else line)
+
+    def _need_sql(self) -> tuple[str, ...]:
+        """Name the verbs that are a slip alone. After a result, `answer` submits the last query."""
+        return ("query",) if self._latest.result_columns else ("query", "answer")
 
     async def _play(self, action: SQLAction | str) -> None:
         self._episode.add(await self._connection.step(action))

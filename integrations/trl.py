@@ -17,10 +17,11 @@ from sql_env.errors import UsageError
 from sql_env.integrations.settings import FitTasks, trainable_tasks, with_template_variables
 from sql_env.integrations.trl_sampling import longest_transcript, sampler
 from sql_env.models import SQLAction, SQLObservation
-from sql_env.server.actions.table import BASIC_ACTIONS, Action
+from sql_env.server.actions.table import ACTIONS, BASIC_ACTIONS, Action
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Paths
+from sql_env.server.episode.styles import for_tool_users
 from sql_env.vocabulary import ActionType, EngineName, TaskKind
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ class SQLToolEnv:
             for name, action in BASIC_ACTIONS.items():  # Their docstrings name the dialect.
                 if getattr(type(self), name) is getattr(SQLToolEnv, name):
                     setattr(self, name, MethodType(_as_method(action, engine), self))
+        if options.get("search") and not hasattr(self, "search"):
+            self.search = MethodType(_as_method(ACTIONS["search"], engine), self)
         self._done = True
         self._score = 0.0
         self._fault: Exception | None = None
@@ -97,6 +100,8 @@ class SQLToolEnv:
 
     def get_reward(self) -> float:
         """Return the episode's score. In an exam it is 0 until the model answers."""
+        if self._options.get("unanswered") == "last_query":
+            self._act("answer", "")  # In TRL an episode also ends when the model calls no tool.
         if self._fault is not None:
             raise self._fault
         return self._score
@@ -119,7 +124,7 @@ class SQLToolEnv:
         self._done = observation.done
         self._score = observation.final_score or self._score + (observation.reward or 0.0)
         last = observation.messages[-1]
-        return last["content"] if last["role"] != "assistant" else _OVER
+        return for_tool_users(last["content"]) if last["role"] != "assistant" else _OVER
 
 
 def _as_method(action: Action, engine: Engine) -> Callable[..., str]:

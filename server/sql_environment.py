@@ -15,12 +15,12 @@ from sql_env.server.actions.messages import ChatMessage
 from sql_env.server.engines.registry import installed_versions
 from sql_env.server.episode.conversation import Conversation, Move
 from sql_env.server.episode.draw import MOST_LISTED_BY_A_SERVER, TaskApi, choose_task
-from sql_env.server.episode.perform import Outcome, Performer, mistake
+from sql_env.server.episode.perform import Performer, mistake
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
 from sql_env.server.episode.rubric import SQLRubric
 from sql_env.server.episode.schemas import show_schema
 from sql_env.server.episode.state import Episode, SeenData, messages_of
-from sql_env.server.episode.steps import observation_of, record, state_of
+from sql_env.server.episode.steps import RecordedStep, observation_of, record, state_of
 from sql_env.server.files import without_surrogates
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import Task
@@ -108,8 +108,7 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
         conversation = self._conversation(episode, task)
 
         move = conversation.read(action)
-        outcome = self._perform(episode, asked, move)
-        step = record(episode, conversation, move, outcome, to_come)
+        step = self._play(episode, conversation, move, asked, to_come)
         observation = observation_of(self._resources, episode, task, self._convert, step)
 
         self._keep(episode, action, observation)
@@ -223,19 +222,27 @@ class SQLEnvironment(TaskApi, Environment[SQLAction, SQLObservation, SQLState]):
 
     def _conversation(self, episode: Episode, task: Task) -> Conversation:
         style = self._resources.styles[episode.options.style]
-        return Conversation.of(self._resources.chat, style, task, episode.schema.is_wide)
+        return Conversation.of(self._resources.chat, style, task, episode.offers_search)
 
-    def _perform(self, episode: Episode, asked: Question, move: Move) -> Outcome:
-        """Perform a move. Raise DataError if the database's file has changed since the reset."""
+    def _play(
+        self,
+        episode: Episode,
+        conversation: Conversation,
+        move: Move,
+        asked: Question,
+        to_come: list[Question],
+    ) -> RecordedStep:
+        """Perform a move and record it. Raise DataError if the database's file has changed."""
         resources, database = self._resources, asked.task.database
         episode.seen = episode.seen.caught_up(resources.prepared, database)
+        performer = Performer(resources, asked, episode)
         if move.token_error:
             outcome = mistake("unknown_token", move.token_error)
         else:
-            performer = Performer(resources, asked, episode.options, wide=episode.schema.is_wide)
             outcome = performer.perform(move.command)
+        step = record(episode, conversation, move, outcome, to_come, performer.grade)
         episode.seen.check(database)
-        return outcome
+        return step
 
     def _keep(self, episode: Episode, action: SQLAction, observation: SQLObservation) -> None:
         """Make a step count. The rubric's hooks see the new state, and undo it if they raise."""

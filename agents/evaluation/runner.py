@@ -6,9 +6,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Literal
 
 from sql_env.agents.policies import Policy, Reply
-from sql_env.agents.runs.recorder import Answer, Recorder
+from sql_env.agents.runs.recorder import Recorder, answer_action
 from sql_env.agents.runs.records import (
     OUTDATED,
     UNPLAYABLE,
@@ -18,7 +20,7 @@ from sql_env.agents.runs.records import (
 )
 from sql_env.agents.targets import Target
 from sql_env.errors import DataError, NotFoundError, ReplayError, ServerError, UsageError, validated
-from sql_env.models import Connection, SQLObservation
+from sql_env.models import Connection, SQLAction, SQLObservation
 from sql_env.options import EpisodeOptions, ScoreOptions
 from sql_env.server.chat.endpoint import EndpointError, ModelReply
 from sql_env.server.engines.registry import ENGINES
@@ -105,6 +107,8 @@ class Player:
             reply = await ask(observation, job.sample)
             recorder.add_reply(reply)
             if not reply.text:
+                if self._options.unanswered == "last_query":
+                    recorder.add_submission(await connection.step(answer_action("")))
                 break
             observation = await connection.step(reply.text)
             watch(observation, recorder.add_step(reply.text, observation))
@@ -112,23 +116,44 @@ class Player:
         task_id, turns, answers = observation.task_id, recorder.progress.turns, recorder.answers
         for rule in RULES:
             if rule != self._options.verifier and any(turn.graded for turn in turns):
-                await self._replay(connection, task_id, answers, rule)
-        for number, (turn, answer) in enumerate(zip(turns, answers, strict=True)):
-            if job.votes and answer.sql and turn.graded and not turn.graded.error:
+                actions = [answer.action for answer in answers]
+                for answer, seen in zip(
+                    answers, await self._replay(connection, task_id, actions, rule), strict=True
+                ):
+                    answer.verdicts[rule] = bool(seen.correct)
+        if self._options.mode == "exam":
+            unanswered = [
+                [] if t.graded else a.queries for t, a in zip(turns, answers, strict=True)
+            ]
+            recorder.right_unanswered = await self._right_query(connection, task_id, unanswered)
+        for number, answer in enumerate(answers):
+            if job.votes and answer.sql and not answer.error:
                 fields = {"reply": answer.sql, "task_id": task_id, "turn": number}
                 answer.result_key = await asyncio.to_thread(self._key, validated(Item, fields))
 
     async def _replay(
-        self, connection: Connection, task_id: str, answers: Sequence[Answer], rule: Rule
-    ) -> None:
-        """Get another rule's verdicts by playing the graded replies again, which needs no gold.
+        self, connection: Connection, task_id: str, actions: Sequence[SQLAction | str], rule: Rule
+    ) -> list[SQLObservation]:
+        """Have an action for each turn graded under a rule, in a new episode. This needs no gold.
 
         With one step for each turn, any reply brings the next question.
         """
         await self._reset(connection, Job(task_id), verifier=rule, max_steps=1)
-        for answer in answers:
-            observation = await connection.step(answer.reply)
-            answer.verdicts[rule] = bool(observation.correct)
+        return [await connection.step(action) for action in actions]
+
+    async def _right_query(
+        self, connection: Connection, task_id: str, queries: Sequence[Sequence[str]]
+    ) -> Literal["last", "earlier"] | None:
+        """Grade each turn's queries as answers, from the last back, until one is right."""
+        is_last = [True] * len(queries)
+        for tried in zip_longest(*(dict.fromkeys(reversed(own)) for own in queries), fillvalue=""):
+            actions = [answer_action(sql) for sql in tried]
+            seen = await self._replay(connection, task_id, actions, self._options.verifier)
+            if right := [last for last, one in zip(is_last, seen, strict=True) if one.correct]:
+                return "last" if any(right) else "earlier"
+            # In a write task, a SELECT is refused as an answer, and is never the last query.
+            is_last = [last and bool(one.error) for last, one in zip(is_last, seen, strict=True)]
+        return None
 
     def _key(self, item: Item) -> str | None:
         """Get a result's key under the rule that costs least, since it is the same under all."""

@@ -96,6 +96,12 @@ def cautions(summary: Summary) -> Iterator[str]:
         yield f"If the failed episodes were all wrong, accuracy would be {floor:.1%}."
     for kind, count in summary.cut_short.items():
         yield f"In {counted(count, 'episode')}, counted as wrong, the model {_CUT_SHORT[kind]}"
+    if summary.right_unanswered:
+        yield (
+            f"In {counted(summary.right_unanswered, 'episode')}, counted as wrong, the model ran a "
+            "right query and never answered. With --unanswered last_query the last query that ran "
+            f"is graded, and that was the right one in {summary.right_last_query}."
+        )
     if summary.prompts_cut:
         yield (
             f"In {counted(summary.prompts_cut, 'episode')} the endpoint counted too few prompt "

@@ -4,9 +4,11 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from sql_env.agents.runs.records import EpisodeRecord, Problem, Step, TurnRecord, query_in
-from sql_env.models import Progress, SQLObservation
+from sql_env.models import Progress, SQLAction, SQLObservation
+from sql_env.server.actions.reading import parse_reply
 from sql_env.server.actions.replies import END_OF_REASONING
 from sql_env.server.chat.endpoint import CutShort, EndpointError, ModelReply, Usage
 from sql_env.vocabulary import RULES, Message, Rule
@@ -19,9 +21,12 @@ _SMALLEST_CONTEXT = 2000
 class Answer:
     """What is recorded of a turn besides its observations."""
 
-    reply: str = ""
-    """The last reply that was graded."""
+    action: SQLAction | str = ""
+    """What to play to have the last graded query graded again."""
     sql: str | None = None
+    error: Problem | None = None
+    queries: list[str] = field(default_factory=list)
+    """The queries that ran and were not graded."""
     verdicts: dict[Rule, bool] = field(default_factory=lambda: dict.fromkeys(RULES, False))
     cut_short: CutShort | None = None
     """Why the model did not finish its last reply, unless that reply was right."""
@@ -36,7 +41,9 @@ class Recorder:
         self._steps: list[Step] = []
         self._tokens = _TokenCounts()
         self._temperature_dropped = False
+        self._earned = 0.0
         self.has_begun = False
+        self.right_unanswered: Literal["last", "earlier"] | None = None
         self.progress = Progress(SQLObservation(task_id=task_id))
         self.answers = [Answer()]
 
@@ -60,13 +67,29 @@ class Recorder:
             turn=self.progress.latest.turn,
         )
         if observation.correct is not None:
-            answer = self.answers[step.turn]
-            answer.reply, answer.sql = reply, query_in(reply, observation.reply_style)
-            answer.verdicts[self._rule] = observation.correct
-            answer.cut_short = None if observation.correct else answer.cut_short
+            self._add_grade(reply, observation)
+        elif not step.error and (command := parse_reply(reply)) and command.type == "query":
+            self.answers[step.turn].queries.append(command.argument)
         self._steps.append(step)
         self.progress.add(observation)
         return step
+
+    def add_submission(self, observation: SQLObservation) -> None:
+        """Add the grade of the last query of a model that fell silent, if it ran one."""
+        if observation.correct is not None:
+            self._add_grade("", observation)
+            self.progress.add(observation)
+
+    def _add_grade(self, reply: str, observation: SQLObservation) -> None:
+        answer = self.answers[self.progress.latest.turn]
+        if sql := observation.submitted_query:
+            answer.action, answer.sql, answer.error = answer_action(sql), sql, None
+        else:
+            answer.action, answer.sql = reply, query_in(reply, observation.reply_style)
+            answer.error = _mistake_in(observation)
+        answer.verdicts[self._rule] = bool(observation.correct)
+        answer.cut_short = None if observation.correct else answer.cut_short
+        self._earned += observation.reward or 0.0
 
     def record(self, failure: Problem | None = None) -> EpisodeRecord:
         first, last = self.progress.first, self.progress.latest
@@ -75,7 +98,7 @@ class Recorder:
                 question=turn.asked.task_description,
                 verdicts=None if failure else answer.verdicts,
                 answer=answer.sql,
-                answer_error=_mistake_in(turn.graded) if turn.graded else None,
+                answer_error=answer.error,
                 miss=turn.graded.miss if turn.graded else None,
                 cut_short=None if failure else answer.cut_short,
             )
@@ -90,11 +113,12 @@ class Recorder:
             sample=self._sample,
             difficulty=first.difficulty,
             failure=failure,
-            score=last.final_score or min(1.0, sum(step.reward for step in self._steps)),
+            score=last.final_score or min(1.0, self._earned),
             stop_reason=last.stop_reason or ("max_tokens" if ran_out else None),
             prompt=tuple(first.messages),
             steps=tuple(self._steps),
             result_key=self._result_key(),
+            right_unanswered=self.right_unanswered,
             cut_replies=self._tokens.cut_replies,
             prompt_cut=self._tokens.prompt_cut,
             temperature_dropped=self._temperature_dropped,
@@ -111,6 +135,11 @@ class Recorder:
         if len(keys) == 1:
             return keys[0]
         return hashlib.blake2b(" ".join(keys).encode(), digest_size=16).hexdigest()
+
+
+def answer_action(sql: str) -> SQLAction:
+    """Make the action that submits this SQL, or with none the last query."""
+    return SQLAction(action_type="answer", action_description=sql)
 
 
 def _mistake_in(observation: SQLObservation) -> Problem | None:

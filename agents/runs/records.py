@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from operator import not_
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -84,7 +84,7 @@ class RunConfig(BaseModel, frozen=True):
         settings = self.model_dump()
         for group in ("policy", "options", "engines"):
             settings |= settings.pop(group)
-        return settings
+        return settings | {"hints": self.options.shows_hints}
 
 
 class Problem(BaseModel, frozen=True):
@@ -154,6 +154,8 @@ class EpisodeRecord(BaseModel, frozen=True):
     """A hash of the answer's result, in a run with several samples."""
     cut_short: CutShort | None = None
     """Why the model did not finish the last reply of a wrong episode."""
+    right_unanswered: Literal["last", "earlier"] | None = Field(default=None, exclude_if=not_)
+    """Which query was right, if a question of an exam had a right one and got no answer."""
     cut_replies: NonNegativeInt = 0
     prompt_cut: bool = False
     temperature_dropped: bool = False

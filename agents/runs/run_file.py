@@ -171,8 +171,10 @@ def _resume(
         return None
     # Grading the run again makes up for another engine's version, and finds reworded tasks.
     allowed = {*config.engines, "tasks_digest"} if _is_on(run, tasks) else {*config.engines}
+    if config.options.hints is None:
+        allowed.add("hints")  # The run keeps its own.
     differences = {k: v for k, v in run.config.differences(config).items() if k not in allowed}
-    if changes := [f"{key} was {was!r}, not {now!r}" for key, (was, now) in differences.items()]:
+    if changes := [_change_text(key, *values) for key, values in differences.items()]:
         raise UsageError(
             f"{path} holds a different run: {'; '.join(changes)}. "
             "Choose another --out, or replace it with --force"
@@ -182,6 +184,12 @@ def _resume(
     if file.read(1) != b"\n":
         file.write(b"\n")
     return run
+
+
+def _change_text(setting: str, was: object, now: object) -> str:
+    if setting == "style_digest" and was and now:
+        return "the style's templates have changed, in its file or in the built-in style under it"
+    return f"{setting} was {was!r}, not {now!r}"
 
 
 def _is_on(run: RunRecord, tasks: Sequence[Asked]) -> bool:

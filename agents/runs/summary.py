@@ -62,6 +62,10 @@ class Summary:
     """Wrong episodes, by `miss` or by why there is none."""
     cut_short: dict[str, int]
     """The wrong episodes in which the model did not finish its last reply."""
+    right_unanswered: int
+    """The episodes that ran a right query for a question, and never answered it."""
+    right_last_query: int
+    """Those of them in which that query was the last."""
     majority: Rate | None
     """The accuracy of the result that most of a task's samples gave."""
     with_failures_wrong: float | None
@@ -118,6 +122,8 @@ def summarize(
         failures=_tally(episode.failure.kind for episode in episodes if episode.failure),
         reasons=_tally(episode.reason(rule) for episode in graded),
         cut_short=_tally(episode.cut_short for episode in graded),
+        right_unanswered=sum(bool(episode.right_unanswered) for episode in graded),
+        right_last_query=sum(episode.right_unanswered == "last" for episode in graded),
         majority=_majority(tasks, rule),
         with_failures_wrong=(
             fmean(_passes(task, 1, rule) for task in playable.values()) if graded else None

@@ -59,6 +59,21 @@ def nearest_table(text: str, tables: Sequence[str]) -> str | None:
     return by_key[close[0]] if close else None
 
 
+def nearest_column(name: str, tables: Collection[Table]) -> tuple[Table, Column] | None:
+    """Suggest a column for a name that a query could not use, if any is close."""
+    wanted = _singular(name[:_MAX_SEARCH_CHARS])
+    columns = [(table, column) for table in tables for column in table.columns]
+    by_key = {_singular(column.name): (table, column) for table, column in reversed(columns)}
+    with_table = (
+        pair for pair in columns if _singular(pair[0].name) + _singular(pair[1].name) == wanted
+    )
+    if found := by_key.get(wanted) or next(with_table, None):
+        return found
+    close = get_close_matches(wanted, by_key, n=1, cutoff=0.7)
+    close += [key for key in sorted(by_key, key=len) if len(wanted) > 2 and wanted in key]
+    return by_key[close[0]] if close else None
+
+
 def asks_for_all(text: str) -> bool:
     """Tell whether `text` means no table in particular, as "show me the schema" does."""
     return len(text) <= _MAX_CHARS and all(map(_is_filler, _WORD.findall(text)))

@@ -16,13 +16,30 @@ from sql_env.server.actions.replies import (
     command_for,
     without_markup,
 )
-from sql_env.server.actions.sql_text import OPEN_ENDED, find_end, is_plain, is_sql, starts_sql
+from sql_env.server.actions.requests import request_in
+from sql_env.server.actions.sql_text import (
+    OPEN_ENDED,
+    find_end,
+    holds_no_sql,
+    is_plain,
+    is_sql,
+    starts_sql,
+)
 from sql_env.server.actions.table import ACTIONS, SQL_VERBS, Command
 from sql_env.vocabulary import ActionType, BuiltInStyle
 
 _WORDS = re.compile(r"[^\W\d_]")
 _OPENING_MARKUP = re.compile(r"(?:<(?!/)[^<>]{0,40}+>?|\[[A-Z_]{0,20}+\]?|```\w{0,9}+|\s){1,9}+\Z")
 _EMPTY_COMMAND = re.compile(rf"(?:</?\w++>|\W|{SQL_VERBS}|sql)*+", re.I)
+# A stop string may have cut off the closing tag. "Final answer:" may be a heading that was cut off.
+_BARE_ANSWER = re.compile(
+    r"""(?: (?:^|[.!:][ ]) [ *`"]*+ (?: ANSWER | <(?P<tag>solution|answer)> \s*+ (?:</(?P=tag)>)? )
+          | \A [ *`"]*+ (?i:answer) ) [\s*`".:;!]*+\Z""",
+    re.MULTILINE | re.VERBOSE,
+)
+_LAST_WORD = re.compile("(?i)answer|solution")  # It spares most replies the slower pattern.
+_LAST_WORDS = 200
+_USAGE = "submits your final"
 
 
 def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
@@ -31,10 +48,19 @@ def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
     `thinking` says that the prompt opened a `<think>` block, which the reply must close.
     """
     reply = _read(text, thinking)
-    if found := reply.best():
+    found, bare_answer = reply.best(), _bare_answer(reply)
+    if bare_answer and (found is None or found.command.plain):
+        return bare_answer
+    if found:
         command = found.command
+        if command.type == "answer" and _USAGE in text and holds_no_sql(command.argument):
+            return None  # It has only copied the prompt.
         if sum(other.rank == Rank.EXPLICIT for other in reply.found) > 1:
-            return replace(command, is_alone=False)
+            return replace(command, is_alone=False, has_rivals=True)
+        if bare_answer and command.type == "query" and found.rank != Rank.EXPLICIT:
+            return replace(bare_answer, argument=command.argument)
+        if command.type != "answer" and (bare_answer or _has_rivals(reply, command)):
+            command = replace(command, has_rivals=True)
         # Words before an empty fence only announce the SQL that was cut off.
         is_words = found.rank == Rank.IN_PROSE and not is_sql(command.argument)
         if not (reply.has_empty_block and (command.plain or is_words)):
@@ -44,10 +70,24 @@ def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
         return Command("query", prose, form="bare")
     if reply.has_empty_block or not _WORDS.search(prose) or _EMPTY_COMMAND.fullmatch(prose):
         return None
-    for action in ACTIONS.values():
-        if action.plain_words and re.search(rf"\b(?:{action.plain_words})\b", prose, re.I):
-            return Command(action.name, prose, plain=True, form="prose")
-    return Command("query", prose, plain=True, form="prose")
+    return request_in(prose) or Command("query", prose, plain=True, form="prose")
+
+
+def _bare_answer(reply: Reply) -> Command | None:
+    """Read an answer that has no SQL, if the reply ends with one."""
+    ending = reply.prose[-_LAST_WORDS:]
+    if _LAST_WORD.search(ending[-20:]) and (found := _BARE_ANSWER.search(ending)):
+        return Command("answer", "", form="tag" if found["tag"] else "verb")
+    return None
+
+
+def _has_rivals(reply: Reply, chosen: Command) -> bool:
+    """Tell whether the reply asks for more than the chosen command, other than in passing."""
+    return any(
+        other.type == "answer" or not (other.plain or other.form == "prose")
+        for other in (found.command for found in reply.found)
+        if other != chosen
+    )
 
 
 def final_command(text: str, *, thinking: bool = False) -> Command | None:

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from sql_env.server.actions.requests import is_request
 from sql_env.server.actions.sql_text import (
     OPEN_ENDED,
     STARTS_WRITE,
@@ -91,6 +92,7 @@ _AFTER_VERB = re.compile(
 )
 _SPACE = re.compile(r"\s*+")
 _REST_OF_LINE = re.compile(r"[^\n<]*+")
+_NEXT_COMMAND = re.compile(rf"(?:[,;]|\band|\bthen)?[ ]++(?=(?:{NAME_VERBS}|{SQL_VERBS})[ ]\w)")
 _NAME = re.compile(r"""[\w.$*-]*+|"[^"]*+"|'[^']*+'|`[^`]*+`|\[[^\]]*+\]""")
 _NAME_ON_NEXT_LINE = re.compile(r"\r?\n(\w++)[ ;\r]*+$", re.MULTILINE)
 _PLACEHOLDER = re.compile(r"(?i:select|sql)?\s*+(?:\.{3,}+|…)")
@@ -347,17 +349,21 @@ class Reply:
     ) -> int:
         if is_explicit and (name := _NAME_ON_NEXT_LINE.match(self._text, start)):
             start = name.start(1)
-        line = self._line(start)
+        line = _NEXT_COMMAND.split(self._line(start), 1)[0]
         text = (line.partition(mark)[0] if mark else line).strip().removesuffix(".")
         command = command_for(action, text, "verb")
-        if action.capitals_only and not (is_explicit and text.count(" ") < 3):
+        is_last = opener["verb"] and self._skip_space(start + len(line)) == len(self._text)
+        is_short = text.count(" ") < 3 or not command.plain
+        if action.capitals_only and not (is_explicit and (is_short or is_last)):
             return start
         is_heading = "#" in (opener["lead"] or "") or text.endswith(":")
         is_terse = (opener["verb"] or "").islower() and command.argument and not command.plain
         if not opener["inline_verb"] and not is_heading and (is_explicit or is_terse):
             self._add(Rank.EXPLICIT, command)
             return start + len(line)
-        self._add(Rank.IN_PROSE, command)
+        is_name = command.argument and not command.plain
+        if is_name or action.capitals_only or is_request(f"{action.name} {text}" if text else ""):
+            self._add(Rank.IN_PROSE, command)
         return start
 
     def _bare_sql(self, opener: re.Match[str]) -> int:

@@ -68,8 +68,8 @@ _KEYWORD = (
 _PROSE_LINE = rf"""
     (?:This|That|These|The|It|I|We|Here|Let|Note|Now|Next|Please|Hope)
     (?:'[a-z]|,[ ][a-z]++[ ](?!{_KEYWORD})[a-z]|[ ](?:is[ ](?:an?|the|my)\b|(?!{_KEYWORD})[a-zS]))
-  | [A-Z][A-Za-z0-9 ]{{1,30}}+:(?:\s|\*\*|\Z) | \*\*\w | \#++[ ] | (?:{NAME_VERBS})\b(?![ ]*+[,.])
-    (?![ ]++{_KEYWORD})
+  | [A-Z][A-Za-z0-9 ]{{1,30}}+:(?:\s|\*\*|\Z) | \*\*\w | \#++[ ]
+  | (?:{NAME_VERBS}|{SQL_VERBS})\b (?![ ]*+(?:,|\.\w)) (?![ ]++{_KEYWORD})
   | (?i:wait|hmm++|actually|but)[,.]?[ ](?!{_KEYWORD})[A-Za-z]
   | (?!{_KEYWORD})[A-Z][a-z]++(?:[ ](?!{_KEYWORD})[a-z]++\b){{2}}
   | (?:[-*][ ]|\d\.[ ]|\()?[A-Z][a-z]++(?:,?[ ][a-z]++){{2,40}}+\)?\.\)?[ \r]*+(?:\n|\Z)
@@ -123,6 +123,13 @@ def is_plain(text: str) -> bool:
     if _REQUEST.match(words) and not words.isupper():
         return len(words.split()) > 1 and "*" not in words
     return len(words.split()) > 2 and not _SQL_CLAUSES.search(words) and "(" not in words
+
+
+def holds_no_sql(text: str) -> bool:
+    """Tell whether text is nothing, words or a mere value, as opposed to SQL that may be broken."""
+    if is_sql(text):
+        return False
+    return is_plain(text) or not re.search(r"(?i)\b(?:select|from|where)\b|\w\(", text[:_GLANCE])
 
 
 def find_end(text: str, start: int, stop: str) -> tuple[int, int]:

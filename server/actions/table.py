@@ -26,7 +26,7 @@ class Action:
     """Something that an agent can do. The method of `Performer` with the same name does it."""
 
     name: ActionType
-    parameter: Literal["table", "column", "sql"]
+    parameter: Literal["table", "text", "sql"]
     effect: str
     """Follows the verb and its argument in the system prompt."""
     tag: str
@@ -37,14 +37,14 @@ class Action:
     optional: bool = False
     """The argument may be left out."""
     ends_episode: bool = False
-    wide_only: bool = False
-    """A prompt offers it only when it has had to leave part of the schema out."""
+    on_demand: bool = False
+    """A prompt offers it only under the option `search`, or if it leaves part of the schema out."""
     capitals_only: bool = False
     """The verb is so common in prose that only capitals and a few words make a command of it."""
     tool_words: tuple[str, ...] = ()
     """A call of an unknown tool means this action if the tool's name has one of these words."""
     plain_words: str = ""
-    """A pattern. A request in plain language that has it means this action."""
+    """A pattern for what a request in plain language asks to see, if it means this action."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +58,16 @@ class Command:
     form: Form | None = field(default=None, compare=False)
     """`None` for a typed action."""
     is_alone: bool = field(default=True, compare=False)
-    """If not, the reply went on to further commands, which do not count."""
+    """If not, the reply went on to further explicit commands, which breaks a style's form."""
+    has_rivals: bool = field(default=False, compare=False)
+    """The reply held other commands of any form, which do not run."""
 
     @property
     def action(self) -> Action:
         return ACTIONS[self.type]
 
 
+_OR_LAST = "Leave it out to submit your last query."
 _ROWS = (
     Action(
         "describe",
@@ -81,7 +84,7 @@ _ROWS = (
         ),
         optional=True,
         tool_words=("describe", "schema", "tables"),
-        plain_words="describe|schemas?|columns|(?:show|list|what) tables",
+        plain_words="describ(?:e|ing)|schemas?|columns|column[ ]names|tables",
     ),
     Action(
         "sample",
@@ -91,22 +94,22 @@ _ROWS = (
         mcp=ToolText("Show a table's first rows. Costs a step.", "A table's name"),
         tool=ToolText("Show a table's first rows.", "The table's name."),
         tool_words=("sample", "preview"),
-        plain_words="samples?|examples?|rows",
+        plain_words="sampl(?:es?|ing)|examples?|rows",
     ),
     Action(
         "search",
-        "column",
-        "lists the columns, in every table, whose names are like that one.",
+        "text",
+        "lists the columns, in every table, whose names or values are like that text.",
         tag="search",
         mcp=ToolText(
-            "Find columns by name, in every table of the database. Costs a step.",
-            "A column's name, or part of one",
+            "Find columns by their names or values, in every table of the database. Costs a step.",
+            "A column's name or a value, or part of one",
         ),
         tool=ToolText(
-            "Find columns by name, in every table of the database.",
-            "A column's name, or part of one.",
+            "Find columns by their names or values, in every table of the database.",
+            "A column's name or a value, or part of one.",
         ),
-        wide_only=True,
+        on_demand=True,
         capitals_only=True,
         tool_words=("search", "find"),
     ),
@@ -129,19 +132,21 @@ _ROWS = (
         tag="solution",
         mcp=ToolText(
             "Submit the query that answers the question. It is graded, and the episode ends. It "
-            "may also be checked on other data with this schema, so do not copy results into it.",
+            "may also be checked on other data with this schema, so do not copy results into it. "
+            "With no `sql`, your last query that ran is submitted.",
             "One SELECT, in {engine}'s dialect",
         ),
         tool=ToolText(
             "Submit the final query. This ends the episode.",
-            "One {engine} SELECT statement that answers the question.",
+            f"One {{engine}} SELECT statement that answers the question. {_OR_LAST}",
         ),
+        optional=True,
         ends_episode=True,
         tool_words=("answer", "final", "finish", "solution", "submit"),
     ),
 )
 ACTIONS: dict[str, Action] = {action.name: action for action in _ROWS}
-BASIC_ACTIONS = {name: action for name, action in ACTIONS.items() if not action.wide_only}
+BASIC_ACTIONS = {name: action for name, action in ACTIONS.items() if not action.on_demand}
 """The actions that are offered on any database."""
 
 # The verbs in capitals, as alternatives for a pattern.
@@ -164,7 +169,9 @@ REWORDED: dict[TaskKind, dict[str, Action]] = {
         "answer": replace(
             _ANSWER,
             effect="submits your final statements and ends the episode.",
-            tool=ToolText("Submit the final statements. This ends the episode.", f"{_STATEMENTS}."),
+            tool=ToolText(
+                "Submit the final statements. This ends the episode.", f"{_STATEMENTS}. {_OR_LAST}"
+            ),
         ),
     },
     "dialogue": {
@@ -178,15 +185,15 @@ REWORDED: dict[TaskKind, dict[str, Action]] = {
 """The actions that a kind of task offers in other words than a question does."""
 
 
-def offered_actions(wide: bool, kind: TaskKind = "question") -> list[Action]:
+def offered_actions(search: bool, kind: TaskKind = "question") -> list[Action]:
     """List the actions that a prompt offers, in the words of a kind of task."""
-    return list(((ACTIONS if wide else BASIC_ACTIONS) | REWORDED.get(kind, {})).values())
+    return list(((ACTIONS if search else BASIC_ACTIONS) | REWORDED.get(kind, {})).values())
 
 
-def declarations(engine: str, wide: bool, kind: TaskKind = "question") -> list[dict[str, Any]]:
+def declarations(engine: str, search: bool, kind: TaskKind = "question") -> list[dict[str, Any]]:
     """Declare the actions as tools, in the shape that chat templates and OpenAI's API take."""
     tools = []
-    for action in offered_actions(wide, kind):
+    for action in offered_actions(search, kind):
         argument = {"type": "string", "description": action.tool.argument.format(engine=engine)}
         parameters = {
             "type": "object",

@@ -68,7 +68,7 @@ class Chat:
         self._expect_ending(self._turn)
         self._expect_ending(self._closing)
         self.tool_chats: dict[tuple[str, bool, str], Chat | str] = {}
-        """By engine, schema width and kind: the chat that declares the tools, or why none can."""
+        """By engine, `search` and kind: the chat that declares the tools, or why none can."""
 
     @property
     def stop_tokens(self) -> list[int]:

@@ -191,6 +191,10 @@ class SchemaWriter:
         """Write a column with its table's name."""
         return f"{self._name(table.name)}.{self._column(table, column)}"
 
+    def qualified(self, table: Table, column: Column) -> str:
+        """Write a column's name after its table's."""
+        return f"{self._name(table.name)}.{self._name(column.name)}"
+
     def _create_table(self, table: Table, examples: Examples | None) -> str:
         parts = [
             (self._definition(table, c), [c.description, _examples_text(table, c, examples)])

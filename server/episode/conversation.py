@@ -18,7 +18,7 @@ from sql_env.server.actions.reading import (
 from sql_env.server.actions.table import Command, Form, offered_actions
 from sql_env.server.chat.calls import ToolChat
 from sql_env.server.chat.transcript import Chat, Segment, UnknownTokenError
-from sql_env.server.engines.render import counted
+from sql_env.server.engines.render import clip, counted
 from sql_env.server.episode.schemas import ShownSchema
 from sql_env.server.episode.styles import Style
 from sql_env.server.files import without_surrogates
@@ -29,6 +29,7 @@ from sql_env.vocabulary import BuiltInStyle, TaskKind
 
 _FORMS: dict[BuiltInStyle, Form] = {"commands": "verb", "tags": "tag", "tools": "call"}
 _ANSWER = {"commands": "ANSWER", "tags": "<solution>", "tools": "`answer`"}
+_NAMED_CHARS = 80
 _SQL_FENCES = ("```", "```sql", "```sqlite", "```postgres", "```postgresql", "```pgsql")
 
 
@@ -42,6 +43,8 @@ class Move:
     """The reply is written as the style demands."""
     called: str | None = None
     """The tool that it called, in the `tools` style."""
+    has_rivals: bool = False
+    """The reply held other commands than the one that runs."""
     token_error: str | None = None
     """Why its ids could not be read, in which case the reply is empty."""
 
@@ -59,11 +62,11 @@ class Conversation:
     style: Style
 
     @classmethod
-    def of(cls, chat: Chat, style: Style, task: Task, wide: bool) -> Self:
+    def of(cls, chat: Chat, style: Style, task: Task, search: bool) -> Self:
         """Choose a task's chat format. Raise UsageError if it needs tools and can have none."""
         if style.base != "tools":
             return cls(chat, style)
-        with_tools = chat.tool_chats[task.database.engine.name, wide, task.kind]
+        with_tools = chat.tool_chats[task.database.engine.name, search, task.kind]
         if isinstance(with_tools, str):
             raise UsageError(
                 f"The tools style cannot use the tokenizer {chat.name!r}: {with_tools}. "
@@ -92,7 +95,12 @@ class Conversation:
         command = found if kind is None else typed_command(kind, text or said, thinking=thinking)
         called = found.type if found and found.form == "call" else None
         reply = sampled or self._from_text(said, found)
-        return self._move(reply, command, self._keeps_form(said, found), called)
+        move = self._move(reply, command, self._keeps_form(said, found), called)
+        return (
+            replace(move, has_rivals=True)
+            if found and found.has_rivals and found == command
+            else move
+        )
 
     def action_for(self, message: ChatMessage) -> SQLAction:
         """Make the action that a chat message stands for, with its tokens."""
@@ -156,7 +164,7 @@ class Conversation:
             "db_id": database.name,
             "schema": schema.text,
             "purpose": kind.purpose.format(engine=database.engine.name),
-            "actions": _usages(style.base, schema.is_wide, kind.task.kind),
+            "actions": _usages(style.base, options.search or schema.is_wide, kind.task.kind),
             "rules": _rules(style.base, kind, options),
         }
         system = style.say("system", **values).rstrip("\n") if system is None else system
@@ -167,15 +175,23 @@ class Conversation:
     def next_question(self, asked: Question, options: ResetOptions) -> str:
         return self.style.say("next_question", **_question_values(asked, options))
 
-    def feedback(self, move: Move, result: str, verdict: Verdict | None, steps_left: int) -> str:
-        """Word the response to a step."""
+    def feedback(
+        self, move: Move, result: str, verdict: Verdict | None, steps_left: int, advice: str = ""
+    ) -> str:
+        """Word the response to a step. Any `advice` stands where the reminder does."""
         say = self.style.say
+        if move.has_rivals and move.command:
+            action = clip(" ".join(as_reply(move.command, "commands").split()), _NAMED_CHARS)
+            result = _lines(result, say("one_action", action=action))
+        reminder = say("reminder", steps_left=steps_left) if steps_left == 1 else ""
+        if advice not in result:  # An error may have given it already.
+            reminder = _lines(reminder, advice)
         return say(
             "observation",
             result=result,
             verdict=self._verdict(verdict, steps_left) if verdict else "",
             correction=say("correction", steps_left=steps_left) if move.needs_correction else "",
-            reminder=say("reminder", steps_left=steps_left) if steps_left == 1 else "",
+            reminder=reminder,
             steps_left=steps_left,
         )
 
@@ -198,20 +214,24 @@ class Conversation:
         )
 
 
+def _lines(*texts: str) -> str:
+    return "\n".join(filter(None, texts))
+
+
 def _question_values(asked: Question, options: ResetOptions) -> dict[str, object]:
     return {
         "question": asked.statement(),
         "evidence": asked.task.evidence or "",
-        "hint": (options.hints and asked.task.hint) or "",
+        "hint": (options.shows_hints and asked.task.hint) or "",
         "steps": counted(options.max_steps, "step"),
         "max_steps": options.max_steps,
     }
 
 
 @cache
-def _usages(base: BuiltInStyle, wide: bool, kind: TaskKind) -> str:
+def _usages(base: BuiltInStyle, search: bool, kind: TaskKind) -> str:
     lines = []
-    for action in offered_actions(wide, kind):
+    for action in offered_actions(search, kind):
         argument = f"<{action.parameter}>" if base == "commands" else action.parameter.upper()
         if base != "single_turn" or action.ends_episode:
             lines.append(f"{as_reply(Command(action.name, argument), base)} {action.effect}")

@@ -1,17 +1,28 @@
 """Performs an action: from a command to its outcome. Nothing here changes an episode."""
 
+import re
 from dataclasses import dataclass, replace
 
 from sql_env.grades import RewardBreakdown, StepError
 from sql_env.options import ResetOptions
-from sql_env.server.actions.names import asks_for_all, find_columns, find_table, nearest_table
+from sql_env.server.actions.names import (
+    asks_for_all,
+    find_columns,
+    find_table,
+    nearest_column,
+    nearest_table,
+)
+from sql_env.server.actions.sql_text import holds_no_sql
 from sql_env.server.actions.table import Command
 from sql_env.server.blocking import may_block
 from sql_env.server.engines import render
+from sql_env.server.engines.advice import dialect_advice, unknown_name
 from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import QueryError, Result
+from sql_env.server.engines.value_search import Holder, find_values
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.schemas import show_schema
+from sql_env.server.episode.state import Episode
 from sql_env.server.episode.translator import TranslatorError
 from sql_env.server.grading.compare.credit import Score
 from sql_env.server.grading.prepared.graders import Answer
@@ -20,6 +31,9 @@ from sql_env.server.verifier import Verdict
 from sql_env.vocabulary import ErrorKind
 
 _FOUND_COLUMNS = 40
+_FOUND_HOLDERS = 20
+_SEARCH_CHARS = 200
+_QUICKLY_COMPARED_CHARS = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +45,10 @@ class Outcome:
     error: StepError | None = None
     graded_sql: str = ""
     verdict: Verdict | None = None
+    query: str = ""
+    """The SQL that ran, if it could be an answer."""
+    is_earlier: bool = False
+    """What was graded is the last query that ran, and no SQL of this step's answer."""
 
 
 def mistake(kind: ErrorKind, message: str) -> Outcome:
@@ -50,18 +68,13 @@ def breakdown_of(score: Score) -> RewardBreakdown:
 
 
 class Performer:
-    """Performs commands on one question of a task. Each action is a method of the same name.
+    """Performs commands on one question of a task. Each action is a method of the same name."""
 
-    `wide` says that the prompt could not show the whole schema.
-    """
-
-    def __init__(
-        self, resources: Resources, asked: Question, options: ResetOptions, *, wide: bool = False
-    ) -> None:
+    def __init__(self, resources: Resources, asked: Question, episode: Episode) -> None:
         self._asked, self._task = asked, asked.task
         self._opened = resources.prepared.open_for(asked.task)
-        self._options = options
-        self._wide = wide
+        self._options = options = episode.options
+        self._wide, self._last_query = episode.schema.is_wide, episode.last_query
         self._style = resources.styles[options.style]
         # In an exam, the translator would solve the task for the agent.
         self._translator = resources.translator if options.mode == "practice" else None
@@ -69,7 +82,7 @@ class Performer:
     def perform(self, command: Command | None) -> Outcome:
         """Perform a command, or tell the agent that its reply held none."""
         if command is None:
-            return mistake("no_action", self._say("no_action"))
+            return self._no_action("no_action")
         try:
             return getattr(self, command.action.name)(command)
         except TranslatorError as error:
@@ -83,7 +96,7 @@ class Performer:
                 return Outcome(self._overview())
             return Outcome(self._bounded("\n".join(self._opened.table_texts.values())))
         # Tools that are listed before the episode starts have no `search`, and search this way.
-        if self._wide and (columns := self._columns_like(command.argument)):
+        if self._wide and (columns := self._found(command.argument)[0]):
             return Outcome(f"No table has that name. These columns are like it:\n{columns}")
         return self._no_such_table(command.argument)
 
@@ -103,11 +116,18 @@ class Performer:
         return Outcome(text, result)
 
     def search(self, command: Command) -> Outcome:
-        return Outcome(self._columns_like(command.argument) or "No column has a name like that.")
+        found, in_part = self._found(command.argument)
+        text = found or "No column has a name or a value like that."
+        if in_part:
+            tables = render.clip(self._writer.names(in_part), _SEARCH_CHARS)
+            text += f"\nValues were searched in only part of: {tables}."
+        return Outcome(text)
 
     def query(self, command: Command) -> Outcome:
         if not command.plain:
             return self._try(command.argument)
+        if self._options.mode == "exam":
+            return self._no_action("exam_not_sql")
         if self._translator is None:
             return mistake("translator", self._say("not_sql"))
         may_block()
@@ -117,7 +137,29 @@ class Performer:
         return replace(outcome, text=f"Translated to: {sql}\n{outcome.text}")
 
     def answer(self, command: Command) -> Outcome:
-        return self._grade(command.argument)
+        if self._last_query and holds_no_sql(command.argument):
+            outcome = self.grade(self._last_query)
+            return replace(
+                outcome, text=f"Your last query is submitted.\n{outcome.text}", is_earlier=True
+            )
+        if not command.argument.strip():
+            return mistake("no_action", self._say("nothing_to_submit"))
+        return self.grade(command.argument)
+
+    def grade(self, sql: str) -> Outcome:
+        """Run SQL and give it a verdict."""
+        answer = self._asked.run(sql)
+        seen = self._show(answer, sql)
+        verdict = self._asked.verify(sql, answer, self._options)
+        return Outcome(seen.text, seen.result, seen.error, sql, verdict, seen.query)
+
+    @property
+    def _writer(self) -> SchemaWriter:
+        return SchemaWriter(self._task.database.engine)
+
+    def _no_action(self, template: str) -> Outcome:
+        advice = self._style.advice(self._options.mode, self._last_query)
+        return mistake("no_action", f"{self._say(template)} {advice}".rstrip())
 
     def _say(self, template: str) -> str:
         return self._style.say(template, engine=self._task.database.engine.name)
@@ -135,14 +177,27 @@ class Performer:
         left_out = render.counted(text.count("\n", len(kept)), "more line")
         return f"{kept}\nLeft out here: {left_out}. Search for a column by its name."
 
-    def _columns_like(self, text: str) -> str:
-        may_block()  # It reads every column's name, and there may be tens of thousands.
-        found = find_columns(text, self._opened.tables.values())
-        writer = SchemaWriter(self._task.database.engine)
-        lines = [render.clip(writer.located(*pair), 200) for pair in found[:_FOUND_COLUMNS]]
-        count = render.counted(len(found), "column")
-        total = f"({count})" if len(lines) == len(found) else f"({len(lines)} of {count})"
-        return "\n".join([*lines, total]) if found else ""
+    def _found(self, text: str) -> tuple[str, list[str]]:
+        """List the columns like `text` by name and by value, and the tables read only in part."""
+        may_block()  # There may be tens of thousands of names, and millions of values.
+        tables, writer = self._opened.tables.values(), self._writer
+        named = find_columns(text, tables)
+        lines = [render.clip(writer.located(*pair), 200) for pair in named[:_FOUND_COLUMNS]]
+        if not (value := _value_in(text)):
+            return _listed(lines, len(named)), []
+        found = find_values(self._opened.database, tables, value)
+        holders = [self._holder_text(holder) for holder in found.holders[:_FOUND_HOLDERS]]
+        parts = _listed(lines, len(named)), _listed(holders, len(found.holders))
+        return "\n".join(filter(None, parts)), found.read_in_part
+
+    def _holder_text(self, holder: Holder) -> str:
+        values = (
+            value
+            if holder.is_numeric and re.fullmatch(r"-?[\d.]+", value)
+            else render.literal(value)
+            for value in holder.values
+        )
+        return f"{self._writer.qualified(holder.table, holder.column)} holds {', '.join(values)}"
 
     def _find_table(self, command: Command) -> str | None:
         names, text = list(self._opened.tables), command.argument
@@ -161,19 +216,59 @@ class Performer:
 
     def _try(self, sql: str) -> Outcome:
         if (seen := self._asked.look(sql)) is not None:
-            return self._show(seen)
+            return replace(self._show(seen, sql), query="")
         if self._options.mode == "practice":
-            return self._grade(sql)
-        return self._show(self._asked.run(sql))
+            return self.grade(sql)
+        return self._show(self._asked.run(sql), sql)
 
-    def _grade(self, sql: str) -> Outcome:
-        answer = self._asked.run(sql)
-        seen = self._show(answer)
-        verdict = self._asked.verify(sql, answer, self._options)
-        return Outcome(seen.text, seen.result, seen.error, sql, verdict)
+    def _show(self, answer: Answer, sql: str = "") -> Outcome:
+        if not isinstance(answer, QueryError):
+            result, text = shown(answer, self._opened)
+            return Outcome(text, result, query=sql)
+        advice = self._advice(sql, answer.message) if answer.kind == "sql" else None
+        return mistake(
+            answer.kind, f"{answer.message.rstrip('.')}. {advice}" if advice else answer.message
+        )
 
-    def _show(self, answer: Answer) -> Outcome:
-        if isinstance(answer, QueryError):
-            return mistake(answer.kind, answer.message)
-        result, text = shown(answer, self._opened)
-        return Outcome(text, result)
+    def _advice(self, sql: str, message: str) -> str | None:
+        """Suggest a mend for an engine's error, from the schema and the dialect alone."""
+        if len(sql) + len(self._opened.schema_text) > _QUICKLY_COMPARED_CHARS:
+            may_block()
+        engine = self._task.database.engine
+        match unknown_name(message):
+            case ("table", name):
+                nearest = nearest_table(name, list(self._opened.tables))
+                if nearest is None:
+                    return f"The tables are: {self._opened.table_names_text}."
+                return f"The nearest name is {engine.name_text(nearest)}."
+            case ("column", name):
+                return self._column_advice(name, sql)
+        return dialect_advice(engine, sql, message)
+
+    def _column_advice(self, name: str, sql: str) -> str | None:
+        """Prefer the very name in any table, then a near one in the tables that the query names."""
+        tables, words = self._opened.tables.values(), set(re.findall(r"\w+", sql.lower()))
+        used = [t for t in tables if words.issuperset(re.findall(r"\w+", t.name.lower()))]
+        exact = [
+            (t, c) for t in (*used, *tables) for c in t.columns if c.name.lower() == name.lower()
+        ]
+        nearest = exact[0] if exact else nearest_column(name, used) or nearest_column(name, tables)
+        if nearest:
+            return f"The nearest name is {self._writer.qualified(*nearest)}."
+        if f'"{name}"' in sql:
+            return "Text goes in single quotes."
+        return None
+
+
+def _value_in(text: str) -> str:
+    """Take a search's text out of any quotes and wildcards."""
+    text = text.strip()[:_SEARCH_CHARS].replace("\0", "")
+    if quoted := re.fullmatch(r"""['"`\u2018\u201c](.*)['"`\u2019\u201d]""", text, re.DOTALL):
+        text = quoted[1].replace("''", "'")
+    return text.strip("%* ") if text.startswith(("%", "*")) else text.strip()
+
+
+def _listed(lines: list[str], count: int) -> str:
+    columns = render.counted(count, "column")
+    total = f"({columns})" if len(lines) == count else f"({len(lines)} of {columns})"
+    return "\n".join([*lines, total]) if lines else ""

@@ -79,6 +79,8 @@ class Episode:
     turn_start: int = 0
     """The step count when this turn's question was asked."""
     turn_best: float = 0.0
+    last_query: str = ""
+    """The last query that ran for this question, and that could be its answer."""
     earlier_turns: float = 0.0
     """The sum of the earlier questions' best scores."""
     stop_reason: StopReason | None = None
@@ -87,6 +89,10 @@ class Episode:
         """Find the task as it is played: on this episode's engine, at its time."""
         task = resources.catalogue.get(self.task_id)
         return on_engine(resources.prepared, task, self.options.engine, self.options.now)
+
+    @property
+    def offers_search(self) -> bool:
+        return self.options.search or self.schema.is_wide
 
     @property
     def steps_left(self) -> int:
@@ -136,6 +142,7 @@ class Episode:
         self.prompts.append(prompt)
         self.earlier_turns += self.turn_best
         self.turn, self.turn_start, self.turn_best = self.turn + 1, self.step_count, 0.0
+        self.last_query = ""
 
 
 def messages_of(segments: Sequence[Segment]) -> list["Message"]:

@@ -1,7 +1,7 @@
 """Records a step in its episode, and shows an episode as an observation or a state."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sql_env.models import Attempt, SQLObservation, SQLState
@@ -38,21 +38,31 @@ def record(
     move: Move,
     outcome: Outcome,
     to_come: Sequence[Question],
+    grade: Callable[[str], Outcome],
 ) -> RecordedStep:
-    """Add a move and its response to the episode. `to_come` are the questions not yet asked."""
-    verdict = outcome.verdict
+    """Add a move and its response to the episode. `to_come` are the questions not yet asked.
+
+    `grade` is for the last query of a question that ends with no answer.
+    """
     episode.step_count += 1
     episode.broken_replies += not move.keeps_form
     episode.action_type = move.command.type if move.command else None
     episode.append(move.reply)
-    gain = episode.add_attempt(outcome.graded_sql, verdict.score.total) if verdict else 0.0
+    # An agent that repeats a query, or gives one with no verb, may think that it has answered.
+    is_unsure = outcome.query and (outcome.query == episode.last_query or not move.keeps_form)
+    episode.last_query = outcome.query or episode.last_query
 
-    ending = _ending(episode, move, outcome)
+    if ending := _ending(episode, move, outcome):
+        outcome = _graded_if_unanswered(episode, outcome, grade)
+    verdict = outcome.verdict
     goes_on = bool(ending and to_come)
     if goes_on and episode.options.mode == "exam":
         verdict = None  # It would help with the questions that build on this one.
     steps_left = 0 if ending else episode.steps_left
-    text = feedback = conversation.feedback(move, outcome.text, verdict, steps_left)
+    advice = ""
+    if steps_left == 1 or (steps_left and is_unsure):
+        advice = conversation.style.advice(episode.options.mode, episode.last_query)
+    text = feedback = conversation.feedback(move, outcome.text, verdict, steps_left, advice)
     if goes_on:
         prompt = conversation.next_question(to_come[0], episode.options)
         text = f"{feedback}\n\n{prompt}"
@@ -62,17 +72,30 @@ def record(
     response = conversation.response(move, text, final=episode.stop_reason is not None)
     # An episode that goes on also needs room for a token of the next reply.
     if not episode.has_room(len(response.tokens) + (episode.stop_reason is None)):
-        response = conversation.chat.closing(move.reply)
+        response, goes_on = conversation.chat.closing(move.reply), False
         episode.stop_reason = episode.stop_reason or "max_tokens"
-    elif goes_on:
+        outcome = _graded_if_unanswered(episode, outcome, grade)
+    graded = outcome.verdict
+    gain = episode.add_attempt(outcome.graded_sql, graded.score.total) if graded else 0.0
+    if goes_on:
         episode.start_next_turn(prompt)
     episode.append(response)
     return RecordedStep(outcome, episode.reward(gain), feedback)
 
 
+def _graded_if_unanswered(
+    episode: Episode, outcome: Outcome, grade: Callable[[str], Outcome]
+) -> Outcome:
+    """Add the last query's verdict to a question's last outcome, if the options ask for that."""
+    options, sql = episode.options, episode.last_query
+    if outcome.verdict or not sql or (options.mode, options.unanswered) != ("exam", "last_query"):
+        return outcome
+    return replace(outcome, graded_sql=sql, verdict=grade(sql).verdict, is_earlier=True)
+
+
 def _ending(episode: Episode, move: Move, outcome: Outcome) -> StopReason | None:
     """Say why this question is over, if it is."""
-    if move.command and move.command.action.ends_episode:
+    if outcome.verdict and move.command and move.command.action.ends_episode:
         return "answered"
     if outcome.verdict and outcome.verdict.correct:
         return "solved"
@@ -106,7 +129,7 @@ def observation_of(
         token_offset=0 if tokens is None else episode.token_count - len(tokens),
         tokenizer_id=resources.chat.fingerprint,
         reply_style=base,
-        tools=declarations(engine, episode.schema.is_wide, task.kind) if base == "tools" else None,
+        tools=declarations(engine, episode.offers_search, task.kind) if base == "tools" else None,
         episode_id=episode.id,
         task_id=task.id,
         difficulty=task.difficulty,
@@ -118,11 +141,12 @@ def observation_of(
         turn=episode.turn,
         turn_count=episode.turn_count,
         schema=episode.schema.text,
-        hint=asked.hint if options.hints else None,
+        hint=asked.hint if options.shows_hints else None,
         evidence=(asked.evidence or None) if just_asked else None,
         now=time_text(task.now) if task.now and not episode.step_count else None,
         prompt=prompt if just_asked and prompt != messages[-1]["content"] else None,
         feedback=step.feedback if just_asked else None,
+        submitted_query=outcome.graded_sql if outcome.is_earlier else None,
         result_columns=names if result else None,
         result_preview=render.preview(result, names, resources.prepared.limits) if result else None,
         result_row_count=result.row_count if result else None,

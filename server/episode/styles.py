@@ -15,7 +15,7 @@ from typing import Any
 from sql_env.errors import DataError
 from sql_env.server.files import read_lines
 from sql_env.server.tasks.task import RULES_SUFFIX
-from sql_env.vocabulary import BUILT_IN_STYLES, BuiltInStyle
+from sql_env.vocabulary import BUILT_IN_STYLES, BuiltInStyle, Mode
 
 # Any other brace is text, so that a prompt can show JSON or \boxed{...} as it is.
 _FIELD = re.compile(r"\{(\{\w+\})\}|\{(\w+)\}")
@@ -40,12 +40,19 @@ FIELDS = {
     "correction": ("steps_left",),
     "no_action": ("engine",),
     "not_sql": ("engine",),
+    "exam_not_sql": ("engine",),
+    "only_answer": (),
+    "submit_last": (),
+    "nothing_to_submit": (),
+    "one_action": ("action",),
 }
 """Each template of a style, with the fields that it may use."""
+_ADVICE = ("exam_not_sql", "only_answer", "submit_last", "nothing_to_submit", "one_action")
 
 _ASKED = "{question}\nEvidence: {evidence}\nHint: {hint}"
 _QUESTION = "Tables:\n{schema}\n\nQuestion: " + _ASKED
 _RESPONSE = "{result}\n{verdict}\n{correction}\n{reminder}"
+_NONE_RAN = "No query has run, so there is none to submit."
 _COMMANDS = {
     "system": "{purpose} Reply with one action:\n{actions}\n{rules}",
     "question": _QUESTION + "\nYou have {steps}.",
@@ -57,6 +64,11 @@ _COMMANDS = {
     "correction": "",
     "no_action": "No action found. Reply with DESCRIBE, SAMPLE, QUERY or ANSWER.",
     "not_sql": "That is not SQL, and the translator is off. Write the query in SQL.",
+    "exam_not_sql": "That is not SQL.",
+    "only_answer": "Only ANSWER is scored. Reply with ANSWER and then your SQL query.",
+    "submit_last": "Only ANSWER is scored. To submit your last query, reply with one word: ANSWER",
+    "nothing_to_submit": f"{_NONE_RAN} Put the SQL after ANSWER.",
+    "one_action": "Your reply held several actions, and only one ran: {action}",
 }
 _TAGS = "Put one query in <sql></sql>, or your final query in <solution></solution>."
 _TOOLS = "Call one tool in each reply."
@@ -72,6 +84,10 @@ _TEXTS: dict[BuiltInStyle, dict[str, str]] = {
         "correction": _TAGS,
         "no_action": f"No action found. {_TAGS}",
         "not_sql": f"That is not SQL. {_TAGS}",
+        "only_answer": "Only <solution> is scored. Put your final query in <solution></solution>.",
+        "submit_last": "Only <solution> is scored. To submit your last query, reply with "
+        "<solution></solution>",
+        "nothing_to_submit": f"{_NONE_RAN} {_TAGS}",
     },
     "tools": {
         **_COMMANDS,
@@ -80,12 +96,17 @@ _TEXTS: dict[BuiltInStyle, dict[str, str]] = {
         "correction": _TOOLS,
         "no_action": f"No tool call found. {_TOOLS}",
         "not_sql": "That is not SQL. Call `query` or `answer` with SQL.",
+        "only_answer": "Only `answer` is scored. Call it with your SQL query.",
+        "submit_last": "Only `answer` is scored. To submit your last query, call it with no `sql`.",
+        "nothing_to_submit": f"{_NONE_RAN} Call `answer` with SQL.",
     },
     "single_turn": {
         **_COMMANDS,
         "system": f"{{purpose}} You have one reply. Think if you need to. {_BLOCK}\n{{rules}}",
         "question": _QUESTION,
         "no_action": f"No query found. {_BLOCK}",
+        "only_answer": "",
+        "nothing_to_submit": f"No query found. {_BLOCK}",
     },
 }
 
@@ -117,16 +138,23 @@ class Style:
     strict: bool
     """A reply that breaks the form runs nothing."""
     templates: Mapping[str, TextTemplate]
+    digest: str
+    """A hash that changes whenever the style does, but for the advice that it inherits."""
 
     def say(self, template: str, **values: object) -> str:
         """Fill in the template with this name."""
         return self.templates[template].fill(values)
 
-    @property
-    def digest(self) -> str:
-        """A hash that changes whenever the style does."""
-        lines = [template.lines for template in self.templates.values()]
-        return hashlib.sha256(repr((self.base, self.strict, lines)).encode()).hexdigest()[:16]
+    def advice(self, mode: Mode | None, last_query: str) -> str:
+        """Say how to get a score, which only an exam needs to."""
+        return self.say("submit_last" if last_query else "only_answer") if mode == "exam" else ""
+
+
+def for_tool_users(response: str) -> str:
+    """Reword the default style's advice for a client that can only call tools."""
+    for name in ("only_answer", "submit_last", "nothing_to_submit"):
+        response = response.replace(_COMMANDS[name], _TEXTS["tools"][name])
+    return response
 
 
 def load_styles(paths: Sequence[Path]) -> dict[str, Style]:
@@ -178,14 +206,18 @@ def _style(given: dict[str, Any]) -> Style:
         raise ValueError(f"base must be one of {', '.join(BUILT_IN_STYLES)}, not {base!r}")
     if not isinstance(strict, bool):
         raise ValueError(f"strict must be true or false, not {strict!r}")
-    templates = {name: _template(name, text) for name, text in (_TEXTS[base] | given).items()}
+    in_an_exam = {"exam_not_sql": given["not_sql"]} if "not_sql" in given else {}
+    texts = _TEXTS[base] | in_an_exam | given
+    templates = {name: _template(name, text) for name, text in texts.items()}
     if "question" not in templates["system"].fields | templates["question"].fields:
         raise ValueError("neither system nor question shows {question}")
     if "question" not in templates["next_question"].fields:
         raise ValueError("next_question does not show {question}")
     if "result" not in templates["observation"].fields:
         raise ValueError("observation does not show {result}")
-    return Style(base, strict, templates)
+    lines = [t.lines for name, t in templates.items() if name in given or name not in _ADVICE]
+    digest = hashlib.sha256(repr((base, strict, lines)).encode()).hexdigest()[:16]
+    return Style(base, strict, templates, digest)
 
 
 def _template(name: str, text: object) -> TextTemplate:
@@ -202,7 +234,7 @@ def _template(name: str, text: object) -> TextTemplate:
         parts = _FIELD.split(line)
         names = tuple(filter(None, parts[2::3]))
         if unknown := [field for field in names if field not in FIELDS[name]]:
-            choices = ", ".join(f"{{{field}}}" for field in FIELDS[name])
+            choices = ", ".join(f"{{{field}}}" for field in FIELDS[name]) or "none"
             raise ValueError(
                 f"{name} has no field {{{unknown[0]}}}. It takes {choices}. "
                 f"For that very text, write {{{{{unknown[0]}}}}}"

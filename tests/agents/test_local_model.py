@@ -92,7 +92,7 @@ def test_a_folder_with_no_model_is_named(tmp_path):
 
 
 def test_tools_are_declared_through_the_template_or_refused(chat, monkeypatch):
-    tools = declarations("SQLite", wide=False)
+    tools = declarations("SQLite", search=False)
     with pytest.raises(UsageError, match="does not declare tools"):
         asyncio.run(chat.complete(CHATS[0], tools))
 

@@ -78,7 +78,7 @@ def test_a_run_resumes_only_under_the_same_options_and_templates(tmp_path):
     run("report", "run.jsonl", "--out=report.html")
     assert "<li>style: own</li>" in (tmp_path / "report.html").read_text()
     (tmp_path / "own.toml").write_text(OWN.replace("Mine", "Edited"))
-    assert "style_digest was" in run(*flags).stderr
+    assert "the style's templates have changed" in run(*flags).stderr
 
 
 @pytest.mark.parametrize("command", [["eval"], ["demos", "--split=school"], ["play"], ["mcp"]])

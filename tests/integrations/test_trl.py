@@ -46,6 +46,30 @@ def test_tools_explore_without_a_score_until_the_answer(own):
     assert env.get_reward() == 0
 
 
+def test_an_answer_with_no_sql_submits_the_last_query_as_the_tools_advise(own):
+    env = SQLToolEnv(data=own, max_steps=2)
+    env.reset(task_id="own/0")
+    assert env.query("SELECT n FROM t").endswith("call it with no `sql`.")
+    env.answer()
+    assert env.get_reward() == 1
+
+
+def test_a_model_that_stops_calling_tools_is_graded_on_its_last_query_if_asked(own):
+    env = SQLToolEnv(data=own, unanswered="last_query")
+    env.reset(task_id="own/0")
+    env.query("SELECT n FROM t")
+    assert env.get_reward() == env.get_reward() == 1
+    env.reset(task_id="own/0")
+    assert env.get_reward() == 0
+
+
+def test_search_is_a_tool_only_on_request(own):
+    env = SQLToolEnv(data=own, search=True)
+    env.reset(task_id="own/0")
+    assert "t.n holds 2" in env.search(text="2")
+    assert not hasattr(SQLToolEnv(data=own), "search")
+
+
 def test_tools_play_on_a_server_as_they_do_in_process(server):
     def play(env):
         texts = env.reset(task_id="ecommerce/1"), env.answer("SELECT count(*) FROM orders")

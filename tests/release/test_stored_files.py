@@ -111,7 +111,7 @@ class Test5412a9d:
         demos = lines("demos.jsonl")
         assert len(demos) == 4
         for demo in demos:
-            seen = env.reset(task_id=demo["task_id"], mode="exam", schema="tables")
+            seen = env.reset(task_id=demo["task_id"], mode="exam", schema="tables", hints=True)
             for message in demo["messages"]:
                 if message["role"] == "assistant":
                     seen = env.step(message["content"])

@@ -63,7 +63,7 @@ def test_in_an_exam_nothing_tells_a_right_query_from_a_wrong_one(env):
 
 def test_an_exam_without_an_answer_scores_nothing(env):
     env.reset(mode="exam", max_steps=2)
-    assert said(env.step(RIGHT)).endswith("One step is left.")
+    assert "One step is left.\nOnly ANSWER is scored." in said(env.step(RIGHT))
     last = env.step(RIGHT)
     assert (last.final_score, last.stop_reason, last.truncated, last.steps_left) == (
         0.0,
@@ -306,7 +306,7 @@ def test_the_translator_helps_in_practice_only_and_may_be_down(file, monkeypatch
         examined = env.step(request)
         model.shutdown()
     assert helped.correct and RIGHT in said(helped)
-    assert examined.error.kind == "translator"
+    assert examined.error.kind == "no_action"
     assert len(asked) == 1 and "secret" not in asked[0]
     env.reset()
     assert "translator failed" in said(env.step(request))

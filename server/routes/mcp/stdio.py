@@ -36,6 +36,7 @@ class ConnectedEpisode:
             questions=(opening.prompt or opening.messages[-1]["content"],),
             names_engine=self._names_engine,
             stop_reason=opening.stop_reason,
+            search=bool(options.get("search")),
         )
         return opening
 

@@ -12,10 +12,11 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from sql_env.errors import NotFoundError, UsageError, validated
 from sql_env.models import SQLAction, SQLObservation
 from sql_env.options import Name
-from sql_env.server.actions.table import BASIC_ACTIONS, Action, ToolText
+from sql_env.server.actions.table import Action, ToolText, offered_actions
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.state import Episode
+from sql_env.server.episode.styles import for_tool_users
 from sql_env.vocabulary import Difficulty, EngineName, StopReason, TaskKind
 
 _TASK = "Answer a question by writing SQL for a {engine} database. Call `question` to read it."
@@ -91,6 +92,8 @@ class Asked:
     names_engine: bool
     """The text names the engine, since the client's instructions may have named another."""
     stop_reason: StopReason | None
+    search: bool
+    """The reset asked for the `search` tool."""
 
     @classmethod
     def of(cls, resources: Resources, episode: Episode) -> Self:
@@ -98,7 +101,13 @@ class Asked:
         engine = episode.options.engine or task.database.engine.dialect
         names_engine = len({*resources.engines(), ENGINES[engine]}) > 1
         return cls(
-            task.kind, engine, episode.turn_count, questions, names_engine, episode.stop_reason
+            task.kind,
+            engine,
+            episode.turn_count,
+            questions,
+            names_engine,
+            episode.stop_reason,
+            episode.options.search,
         )
 
     @property
@@ -161,11 +170,11 @@ def _tool_for(action: Action, kind: TaskKind, engine: EngineName) -> _Tool:
 
 
 @cache
-def _actions_for(kind: TaskKind, engine: EngineName) -> dict[str, _Tool]:
-    return {name: _tool_for(action, kind, engine) for name, action in BASIC_ACTIONS.items()}
+def _actions_for(kind: TaskKind, engine: EngineName, search: bool) -> dict[str, _Tool]:
+    return {action.name: _tool_for(action, kind, engine) for action in offered_actions(search)}
 
 
-_ACTIONS = _actions_for("question", DEFAULT_ENGINE.dialect)
+_ACTIONS = _actions_for("question", DEFAULT_ENGINE.dialect, search=False)
 _QUESTIONS = {
     "question": _Tool(_Arguments, "Show the question and its database's tables. Costs no step."),
     "next_question": _Tool(_Choice, "Leave this episode, start another, and show its question."),
@@ -183,10 +192,6 @@ class EpisodeTools:
 
     def tools(self, engine: EngineName = DEFAULT_ENGINE.dialect) -> list[Tool]:
         """List the tools, worded for the episode under way, or else for a question on `engine`."""
-        tools = self._tools | _actions_for("question", engine)
-        with suppress(UsageError):
-            asked = self._episode.asked()
-            tools = tools | _actions_for(asked.kind, asked.engine)
         harmless = {"destructiveHint": False, "openWorldHint": False}
         return [
             Tool(
@@ -195,14 +200,21 @@ class EpisodeTools:
                 inputSchema=tool.schema,
                 annotations=harmless,
             )
-            for name, tool in tools.items()
+            for name, tool in self._offered(engine).items()
         ]
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> CallToolResult:
         """Call a tool. An agent's mistake is a result with `isError`, and a caller's raises."""
-        if name not in self._tools:
-            raise NotFoundError(f"No tool {name[:80]!r}. Choose from: {', '.join(self._tools)}")
-        return await self._perform(name, validated(self._tools[name].arguments, arguments))
+        tools = self._tools if name in self._tools else self._offered(DEFAULT_ENGINE.dialect)
+        if name not in tools:
+            raise NotFoundError(f"No tool {name[:80]!r}. Choose from: {', '.join(tools)}")
+        return await self._perform(name, validated(tools[name].arguments, arguments))
+
+    def _offered(self, engine: EngineName) -> dict[str, _Tool]:
+        with suppress(UsageError):
+            asked = self._episode.asked()
+            return self._tools | _actions_for(asked.kind, asked.engine, asked.search)
+        return self._tools | _actions_for("question", engine, search=False)
 
     async def _perform(self, name: str, arguments: _Arguments) -> CallToolResult:
         [text] = arguments.model_dump().values()
@@ -210,14 +222,17 @@ class EpisodeTools:
         observation = await self._episode.step(action)
         last = observation.messages[-1]
         # Past `max_tokens` there is no room for the environment's turn.
-        lines = [last["content"]] if last["role"] != "assistant" else []
+        lines = [for_tool_users(last["content"])] if last["role"] != "assistant" else []
         if observation.done:
             lines.append(f"The episode is over ({observation.stop_reason}).")
         failed = observation.error is not None
         return _result("\n".join(lines), self._outcome(observation), failed=failed)
 
     def _outcome(self, observation: SQLObservation) -> dict[str, Any]:
-        return observation.model_dump(mode="json", include=_OUTCOME)
+        outcome = observation.model_dump(mode="json", include=_OUTCOME)
+        if error := outcome["error"]:
+            error["message"] = for_tool_users(error["message"])
+        return outcome
 
 
 class StandaloneTools(EpisodeTools):
@@ -232,6 +247,10 @@ class StandaloneTools(EpisodeTools):
     def __init__(self, episode: EpisodeHandle, options: Mapping[str, Any]) -> None:
         super().__init__(episode)
         self._options = {"mode": "exam", **options}
+        if options.get("search"):  # A client with no session lists them before any episode starts.
+            self._tools = self._tools | _actions_for(
+                "question", DEFAULT_ENGINE.dialect, search=True
+            )
 
     async def start(self, **choice: Any) -> None:
         """Start an episode, and word the instructions for it."""
@@ -299,7 +318,7 @@ class StatelessTools(StandaloneTools):
             episode_id = validated(_Named, arguments).episode_id
         except UsageError as error:
             return _result(str(error), failed=True)
-        if not episode_id and name in _ACTIONS:
+        if not episode_id and name in self._tools.keys() - _QUESTIONS:
             return _result("Give the episode_id, which `question` tells you", failed=True)
         self._episode.id = episode_id or self._episode.id
         name = "next_question" if name == "question" and not episode_id else name

@@ -43,7 +43,7 @@ from sql_env.server.routes.mcp.tools import (
     StatelessTools,
     Tool,
 )
-from sql_env.vocabulary import Difficulty, Mode
+from sql_env.vocabulary import Difficulty, Mode, Unanswered
 
 _SessionHeader = Annotated[str | None, Header(alias="Mcp-Session-Id", max_length=255)]
 _VersionHeader = Annotated[str | None, Header(alias="MCP-Protocol-Version")]
@@ -68,6 +68,9 @@ class _UrlOptions(BaseModel):
     difficulty: Difficulty | None = None
     mode: Mode | None = None
     max_steps: int | None = None
+    hints: bool | None = None
+    search: bool | None = None
+    unanswered: Unanswered | None = None
 
 
 class QueuedEpisode(StoredEpisode):

@@ -121,7 +121,6 @@ def test_changed_rows_change_the_grades_and_not_what_the_model_saw(
     [
         (QUESTION, QUESTION | {"question": "Name the oldest pets."}),
         (QUESTION, QUESTION | {"evidence": "Old means above 5."}),
-        (QUESTION | {"hint": "Filter."}, QUESTION),
         (REPAIR, REPAIR | {"faulty_query": YOUNG}),
         (dialogue(), dialogue(question="Once more?")),
         (dialogue(), dialogue(evidence="Old means above 5.")),

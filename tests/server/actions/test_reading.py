@@ -209,10 +209,10 @@ def test_a_json_tool_call_is_read(wrapper, call, command):
         "",
         " \n",
         "...",
-        "ANSWER",
-        "ANSWER:",
+        "QUERY",
         "```sql\n```",
-        "<solution></solution>",
+        "<sql></sql>",
+        "ANSWER\n```sql\n",
         "<think>ANSWER SELECT 1</think>",
         "<think>ANSWER SELECT 1",
         '<tool_call>{"name": "answer", "arguments": {"sql": "SELECT a FROM t',
@@ -224,6 +224,36 @@ def test_a_json_tool_call_is_read(wrapper, call, command):
 )
 def test_a_reply_without_an_action_gives_none(reply):
     assert parse_reply(reply) is None
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *("ANSWER", "ANSWER:", "answer", "**ANSWER**", "`ANSWER`.", '"ANSWER"', "ANSWER\n\n"),
+        *("There are 6 rows.\nANSWER", "That is right. ANSWER", "<think>So.</think>ANSWER"),
+        *("<solution></solution>", "Done.\n<solution>\n</solution>", "<solution>", "answer()"),
+        '<tool_call>{"name": "answer", "arguments": {}}</tool_call>',
+        '<tool_call>{"name": "answer", "arguments": {"sql": ""}}</tool_call>',
+    ],
+)
+def test_an_answer_may_have_no_sql(reply):
+    assert parse_reply(reply) == Command("answer", "")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "I do not know the answer",
+        "I should not yet use ANSWER",
+        "Here is my final answer:",
+        "Put your final query in <solution></solution>.",
+        "ANSWER <sql> submits your final query and ends the episode.",
+        "<solution>SQL</solution> submits your final query and ends the episode.",
+    ],
+)
+def test_a_mention_of_an_answer_is_none(reply):
+    command = parse_reply(reply)
+    assert command is None or command.type != "answer"
 
 
 def test_a_reply_stuck_in_a_loop_still_runs_its_first_command_and_never_its_reasoning():
@@ -251,6 +281,14 @@ def test_a_prefilled_think_block_must_be_closed_before_anything_runs():
         ("show me sample rows from students", "sample", "Students"),
         ("give me example data", "sample", None),
         ("how many rows are in Courses", "sample", "Courses"),
+        ("I'd like to see a few rows of city.", "sample", "city"),
+        ("I am not sure of the names. Let me check the columns of city.", "describe", "city"),
+        ("To answer this, I need the schema", "describe", None),
+        ("Could you please list the tables?", "describe", None),
+        ("Show me some rows of the city table", "sample", "city"),
+        ("Which columns are in the Courses table?", "describe", "Courses"),
+        ("Sample the city table", "sample", "city"),
+        ("columns of city", "describe", "city"),
         ("<think>the schema?</think>some rows of city, please", "sample", "city"),
     ],
 )
@@ -273,6 +311,19 @@ def test_plain_language_about_a_table_falls_to_keywords(text, action_type, table
         "Answer the question about scores",
         "students older than 20",
         "有多少学生",
+        "The query returns 6 rows.",
+        "There are 3 rows in the city table",
+        "The city table has the columns id and name.",
+        "This counts the rows of city, for example.",
+        "Here are the rows from city",
+        "We need to count the rows in city.",
+        "Show the number of rows where the name is long",
+        "What this shows is that city has 5 rows.",
+        "Let me know if you need more rows.",
+        "I see 6 rows in city.",
+        "No rows were returned.",
+        "Sample rows are shown above.",
+        "I used DESCRIBE to see the columns.",
     ],
 )
 def test_any_other_plain_language_is_a_plain_query(text):

@@ -10,7 +10,7 @@ from sql_env.vocabulary import ActionType
 
 
 def test_every_action_on_the_wire_has_a_row_and_a_method():
-    methods = {name for name in vars(Performer) if not name.startswith("_")} - {"perform"}
+    methods = {name for name in vars(Performer) if not name.startswith("_")} - {"perform", "grade"}
     assert set(get_args(ActionType)) == set(ACTIONS) == methods
 
 

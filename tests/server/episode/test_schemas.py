@@ -80,7 +80,7 @@ def test_a_wide_schema_is_bounded_and_counts_what_it_leaves_out(wide, limit, det
     env, options = wide
     seen = env.reset(**options | detail | {"max_schema_chars": limit})
     assert len(seen.schema) <= limit
-    assert "SEARCH <column>" in seen.messages[0]["content"]
+    assert "SEARCH <text>" in seen.messages[0]["content"]
     *tables, note = seen.schema.splitlines()
     assert "The database has 302 tables. Left out here: " in note
     shown = re.findall(r"^(?:CREATE TABLE )?(\w+) \(", seen.schema, re.MULTILINE)
@@ -142,4 +142,4 @@ def test_a_search_says_when_it_finds_too_much_or_nothing(wide):
     assert said(env, "SEARCH created_at").endswith("\n(40 of 300 columns)")
     assert said(env, "SEARCH amount_29").startswith("ledger_29.amount_29 REAL\nledger_290.")
     assert said(env, "SEARCH keeper birthday").startswith("walruses.keeper ")
-    assert said(env, "SEARCH zebra") == "No column has a name like that."
+    assert said(env, "SEARCH zebra") == "No column has a name or a value like that."

@@ -107,7 +107,7 @@ def test_tags_wrap_every_response_and_correct_the_form(env):
     seen = play(env, ["<sql>SELECT 1 AS n</sql>", "SELECT 1 AS n"], style="tags")
     good, corrected = (step.messages[-1]["content"] for step in seen)
     assert good == "<observation>\nn\n1\n(1 row)\n</observation>"
-    assert corrected.endswith("<solution></solution>.\n</observation>")
+    assert "<solution></solution>.\n" in corrected and corrected.endswith("\n</observation>")
 
 
 def test_a_call_is_answered_as_a_tool_and_anything_else_as_the_user(env):
@@ -182,7 +182,7 @@ def test_the_documented_style_plays_however_it_is_saved(tmp_path, encoding, newl
 
 def test_braces_in_a_template_or_in_a_result_stay_text(tmp_path):
     env = own_style(tmp_path, """system = '{"sql": {"a": {max_steps}}} {{sql}} {engine.x} {}'""")
-    [seen] = play(env, ["SELECT '{verdict}' AS n"], style="own")
+    [seen] = play(env, ["QUERY SELECT '{verdict}' AS n"], style="own")
     assert seen.messages[0]["content"] == '{"sql": {"a": 10}} {sql} {engine.x} {}'
     assert seen.messages[-1]["content"] == "n\n'{verdict}'\n(1 row)"
 

@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from sql_env.server.app import create_app
 
 CANCELLED = "FROM orders WHERE status = 'cancelled'"
+COMPLETED = "SELECT count(*) FROM orders WHERE status = 'completed' AND order_date LIKE '2024%'"
 SECOND = "How many different customers placed them?"
 
 
@@ -116,3 +117,24 @@ def test_a_trainers_session_gets_its_kinds_tools_and_each_turns_reward(http):
         socket.receive_json()
         socket.send_json({"type": "step", "data": {"type": "list_tools"}})
         assert "In a write task" in socket.receive_text()
+
+
+def test_a_client_is_told_in_its_own_terms_how_to_submit_its_last_query(connect):
+    client, _ = connect("max_steps=4")
+    assert "Hint" not in client.call("next_question", task_id="writes/1")["text"]
+    client.call("next_question", task_id="ecommerce/1")
+    assert "Call `answer` with SQL" in client.call("answer")["error"]["message"]
+    client.call("query", sql=COMPLETED)
+    told = client.call("query", sql="There are 423 of them.")
+    assert "call it with no `sql`" in told["text"] and "translator" not in str(told)
+    assert client.call("answer")["final_score"] == 1
+
+
+def test_an_address_may_ask_for_search_hints_and_the_last_querys_grade(connect):
+    assert "search" not in connect("")[0].descriptions()
+    client, _ = connect("search=true&hints=true&unanswered=last_query&max_steps=2")
+    assert "Hint" in client.call("next_question", task_id="ecommerce/1")["text"]
+    assert "values" in client.descriptions()["search"]
+    client.call("query", sql=COMPLETED)
+    found = client.call("search", text="electronics")
+    assert "products.category holds 'Electronics'" in found["text"] and found["final_score"] == 1
