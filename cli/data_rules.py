@@ -109,12 +109,15 @@ def _ask(ref: "DatabaseRef", database: Path, model: str, base_url: str | None) -
 
 def carry_rules(sources: list[str], out: Path) -> None:
     """Give a snapshot those rules of its sources that its own rows obey."""
-    from sql_env.datatools.rules import add_proven
-    from sql_env.server.grading.prepared.rules import read_rules
     from sql_env.server.tasks.task import rules_beside
 
     files = map(Path, filter(os.path.isfile, map(os.path.expanduser, sources)))
-    found = [rules_beside(file) for file in files if rules_beside(file).is_file()]
+    if not (found := [rules_beside(file) for file in files if rules_beside(file).is_file()]):
+        return  # The grader is slow to import.
+
+    from sql_env.datatools.rules import add_proven
+    from sql_env.server.grading.prepared.rules import read_rules
+
     if rules := [rule for path in found for rule in read_rules(path)]:
         sifted = add_proven(_open(_reference(out)), rules_beside(out), rules)
         _show(replace(sifted, added=[]))

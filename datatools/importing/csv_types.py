@@ -89,9 +89,9 @@ class CellFormat:
         doubtful = filterfalse(self.usual.fullmatch, values) if self.usual else values
         return next(filterfalse(self.accepts, doubtful), None)
 
-    def convert(self, cells: Sequence[str]) -> list[Value]:
+    def convert(self, cells: Sequence[str]) -> Sequence[Value]:
         if self is TEXT:
-            return [cell or None for cell in cells]
+            return cells if all(cells) else [cell or None for cell in cells]
         try:
             return _parsed(cells, self.built_in or self.parse)
         except ValueError:
@@ -99,7 +99,10 @@ class CellFormat:
 
 
 def _parsed(cells: Sequence[str], parse: Callable[[str], Value]) -> list[Value]:
-    return [None if text in _GAPS else parse(text) for text in map(str.strip, cells)]
+    texts = list(map(str.strip, cells))
+    if _GAPS.isdisjoint(texts):
+        return list(map(parse, texts))
+    return [None if text in _GAPS else parse(text) for text in texts]
 
 
 @cache

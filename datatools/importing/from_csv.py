@@ -116,7 +116,7 @@ class TextTable:
             snapshot.create(table, staged=True)
             for cells in spool:
                 values = [form.convert(cells[position]) for position, form in kept.items()]
-                snapshot.insert(table, zip(*values, strict=True))
+                snapshot.insert(table, values)
                 on_rows(self.name, done := done + len(cells[0]))
         return table
 

@@ -66,7 +66,7 @@ class _ParquetTable:
             done = 0
             for batch in batches(batch_size=batch_rows(len(fields))):
                 columns = map(self._converted, converters, names, batch.columns)
-                snapshot.insert(table, zip(*columns, strict=True))
+                snapshot.insert(table, columns)
                 done += batch.num_rows
                 on_rows(self.name, done)
         return table

@@ -65,7 +65,7 @@ def import_tables(
         done = 0
         for batch in source.batches(origin.schema, original, batch_rows(len(converters))):
             columns = map(Converter.each, converters, zip(*batch, strict=True))
-            snapshot.insert(table, zip(*columns, strict=True))
+            snapshot.insert(table, columns)
             done += len(batch)
             on_rows(name, done)
         snapshot.index(table)

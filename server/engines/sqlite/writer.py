@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -21,6 +22,7 @@ from sql_env.server.engines.sqlite.connection import SNAPSHOT_INDEXES, connect, 
 from sql_env.server.engines.sqlite.survey import descriptions_comment, sqlalchemy_engine
 
 MAX_COLUMNS = 2000
+_CELLS_AN_INSERT = 1200
 
 # A virtual table takes no index, so it is left to one of the tables that hold its rows.
 _INDEXABLE = (
@@ -76,9 +78,14 @@ class SnapshotWriter:
         body += descriptions_comment(table)
         self.run(f"CREATE TABLE {schema}.{quote(table.name)} (\n  {body}\n)")
 
-    def insert(self, table: Table, rows: Iterable[Sequence[Value]]) -> None:
-        marks = ", ".join("?" * len(table.columns))
-        self._connection.executemany(f"INSERT INTO {quote(table.name)} VALUES ({marks})", rows)
+    def insert(self, table: Table, columns: Iterable[Iterable[Value]]) -> None:
+        """Add a batch of rows, given by column. A statement for each row would be much slower."""
+        width, cells = len(table.columns), list(chain.from_iterable(zip(*columns, strict=True)))
+        marks, step = f"({','.join('?' * width)})", width * max(_CELLS_AN_INSERT // width, 1)
+        for start in range(0, len(cells), step):
+            part = cells[start : start + step]
+            rows = ",".join([marks] * (len(part) // width))
+            self._connection.execute(f"INSERT INTO {quote(table.name)} VALUES {rows}", part)
 
     def index(self, table: Table) -> None:
         for number, columns in enumerate(table.indexes, start=1):
