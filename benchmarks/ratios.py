@@ -12,7 +12,7 @@ import sys
 import tarfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from io import BytesIO
 from itertools import count, islice
@@ -22,6 +22,7 @@ from resource import RUSAGE_CHILDREN, getrusage
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import httpx
 import import_csv
@@ -29,6 +30,7 @@ from harness import TOKENIZER, Script, microseconds_a_step, own_cpu_seconds, pla
 from workload import Workload
 
 from sql_env import Scorer, SQLEnvClient
+from sql_env.server.grading.prepared import answers
 from sql_env.server.tasks.task import Task
 
 T = TypeVar("T")
@@ -89,6 +91,17 @@ def _program_seconds(*arguments: object, **variables: str) -> float:
     return _seconds(run, lambda: sum(getrusage(RUSAGE_CHILDREN)[:2]))
 
 
+@contextmanager
+def _release() -> Iterator[str]:
+    """Give a folder that holds the last release as the package `sql_env`."""
+    root = Path(__file__).resolve().parent.parent
+    release = subprocess.check_output(["git", "-C", root, "archive", "--prefix=sql_env/", _RELEASE])
+    with TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=BytesIO(release)) as archive:
+            archive.extractall(folder, filter="data")
+        yield folder
+
+
 def first_calls(spider: Path) -> None:
     def report(name: str, program: str, *, is_filled: bool = True) -> None:
         _program_seconds("-c", program)  # It fills the store, and compiles the package.
@@ -138,24 +151,30 @@ def scorer(spider: Path) -> None:
         for task, reply in turn:
             compute_score_single(reply, task.gold, task.database.location)
 
-    def report(name: str, score: Callable[[Answers], None], answers: Answers) -> None:
+    def report(name: str, score: Callable[[Answers], None], given: Answers) -> None:
         own = other = 0.0
-        for part in _turns(answers, _TURN_ANSWERS):
+        for part in _turns(given, _TURN_ANSWERS):
             # The comment makes each text new, so that nothing compiled earlier is of use.
             turn = [
                 (task, f"<think>So.</think><solution>/* {next(serial)} */ {sql}</solution>")
                 for task, sql in part
             ]
-            own += _seconds(partial(score, turn)) / len(answers)
-            other += _seconds(partial(theirs, turn)) / len(answers)
+            own += _seconds(partial(score, turn)) / len(given)
+            other += _seconds(partial(theirs, turn)) / len(given)
         _row(name, own, "skyrl-gym", other, faster=True)
 
+    def needs_no_search(answer: tuple[Task, str]) -> bool:
+        with patch.object(answers, "find_counterexample", return_value=None) as search:
+            usual.score(f"/* probe */ {answer[1]}", answer[0].id)
+        return not search.called
+
     golds = [(task, task.gold) for task in tasks]
-    singly(usual, golds)  # It reads the tasks from the store.
+    unsearched = list(filter(needs_no_search, published))  # It reads the tasks from the store.
     report("`score`, with `bird` and `binary`", partial(singly, bird), published)
     report("`score_many`, with `bird` and `binary`", partial(batched, bird), published)
     report("`score` by default, on the golds", partial(singly, usual), golds * 4)
-    report("`score` by default, on published answers", partial(singly, usual), published)
+    report(f"On {len(unsearched):,} answers with no search", partial(singly, usual), unsearched)
+    report(f"On all {len(published):,} answers", partial(singly, usual), published)
 
 
 def step_cost(spider: Path) -> None:
@@ -170,6 +189,14 @@ def step_cost(spider: Path) -> None:
         ):
             ours, theirs = microseconds_a_step([server, echo], scripts)
             _row(name, ours / 1e6, "OpenEnv's echo", theirs / 1e6)
+        with (
+            _release() as folder,
+            serve(*flags, PYTHONPATH=folder, SQL_ENV_CACHE=f"{folder}/cache") as released,
+        ):
+            some = dev.tasks[::3]
+            microseconds_a_step([released], dev.scripts("delta", some))
+            ours, theirs = microseconds_a_step([server, released], dev.scripts("delta", some * 6))
+            _row("A warm step again", ours / 1e6, f"Release {_RELEASE}", theirs / 1e6)
 
 
 def transports(spider: Path) -> None:
@@ -228,14 +255,10 @@ def transports(spider: Path) -> None:
 
 def preparing(spider: Path) -> None:
     """Each side is a process with an empty store, which scores the golds of Spider train."""
-    root = Path(__file__).resolve().parent.parent
-    release = subprocess.check_output(["git", "-C", root, "archive", "--prefix=sql_env/", _RELEASE])
     # Neighbouring tasks share a database, so the sample is of runs of them.
     runs = list(_turns(Workload(spider, "spider-train").tasks, 20))
     runs = Random(0).sample(runs, _PREPARED_TASKS // 20)
-    with TemporaryDirectory() as folder, ExitStack() as stack:
-        with tarfile.open(fileobj=BytesIO(release)) as archive:
-            archive.extractall(folder, filter="data")
+    with _release() as folder, ExitStack() as stack:
         sides = [
             stack.enter_context(
                 subprocess.Popen(
