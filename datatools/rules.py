@@ -13,7 +13,7 @@ from sqlglot import exp
 from sql_env.datatools.importing.secrets import is_secret
 from sql_env.server.chat.endpoint import Endpoint, ask
 from sql_env.server.engines import render
-from sql_env.server.engines.lexer import ANY_DIALECT, quote, sql_literal
+from sql_env.server.engines.lexer import quote, sql_literal, tokens_in
 from sql_env.server.engines.result import QueryError
 from sql_env.server.files import without_surrogates
 from sql_env.server.grading.hidden import relations
@@ -196,7 +196,7 @@ def add_proven(opened: OpenDatabase, path: Path, proposed: Iterable[DeclaredRule
 
 
 def _spelling(rule: DeclaredRule) -> tuple[str, ...]:
-    tokens = (token for _, token in ANY_DIALECT.tokens(rule.holds))
+    tokens = tokens_in(rule.holds)
     return rule.table.lower(), *(t if t[0] == "'" else t.lower().strip('"') for t in tokens)
 
 

@@ -108,6 +108,17 @@ def masked(text: str) -> str:
     )
 
 
+def tokens_in(text: str) -> list[str]:
+    """List a text's words, operators and quoted texts. Without positions, that is much quicker."""
+    tokens = []
+    for _, kind, piece in ANY_DIALECT.pieces(text):
+        if kind == "quoted":
+            tokens.append(piece)
+        elif kind == "code":
+            tokens += _TOKEN.findall(piece)
+    return tokens
+
+
 def code_of(text: str) -> str:
     """Put one space in place of each quoted text and each comment."""
     return " ".join([piece for _, kind, piece in ANY_DIALECT.pieces(text) if kind == "code"])

@@ -77,8 +77,9 @@ class DatabaseRef:
         """Return the state of its file and its rules. A built-in database has only one."""
         if not isinstance(self.location, Path):
             return ()
-        rules = stamp(self.rules or rules_beside(self.location))
-        return *self.engine.file_version(self.location), *(rules or ())
+        version, rules = self.engine.file_version(self.location), self.rules_file
+        # Every step asks. Most databases have no rules, and an exception is slow.
+        return version + (stamp(rules) or ()) if rules and os.access(rules, os.F_OK) else version
 
 
 @lru_cache(4096)  # Every step asks.

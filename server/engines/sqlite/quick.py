@@ -32,6 +32,7 @@ from sql_env.server.processes import spare_descriptors
 MAX_STEPS = 400_000
 MAX_DATABASE_BYTES = 32_000_000  # count(*) is one step, however large its table is.
 _MAX_SECONDS = 0.005
+_SECONDS_BETWEEN_READINGS = 0.0005
 _MAX_VALUE_BYTES = 4096
 _MAX_PATTERN_BYTES = 64
 _MAX_SQL_CHARS = 2000
@@ -126,14 +127,14 @@ def compiles_briefly(sql: str) -> bool:
 class _Callbacks:
     """SQLite's callbacks for one connection, and what they saw of the current query."""
 
-    __slots__ = ("deadline", "declined", "refused", "steps_left")
+    __slots__ = ("deadline", "declined", "next_reading", "refused", "steps_left")
 
     def __init__(self) -> None:
         self.start(MAX_STEPS)
 
     def start(self, steps: int) -> None:
         self.steps_left = steps
-        self.deadline = 0.0
+        self.deadline = self.next_reading = 0.0
         self.declined = False
         self.refused: str | None = None
 
@@ -155,10 +156,13 @@ class _Callbacks:
         return apsw.SQLITE_OK
 
     def progress(self) -> bool:
-        now = time.thread_time()
-        self.deadline = self.deadline or now + _MAX_SECONDS
         self.steps_left -= _CHECK_EVERY
-        self.declined = self.steps_left <= 0 or now > self.deadline
+        self.declined = self.steps_left <= 0
+        # Reading the CPU's clock costs a system call, so it is read only now and then.
+        if (now := time.monotonic()) > self.next_reading:
+            self.next_reading, spent = now + _SECONDS_BETWEEN_READINGS, time.thread_time()
+            self.deadline = self.deadline or spent + _MAX_SECONDS
+            self.declined |= spent > self.deadline
         return self.declined
 
 

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from statistics import fmean
 from typing import TypeVar
 
 from sql_env.server.engines.result import Result, Row, Value
@@ -17,6 +16,7 @@ from sql_env.server.grading.compare.values import Cells, bag_of, rounded_alike
 
 T = TypeVar("T")
 
+_NUMBERS = (int, float)
 _ROUNDED_CELL = 0.8
 _MATCHES_NOTHING = b"\0a value that the answer gives whatever the data\0"
 
@@ -93,18 +93,26 @@ def _exact_overlap(expected: Expected, answer: Result) -> Overlap:
 
 def _size(gold: list[Cells], answer: list[Cells]) -> float:
     """Divide the smaller total by the larger, for each column of numbers and the nearest to it."""
-    wanted, given = _totals(gold), sorted(_totals(answer))
+    if not (wanted := _totals(gold)) or not (given := sorted(_totals(answer))):
+        return 0.0
 
     def nearness(total: float) -> float:
         at = bisect_left(given, total)
         return max(min(total, n) / max(total, n) for n in given[max(at - 1, 0) : at + 1])
 
-    return fmean(map(nearness, wanted)) if wanted and given else 0.0
+    return _mean(list(map(nearness, wanted)))
+
+
+def _mean(numbers: Sequence[float]) -> float:
+    return math.fsum(numbers) / len(numbers)
 
 
 def _totals(columns: list[Cells]) -> list[float]:
-    # Sorted, so that the order of the rows cannot change the last digit.
-    totals = (sum(sorted([abs(c) for c in own if isinstance(c, (int, float))])) for own in columns)
+    totals = []
+    for cells in columns:
+        if numbers := [abs(cell) for cell in cells if isinstance(cell, _NUMBERS)]:
+            # Sorted, so that the order of the rows cannot change the last digit.
+            totals.append(sum(sorted(numbers)))
     return [total for total in totals if 0 < total < math.inf]
 
 
@@ -218,7 +226,7 @@ class Credit:
         found = [self.on(position) for position in positions]
         shares = [(each.columns, each.rows, each.cells, each.size) for each in found]
         worst = shares[positions.index(self.worst(positions))]
-        means = map(fmean, zip(*shares, strict=True))
+        means = map(_mean, zip(*shares, strict=True))
         return Overlap(*[(mean + least) / 2 for mean, least in zip(means, worst, strict=True)])
 
     def worst(self, positions: Sequence[int]) -> int:
@@ -228,12 +236,16 @@ class Credit:
     def _measure(self, expected: Expected, answer: Result) -> Overlap:
         if self.is_copy:
             return Overlap()
-        if any(self._unearned):
-            pairs = (zip(row, self._unearned, strict=True) for row in answer.rows)
-            rows = [tuple([_MATCHES_NOTHING if c in fixed else c for c, fixed in p]) for p in pairs]
-            answer = Result(answer.columns, rows, left_out=answer.left_out)
+        if any(self._unearned) and answer.rows:
+            columns = (
+                [_MATCHES_NOTHING if cell in fixed else cell for cell in cells] if fixed else cells
+                for cells, fixed in zip(zip(*answer.rows, strict=True), self._unearned, strict=True)
+            )
+            answer = Result(answer.columns, [*zip(*columns, strict=True)], left_out=answer.left_out)
         found = overlap(expected, answer, self._texts.places)
-        return replace(found, cells=min(found.cells, _MOST_CELLS_WHEN_WRONG))
+        if found.cells > _MOST_CELLS_WHEN_WRONG:
+            return replace(found, cells=_MOST_CELLS_WHEN_WRONG)
+        return found
 
 
 def _follows_gold(

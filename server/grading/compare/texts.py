@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from sql_env.server.engines.lexer import ANY_DIALECT
+from sql_env.server.engines.lexer import tokens_in
 from sql_env.server.engines.result import Value
 from sql_env.server.grading.compare.values import MOST_PLACES
 
-_MAY_ROUND = re.compile(r"round|cast|::|printf|format|to_char", re.IGNORECASE)
+_MAY_ROUND = re.compile(r"round|cast|::|printf|format|to_char")
 _TAKE_PLACES = frozenset({"round", "numeric", "decimal"})
 _WHOLE_TYPES = frozenset({"int", "integer", "bigint", "smallint", "int2", "int4", "int8"})
 _FORMATS = re.compile(r"%[\d,]*\.(\d)f|[09][.D]([09]+)")
@@ -37,12 +37,14 @@ class Texts:
 
         A result cannot show that: 51.2 may be rounded to one place, to two, or not at all.
         """
+        if not _MAY_ROUND.search(f"{self.gold} {self.answer}".lower()):
+            return frozenset()
         gold, answer = (Counter(_roundings(sql)) for sql in (self.gold, self.answer))
         return frozenset((gold - answer) + (answer - gold))
 
     def names_any(self, words: Collection[str]) -> bool:
         """Whether either has one of these lower-cased words or quoted names."""
-        tokens = (*_tokens(self.gold), *_tokens(self.answer)) if words else ()
+        tokens = (*tokens_in(self.gold), *tokens_in(self.answer)) if words else ()
         return any(token.lower().strip('"') in words for token in tokens)
 
     def may_spell(self, value: Value) -> bool:
@@ -54,20 +56,16 @@ class Texts:
     @cached_property
     def _strings(self) -> list[str] | None:
         """The answer's quoted texts, or None if it has a way to make other text."""
-        tokens = _tokens(self.answer)
+        tokens = tokens_in(self.answer)
         called = (before for before, token in pairwise(tokens) if token == "(")
         if _JOINS_OR_ESCAPES.search(self.answer) or not all(map(_MAKES_NO_TEXT.fullmatch, called)):
             return None
         return [t[1:-1].replace(t[0] * 2, t[0]) for t in tokens if t[0] in "'\"" and len(t) > 2]
 
 
-def _tokens(sql: str) -> list[str]:
-    return [token for _, token in ANY_DIALECT.tokens(sql)]
-
-
 def _roundings(sql: str) -> Iterator[int]:
     """Yield the places of each round(), each cast to a number with fixed places and each format."""
-    tokens = ["", "", *_tokens(sql)] if _MAY_ROUND.search(sql) else []
+    tokens = ["", "", *tokens_in(sql)] if _MAY_ROUND.search(sql.lower()) else []
     calls: list[str] = []
     for second_last, last, token in zip(tokens, tokens[1:], tokens[2:], strict=False):
         if token == "(":

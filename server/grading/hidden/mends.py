@@ -13,7 +13,7 @@ from sqlglot import exp
 
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import SCRATCH_ROWS
-from sql_env.server.engines.lexer import ANY_DIALECT, quote, sql_literal
+from sql_env.server.engines.lexer import quote, sql_literal, tokens_in
 from sql_env.server.engines.profile import Link
 from sql_env.server.engines.result import Row
 from sql_env.server.grading.hidden.draft import Key, Record
@@ -34,7 +34,7 @@ _INVERSES = {
 
 def names_in(sql: str) -> set[str]:
     """Collect the words and quoted names of some SQL, in lower case and without their quotes."""
-    tokens = (token.lower() for _, token in ANY_DIALECT.tokens(sql))
+    tokens = map(str.lower, tokens_in(sql))
     return {t[1:-1].replace('""', '"') if t[0] in '"`[' else t for t in tokens}
 
 

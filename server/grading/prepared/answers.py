@@ -14,7 +14,7 @@ from sql_env.options import Grading
 from sql_env.server.blocking import uninterrupted
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import Database, Source
-from sql_env.server.engines.lexer import ANY_DIALECT
+from sql_env.server.engines.lexer import tokens_in
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import QueryError, Result
 from sql_env.server.grading.compare.expected import narrowed
@@ -106,7 +106,7 @@ def counterexample(prepared: PreparedTasks, task: Task, candidate: Candidate) ->
 
 def _words(sql: str) -> list[str]:
     """List a text's tokens in lower case, less its qualifiers and semicolons."""
-    tokens = [text if text[0] in "'\"" else text.lower() for _, text in ANY_DIALECT.tokens(sql)]
+    tokens = [text if text[0] in "'\"" else text.lower() for text in tokens_in(sql)]
     return [
         token
         for token, after in pairwise([*tokens, ""])

@@ -14,7 +14,7 @@ from sqlglot import exp
 from sql_env.errors import DataError
 from sql_env.server.engines import render, syntax
 from sql_env.server.engines.contract import Database
-from sql_env.server.engines.lexer import ANY_DIALECT, WRITE_VERBS, quote, quote_all, sql_literal
+from sql_env.server.engines.lexer import WRITE_VERBS, quote, quote_all, sql_literal, tokens_in
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import Table
 from sql_env.server.files import atomic_write, read_lines, stamp
@@ -216,7 +216,7 @@ def _in_brackets(holds: str) -> str:
     holds, depth, is_one = holds.rstrip("; \t\n"), 0, True
     if len(holds) > _MOST_CHARS:
         raise ValueError(f"has over {_MOST_CHARS:,} characters")
-    tokens = [token.lower() for _, token in ANY_DIALECT.tokens(holds)]
+    tokens = [token.lower() for token in tokens_in(holds)]
     for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
         # `replace` is a function too, and the other verbs may name a column.
         is_verb = token in WRITE_VERBS and before in ("", ";", "(", ")")

@@ -51,3 +51,4 @@ def test_the_verb_comes_after_comments_and_a_with_clause(statement, verb):
 def test_a_long_run_of_openers_loses_no_character(opener):
     text = opener * 200_000
     assert "".join(piece for _, _, piece in ANY_DIALECT.pieces(text)) == text
+    assert lexer.tokens_in(text) == [token for _, token in ANY_DIALECT.tokens(text)]
