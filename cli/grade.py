@@ -247,12 +247,14 @@ def report(
 ) -> None:
     """Write a run, or a comparison of two, as one HTML page with charts and episodes."""
     from sql_env.agents.evaluation.comparison import compare
-    from sql_env.agents.evaluation.html_report import NotedRun, report_html
+    from sql_env.agents.evaluation.html_report import NotedRun, judged_by, report_html
     from sql_env.agents.evaluation.text_report import comparison_text, summary_text
     from sql_env.agents.runs.run_file import read_run
 
     paths, out = [path.expanduser() for path in (run_file, other) if path], out.expanduser()
-    runs = [NotedRun(read_run(path), name) for path, name in zip(paths, _names(paths), strict=True)]
+    stored = list(map(read_run, paths))
+    rule = stored[0].config.options.verifier
+    runs = [NotedRun(judged_by(r, rule), n) for r, n in zip(stored, _names(paths), strict=True)]
     _check_replaceable(out, paths, force)
     comparison = compare(runs[0].run, runs[1].run) if other else None
     if data or gold:

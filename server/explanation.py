@@ -4,7 +4,8 @@ import re
 import textwrap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from sqlglot import exp
 
@@ -19,21 +20,27 @@ from sql_env.server.engines.result import Changes, QueryError, Result, Row
 from sql_env.server.engines.schema import Table
 from sql_env.server.engines.syntax import parse, tables_read
 from sql_env.server.grading.compare.changes import ExpectedChanges
-from sql_env.server.grading.compare.expected import Expected, is_blank
+from sql_env.server.grading.compare.columns import spider_is_ordered
+from sql_env.server.grading.compare.difference import Difference, of_changes, of_results
+from sql_env.server.grading.compare.expected import Expected, is_blank, narrowed
 from sql_env.server.grading.compare.gold import Gold
 from sql_env.server.grading.compare.miss import explanation_of
+from sql_env.server.grading.compare.texts import Texts
 from sql_env.server.grading.hidden.ambiguity import Fairness, definite_result
 from sql_env.server.grading.hidden.enforcer import broken_rules
 from sql_env.server.grading.hidden.facts import Facts
 from sql_env.server.grading.hidden.writes import ParsedWrite
-from sql_env.server.grading.prepared.graders import Answer
+from sql_env.server.grading.prepared.graders import Answer, grader_of
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import kind_of
 from sql_env.server.tasks.task import Task
-from sql_env.server.verifier import DEFAULT_GRADING, Trial
+from sql_env.server.verifier import DEFAULT_GRADING, Trial, Verdict
 from sql_env.vocabulary import Miss
 
-_SHOWN = Limits(max_shown_rows=40)
+_TABLE_SHOWN, _RESULT_SHOWN = Limits(max_shown_rows=40), Limits(max_shown_rows=10)
+_SIGNS = {"missing": "-", "extra": "+", "moved": "~"}
+_AS_SPIDER_2 = Grading(decimals=2, allow_extra_columns=True)
+"""For a gold that is only a result. Its own rule compares columns, and so finds no rows."""
 _WIDTH = 88
 _ADVICE = (
     "If these rows could never occur, declare a rule in {file}, beside the database: a line "
@@ -53,11 +60,13 @@ class Findings:
     miss: Miss | None = None
     score: float = 0.0
     sections: tuple[tuple[str, str], ...] = ()
-    """Each is a title, and a table as text."""
+    """Each is a title, and a table as text. The last two are the gold's result and the answer's."""
     meant: str | None = None
     """The repaired reading of a gold, if the verdict is against that."""
     advice: str | None = None
     """How to rule out the hidden rows that are shown."""
+    differences: tuple[Difference, ...] = ()
+    """The rows that differ between the whole results. A write has an item for each table."""
 
 
 def explain(
@@ -83,7 +92,10 @@ def explain(
             where += ", but for rows that could not be real" * bool(verdict.failed)
         return Findings(f"Correct, {where}.", correct=True, score=score, meant=meant)
 
-    said, advice = "Wrong on the real database.", None
+    if task.has_only_result:
+        grading = _AS_SPIDER_2
+    under = f", under the {grading.verifier} rule" * (grading.verifier != "robust")
+    said, advice = f"Wrong on the real database{under}.", None
     shown: list[tuple[str, Result]] = []
     if trial.hidden is not None:
         said = "Right on the real database, but not on this one."
@@ -92,12 +104,48 @@ def explain(
         trial, shown = counterexample.shown(task, shrinks=not task.alternatives)
         if rules := task.database.rules_file:
             advice = _ADVICE.format(file=rules.name)
+    if meant or task.alternatives:
+        golds = [task.gold, *task.alternatives]
+        nearest = "what the gold meant" if meant else f"gold {golds.index(against.gold) + 1}"
+        said += f" The answer is compared with {nearest}, which is nearest."
     tables = prepared.open_for(task).tables
-    outcomes = zip(_titles(task, trial), (trial.expected.gold, trial.answer), strict=True)
-    sections = tuple((title, _text(each, tables)) for title, each in (*shown, *outcomes))
-    return Findings(
-        said, miss=verdict.miss, score=score, sections=sections, meant=meant, advice=advice
-    )
+    sections = [(title, _text(each, tables, _TABLE_SHOWN)) for title, each in shown]
+    titles = _titles(against, trial, grading)
+    for title, each in zip(titles, (trial.expected.gold, trial.answer), strict=True):
+        sections.append((title, _text(each, tables, _RESULT_SHOWN)))
+    differences = _differences(prepared, task, sql, replace(verdict, mismatch=trial), grading)
+    return Findings(said, False, verdict.miss, score, tuple(sections), meant, advice, differences)
+
+
+def _differences(
+    prepared: PreparedTasks, task: Task, sql: str, verdict: Verdict, grading: Grading
+) -> tuple[Difference, ...]:
+    """Compare the whole results of the verdict's mismatch, as its grader compared them."""
+    trial, against, opened = verdict.mismatch, verdict.against, prepared.open_for(task)
+    if trial is None or isinstance(answer := trial.answer, QueryError):
+        return ()
+    if isinstance(answer, Result) and answer.left_out:
+        try:
+            answer = (trial.hidden or opened.database).run(sql, prepared.budget(task))
+        except QueryError:
+            return ()
+    # The other trials settle the tolerance, and which of the answer's columns are extra.
+    pairs = [(t.expected, t.answer) for t in verdict.trials if not isinstance(t.answer, QueryError)]
+    pairs = [*pairs, (trial.expected, answer)]
+    if against.condition_cols:
+        pairs = [(narrowed(expected, against.condition_cols), given) for expected, given in pairs]
+    grader: Any = grader_of(against)
+    expected, answer = grader.compare(pairs, Texts(against.gold, sql), grading)[0][-1]
+    if isinstance(answer, Changes):
+        return tuple(of_changes(expected, answer, opened.tables, grading.decimals))
+    return (of_results(expected, answer, grading.verifier, _is_ordered(against, trial, grading)),)
+
+
+def _is_ordered(task: Task, trial: Trial, grading: Grading) -> bool:
+    """Tell whether the order of the rows counts under this rule."""
+    if grading.verifier == "robust":
+        return trial.expected.ordered
+    return grading.verifier == "spider" and spider_is_ordered(task.gold)
 
 
 def findings_text(task: Task, sql: str, found: Findings, turn: int = 0) -> str:
@@ -109,32 +157,49 @@ def findings_text(task: Task, sql: str, found: Findings, turn: int = 0) -> str:
     if task.faulty_query:
         lines.append(f"Faulty: {task.faulty_query}")
     lines.append(f"Gold:   {turns[turn].gold}")
-    lines += [f"Or:     {gold}" for gold in turns[turn].alternatives]
+    lines += [f"Gold {n}: {gold}" for n, gold in enumerate(turns[turn].alternatives, 2)]
     lines += [f"Meant:  {found.meant}"] if found.meant else []
     lines += [f"Answer: {sql}", ""]
     if found.miss:
         why = explanation_of(found.miss, task.kind)
         lines += [textwrap.fill(f"{why.title} ({found.miss}). {why.text}", _WIDTH), ""]
     lines.append(f"{found.verdict} Score: {found.score:.3f}" if found.sections else found.verdict)
-    for title, text in found.sections:
-        lines += ["", f"{title}:", *(f"  {line}" for line in text.split("\n"))]
+    differences = [(each.summary, _marked_text(each)) for each in found.differences]
+    sections = [(f"{title}:", text) for title, text in found.sections]
+    for title, text in (*sections[:-2], *differences, *sections[-2:]):
+        lines += [
+            "",
+            textwrap.fill(title, _WIDTH),
+            *(f"  {line}" for line in text.split("\n") if text),
+        ]
     if found.advice:
         lines += ["", textwrap.fill(found.advice, _WIDTH, break_on_hyphens=False)]
     return "\n".join(lines)
 
 
-def _titles(task: Task, trial: Trial) -> tuple[str, str]:
+def _marked_text(difference: Difference) -> str:
+    """Write the rows that differ as a diff does: - for a missing one, and + for an extra one."""
+    lines = [
+        f"{_SIGNS[row.mark]} {' | '.join(row.cells)}" + f"  ({row.remark})" * bool(row.remark)
+        for row in difference.rows
+    ]
+    lines += [f"(and {difference.left_out} more)"] * bool(difference.left_out)
+    return "\n".join([f"  {' | '.join(difference.columns)}", *lines]) if lines else ""
+
+
+def _titles(task: Task, trial: Trial, grading: Grading) -> tuple[str, str]:
     if task.kind == "write":
         return "The gold changes", "The answer changes"
-    return "The gold returns" + ", in this order" * trial.expected.ordered, "The answer returns"
+    in_order = ", in this order" * _is_ordered(task, trial, grading)
+    return f"The gold returns{in_order}", "The answer returns"
 
 
-def _text(shown: Answer, tables: Mapping[str, Table]) -> str:
+def _text(shown: Answer, tables: Mapping[str, Table], limits: Limits) -> str:
     if isinstance(shown, QueryError):
         return f"Error: {shown}"
     if isinstance(shown, Changes):
-        return changes_shown(shown, tables, _SHOWN)[1]
-    return render.result_text(shown, _SHOWN)
+        return changes_shown(shown, tables, limits)[1]
+    return render.result_text(shown, limits)
 
 
 class _Counterexample:

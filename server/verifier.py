@@ -46,6 +46,8 @@ class Verdict:
 
     A correct answer may have failed variants, on rows that could not be real.
     """
+    trials: Sequence[Trial] = ()
+    """The trials of a wrong answer that ran."""
 
     @property
     def correct(self) -> bool:
@@ -100,8 +102,9 @@ def judge(task: Task, sql: str, trials: list[Trial], grading: Grading) -> Verdic
         score, worst = grader.credit(pairs, failed, texts)
     if 0 in failed:
         miss = grader.miss(*pairs[0], texts, grading.verifier)
-        return Verdict(score, task, trials[0], miss, failed)
-    return Verdict(score, task, trials[errors[0] if errors else worst], "hidden_data", failed)
+        return Verdict(score, task, trials[0], miss, failed, trials)
+    shown = trials[errors[0] if errors else worst]
+    return Verdict(score, task, shown, "hidden_data", failed, trials)
 
 
 def attempt(

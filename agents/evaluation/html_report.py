@@ -5,11 +5,11 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from importlib.resources import files
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 
@@ -30,10 +30,7 @@ from sql_env.options import EpisodeOptions
 from sql_env.server.episode.resources import Resources
 from sql_env.server.explanation import Findings, explain
 from sql_env.server.tasks.task import Task
-from sql_env.vocabulary import DIFFICULTIES, Rule, TaskKind
-
-Record = TypeVar("Record", EpisodeRecord, TurnRecord)
-
+from sql_env.vocabulary import DIFFICULTIES, Miss, Rule
 
 OPENING = "<!doctype html><!-- sql-env report -->"
 """How a report starts, so that a new one can tell that it replaces nothing else."""
@@ -41,6 +38,11 @@ OPENING = "<!doctype html><!-- sql-env report -->"
 _PAGE = files("sql_env.agents.evaluation") / "page"
 _SCRIPTS = ("episode.js", "browse.js")
 _COLUMNS = 10
+_NOT_COUNTED: Mapping[Rule, tuple[Miss, ...]] = {
+    "robust": ("column_order",),
+    "spider": ("hidden_data", "column_order"),
+    "bird": ("hidden_data", "order", "duplicates"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,10 +123,23 @@ def _step_columns(steps: Mapping[int, int], max_steps: int) -> dict[str, int]:
     return columns
 
 
+def judged_by(run: RunRecord, rule: Rule) -> RunRecord:
+    """Keep only the reasons that this rule counts. Another rule or release may have given them."""
+
+    def miss_of(turn: TurnRecord) -> Miss | None:
+        verdicts = turn.verdicts or {}
+        if rule == "bird" and verdicts.get("spider") and not verdicts.get("bird"):
+            return "column_order"  # That is all that the one counts and the other does not.
+        return None if turn.miss in _NOT_COUNTED[rule] else turn.miss
+
+    episodes = {k: _with_misses(e, map(miss_of, e.each_turn())) for k, e in run.episodes.items()}
+    return replace(run, episodes=episodes)
+
+
 def with_gold(
     runs: Sequence[NotedRun], resources: Resources, on_episode: Callable[[], None]
 ) -> list[NotedRun]:
-    """Add golds and explanations, and any `miss` that an older file lacks. No verdict changes."""
+    """Add golds and explanations, and the `miss` that goes with each. No verdict changes."""
     rule = runs[0].run.config.options.verifier
     unknown: list[Exception] = []
     explained = cache(partial(explain, resources.prepared))
@@ -157,7 +172,8 @@ def with_gold(
         options, run, notes = given.run.config.options, RunRecord(given.run.config, {}), {}
         for episode in given.run.in_order():
             note = note_on(episode, options)
-            run.add(_with_misses(episode, note.findings) if any(note.findings) else episode)
+            turns = zip_longest(episode.each_turn(), note.findings)
+            run.add(_with_misses(episode, [(found or turn).miss for turn, found in turns]))
             notes[episode.task_id, episode.sample] = note
             on_episode()
         noted.append(NotedRun(run, given.name, notes))
@@ -177,13 +193,11 @@ def _note(task: Task, findings: Sequence[Findings | None], verdicts: Sequence[bo
     return GoldNote(task.turns(), tuple(kept), caution)
 
 
-def _with_misses(episode: EpisodeRecord, findings: Sequence[Findings | None]) -> EpisodeRecord:
-    def filled(record: Record, found: Findings | None) -> Record:
-        return record.model_copy(update={"miss": record.miss or found.miss}) if found else record
-
+def _with_misses(episode: EpisodeRecord, misses: Iterable[Miss | None]) -> EpisodeRecord:
     if not episode.turns:
-        return filled(episode, findings[0])
-    return episode.model_copy(update={"turns": tuple(map(filled, episode.turns, findings))})
+        return episode.model_copy(update={"miss": next(iter(misses))})
+    turns = (t.model_copy(update={"miss": m}) for t, m in zip(episode.turns, misses, strict=True))
+    return episode.model_copy(update={"turns": tuple(turns)})
 
 
 def _tags_of(episode: EpisodeRecord, rule: Rule) -> list[str]:
@@ -191,13 +205,22 @@ def _tags_of(episode: EpisodeRecord, rule: Rule) -> list[str]:
     if episode.failure:
         return ["outcome:failed", f"failure:{episode.failure.kind}"]
     reason = episode.reason(rule)
-    mistakes = sorted({step.error.kind for step in episode.steps if step.error})
+    tags = ["outcome:wrong", f"why:{reason}"] if reason else ["outcome:correct"]
+    for number in range(len(episode.each_turn())):
+        tags += _tags_of_turn(episode, number, rule)
+    return [*dict.fromkeys(tags), f"ending:{episode.ending}"]
+
+
+def _tags_of_turn(episode: EpisodeRecord, number: int, rule: Rule) -> list[str]:
+    """Tag a turn. One that was never asked has no fault of its own."""
+    turn = episode.each_turn()[number]
+    reason = turn.question and turn.reason(rule)
+    mistakes = sorted({s.error.kind for s in episode.steps if s.error and s.turn == number})
     return [
-        *(["outcome:wrong", f"why:{reason}"] if reason else ["outcome:correct"]),
-        *(["outcome:disputed"] if len(set((episode.verdicts or {}).values())) > 1 else []),
+        *([f"why:{reason}"] if reason else []),
+        *(["outcome:disputed"] if len(set((turn.verdicts or {}).values())) > 1 else []),
         *(["outcome:mistake"] if mistakes else []),
         *(f"mistake:{kind}" for kind in mistakes),
-        f"ending:{episode.ending}",
     ]
 
 
@@ -231,7 +254,7 @@ def _page_json(runs: Sequence[NotedRun], rule: Rule, comparison: Comparison | No
                 task["kind"] = episode.kind
             if note.turns:
                 task["golds"] = [[turn.gold, *turn.alternatives] for turn in note.turns]
-            shown = _episode(episode, note, rule, texts) | {"run": side}
+            shown = _episode(episode, note, rule, noted.run.config.options, texts) | {"run": side}
             if episode.question not in ("", task["question"]):
                 shown["question"] = episode.question
             task["episodes"].append(shown)
@@ -239,7 +262,11 @@ def _page_json(runs: Sequence[NotedRun], rule: Rule, comparison: Comparison | No
         for task_id, task in tasks.items():
             task["change"] = _change(comparison.shares.get(task_id))
     data = {
-        "runs": [{"name": noted.name, "samples": noted.run.config.samples} for noted in runs],
+        "rule": rule,
+        "runs": [
+            {"name": n.name, "samples": n.run.config.samples, "rule": n.run.config.options.verifier}
+            for n in runs
+        ],
         "titles": {key: reason.title for key, reason in REASONS.items()},
         "tasks": [tasks[task_id] for task_id in sorted(tasks, key=natural_order)],
         "texts": list(texts),
@@ -248,7 +275,9 @@ def _page_json(runs: Sequence[NotedRun], rule: Rule, comparison: Comparison | No
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _episode(episode: EpisodeRecord, note: GoldNote, rule: Rule, texts: _Texts) -> dict[str, Any]:
+def _episode(
+    episode: EpisodeRecord, note: GoldNote, rule: Rule, options: EpisodeOptions, texts: _Texts
+) -> dict[str, Any]:
     as_stored = {"sample", "verdicts", "failure", "score", "answer", "usage"}
     shown = episode.model_dump(include=as_stored, exclude_none=True)
     shown |= {
@@ -256,8 +285,8 @@ def _episode(episode: EpisodeRecord, note: GoldNote, rule: Rule, texts: _Texts) 
         "reason": episode.reason(rule),
         "ending": episode.ending,
         "turns": [
-            _turn(turn, findings, episode.kind, rule, texts)
-            for turn, findings in zip_longest(episode.each_turn(), note.findings)
+            _turn(episode, number, rule, options, texts) | _findings(found, texts)
+            for number, found in zip_longest(range(len(episode.each_turn())), note.findings)
         ],
         "prompt": [[message["role"], texts[message["content"]]] for message in episode.prompt],
         "steps": [
@@ -274,17 +303,41 @@ def _episode(episode: EpisodeRecord, note: GoldNote, rule: Rule, texts: _Texts) 
 
 
 def _turn(
-    turn: TurnRecord, findings: Findings | None, kind: TaskKind, rule: Rule, texts: _Texts
+    episode: EpisodeRecord, number: int, rule: Rule, options: EpisodeOptions, texts: _Texts
 ) -> dict[str, Any]:
+    turn = episode.each_turn()[number]
     shown = turn.model_dump(include={"verdicts", "answer", "answer_error"}, exclude_none=True)
     shown["question"] = texts[turn.question]
+    if episode.turns:
+        shown["tags"] = _tags_of_turn(episode, number, rule)
     if reason := turn.reason(rule):
-        shown |= {"reason": reason, "why": texts[reason_text(reason, kind)]}
-    if findings:
-        shown["finding"] = findings.verdict
-        shown["sections"] = [[title, texts[text]] for title, text in findings.sections]
-        shown |= {"advice": texts[findings.advice]} if findings.advice else {}
+        shown |= {"reason": reason, "why": texts[_why(episode, number, reason, options)]}
     return shown
+
+
+def _why(episode: EpisodeRecord, number: int, reason: str, options: EpisodeOptions) -> str:
+    """Explain a wrong turn, and say if it ran out of steps or was never reached."""
+    text, max_steps = reason_text(reason, episode.kind), options.max_steps
+    if episode.turns and not episode.turns[number].question:
+        return "The episode ended before this question was asked."
+    if sum(step.turn == number for step in episode.steps) < max_steps:
+        return text
+    used = f"This {'turn' if episode.turns else 'episode'} used "
+    used += "its one step" if max_steps == 1 else f"all {max_steps} of its steps"
+    if reason == "no_answer":
+        return f"{used} and gave no answer."
+    return f"{text} {used}." if options.mode == "practice" else text
+
+
+def _findings(found: Findings | None, texts: _Texts) -> dict[str, Any]:
+    if found is None:
+        return {}
+    return {
+        "finding": found.verdict,
+        "meant": found.meant,
+        "differences": [asdict(each) for each in found.differences],
+        "sections": [[title, texts[text]] for title, text in found.sections],
+    } | ({"advice": texts[found.advice]} if found.advice else {})
 
 
 def _change(shares: tuple[float, float] | None) -> str:

@@ -96,3 +96,66 @@ def test_a_lucky_write_is_exposed_by_two_rows(explain_kind):
     columns, *pets, _ = sections.pop("pets").splitlines()
     assert (columns, len(pets)) == ("id | age", 2)
     assert ["age = 5" in text for text in sections.values()] == [False, True]
+
+
+NUMBERS = """
+    CREATE TABLE t (n INTEGER PRIMARY KEY, third REAL, word TEXT);
+    WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c WHERE n < 300)
+    INSERT INTO t SELECT n, n / 3.0, 'w' || (n % 7) FROM c;
+"""
+ALL = "SELECT n, third FROM t"
+
+
+@pytest.fixture(scope="module")
+def differences(make_tasks):
+    golds = ALL, f"{ALL} ORDER BY n", "SELECT 1 FROM t LIMIT 1"
+    tasks = make_tasks(NUMBERS, *golds)
+
+    def run(task, *words):
+        words = ["explain", f"own/{task}", *words, f"--data={tasks}", "--json"]
+        found = json.loads(CliRunner().invoke(app, words).stdout)
+        [difference] = found["differences"]
+        counts = difference["missing"], difference["extra"], difference["moved"]
+        return counts, found["explanation"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("task", "sql", "flag", "counts"),
+    [
+        (0, "SELECT third, n FROM t WHERE n < 300", "--verifier=spider", (1, 0, 0)),
+        (0, "SELECT third, n FROM t WHERE n % 3", "--verifier=bird", (300, 200, 0)),
+        (0, "SELECT n, round(third, 2) FROM t WHERE n < 300", "--verifier=robust", (201, 200, 0)),
+        (0, "SELECT n, round(third, 2) FROM t WHERE n < 300", "--decimals=2", (1, 0, 0)),
+        (0, "SELECT word, third, n FROM t WHERE n < 299", "--allow-extra-columns", (2, 0, 0)),
+        (0, f"{ALL} UNION ALL {ALL} WHERE n > 297", "--verifier=spider", (0, 3, 0)),
+        (0, f"{ALL} WHERE n > 1 UNION ALL {ALL} WHERE n > 297", "--verifier=bird", (1, 0, 0)),
+        (1, f"{ALL} ORDER BY n = 299, n", "--verifier=spider", (0, 0, 2)),
+        (2, "SELECT 1 FROM t a, t b WHERE b.n <= 200", "--verifier=spider", (0, 59_999, 0)),
+    ],
+)
+def test_the_rows_that_differ_are_those_that_the_rule_finds_in_the_whole_results(
+    differences, task, sql, flag, counts
+):
+    assert differences(task, sql, flag)[0] == counts
+
+
+def test_the_rows_that_differ_come_first_and_are_marked(differences):
+    said = differences(1, f"{ALL} WHERE n < 300 UNION SELECT 300, 7", "--verifier=bird")[1]
+    assert "  - 300 | 100.0\n  + 300 | 7\n\nThe gold returns:" in said
+    assert "under the bird rule. Score:" in said
+
+
+def test_a_large_write_shows_the_changes_that_differ(make_tasks):
+    tasks = make_tasks(NUMBERS, "UPDATE t SET word = 'x' WHERE n > 9", kind="write")
+    words = ["explain", "own/0", "UPDATE t SET word = 'x' WHERE n BETWEEN 10 AND 299"]
+    said = CliRunner().invoke(app, [*words, f"--data={tasks}", "--verifier=spider"]).stdout
+    assert "Missing: 1 of the gold's 291 changes." in said
+    assert "  - update | 300 | 100.0 | 'x'  (word was 'w6')\n\nThe gold changes:" in said
+
+
+def test_on_hidden_rows_the_columns_are_those_that_the_verdict_chose(explain):
+    said = explain("SELECT 2, 0, 1", "--allow-extra-columns", "--json").stdout
+    [difference] = json.loads(said)["differences"]
+    assert [row["mark"] for row in difference["rows"]] == ["missing", "extra"]

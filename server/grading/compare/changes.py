@@ -1,7 +1,7 @@
 """The changes that leave every table as the gold does, and how close a wrong write comes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -30,15 +30,11 @@ class ExpectedChanges:
     """As in `Expected`."""
 
     def accepts(self, answer: Changes, decimals: int | None = None) -> bool:
-        if answer.tables == self.gold.tables or self._state(answer, self.cell) == self._gold_state:
+        if answer.tables == self.gold.tables or self.state(answer) == self._gold_state:
             return True
         if decimals is None:
             return False
-
-        def rounded(value: Value) -> Value:
-            return round_cell(value, decimals) if isinstance(value, float) else value
-
-        return self._state(answer, rounded) == self._state(self.gold, rounded)
+        return self.state(answer, decimals) == self.state(self.gold, decimals)
 
     @property
     def changes_nothing(self) -> bool:
@@ -54,11 +50,16 @@ class ExpectedChanges:
         return Canon([row for change in changes for row in change if row], tolerance=self.tolerance)
 
     @cached_property
-    def _gold_state(self) -> dict[object, int]:
-        return self._state(self.gold, self.cell)
+    def _gold_state(self) -> dict[tuple, int]:
+        return self.state(self.gold)
 
-    def _state(self, changes: Changes, cell: Callable[[Value], Value]) -> dict[object, int]:
-        state = Counter[object]()
+    def state(self, changes: Changes, decimals: int | None = None) -> dict[tuple, int]:
+        """Count how many more of each row, and of each new id, the changes leave in each table."""
+
+        def rounded(value: Value) -> Value:
+            return round_cell(value, decimals or 0) if isinstance(value, float) else value
+
+        state, cell = Counter[tuple](), self.cell if decimals is None else rounded
         for table, own in changes.tables.items():
             at = self.numbered.get(table)
             for row, count in net_of(own).items():

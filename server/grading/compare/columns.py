@@ -125,9 +125,13 @@ def spider_accepts(gold_sql: str, gold: Result, answer: Result) -> bool:
     if len(answer.rows) != len(gold.rows) or len(answer.columns) != len(gold.columns):
         return False
     count = len(gold.rows)
-    tags = range(count) if "order by" in gold_sql.lower() else [0] * count
+    tags = range(count) if spider_is_ordered(gold_sql) else [0] * count
     gold_columns, columns = (list(zip(*r.rows, strict=True)) for r in (gold, answer))
     return find_order(gold_columns, tags, columns, tags) is not None
+
+
+def spider_is_ordered(gold_sql: str) -> bool:
+    return "order by" in gold_sql.lower()
 
 
 def bird_accepts(gold: Result, answer: Result) -> bool:

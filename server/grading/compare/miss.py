@@ -80,8 +80,7 @@ EXPLANATIONS: Mapping[Miss, Explanation] = {
     "column_order": Explanation(
         "Columns in another order",
         "The values are right, but the columns are in another order than the gold's. The bird "
-        "rule counts that as wrong, though the other two do not. Select the columns in the order "
-        "in which the question names them.",
+        "rule counts that as wrong, though the other two do not.",
     ),
     "duplicates": Explanation(
         "Wrong repeats",

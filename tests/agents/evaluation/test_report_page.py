@@ -1,5 +1,6 @@
 """The report in real Chromium, which must be on PATH."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sql_env.agents.policies import HeuristicPolicy
-from sql_env.agents.runs.records import EpisodeRecord, RunConfig
+from sql_env.agents.runs.records import EpisodeRecord, RunConfig, TurnRecord
 from sql_env.agents.runs.run_file import open_run
 from sql_env.cli.main import app
 from sql_env.options import EpisodeOptions
@@ -18,6 +19,10 @@ pytestmark = pytest.mark.full
 MARKUP = "</script><!--<img src=x onerror=document.title=1>{{ 7 * 7 }}"
 RIGHT = "SELECT count(*) FROM pets WHERE 5 < age"
 PHONE = {"width": 390, "height": 700}
+GO_TO = """address => new Promise(done => {
+    addEventListener("hashchange", done, {once: true});
+    location.hash = address;
+}).then(() => null)"""
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +82,33 @@ def long_run(tmp_path_factory):
                 result = {"failure": {"kind": "rate_limit", "message": ""}, "difficulty": "hard"}
             writer.append(EpisodeRecord(task_id=f"s/{n}", question="Why?", steps=steps, **result))
     return path
+
+
+def write_run(path, episodes, **options):
+    options, policy = EpisodeOptions(**options), HeuristicPolicy().info()
+    config = RunConfig(
+        split="s", tasks=len(episodes), tasks_digest="", policy=policy, options=options
+    )
+    with open_run(path, config) as writer:
+        for episode in episodes:
+            writer.append(episode)
+    return path
+
+
+def turn(question, answer=None, miss=None, passes=()):
+    verdicts = {rule: rule in passes for rule in RULES}
+    return TurnRecord(question=question, answer=answer, miss=miss, verdicts=verdicts)
+
+
+def episode(task_id, *turns, **fields):
+    """A dialogue, or with one turn a question. A turn with no answer takes two steps."""
+    steps = [
+        {"reply": reply, "response": "", "reward": 0, "turn": n}
+        for n, one in enumerate(turns)
+        for reply in ([one.answer] if one.answer else ["DESCRIBE"] * 2 * bool(one.question))
+    ]
+    kind = "dialogue" if len(turns) > 1 else "question"
+    return EpisodeRecord.of_turns(turns, kind, "robust", task_id=task_id, steps=steps, **fields)
 
 
 def ids(page):
@@ -213,7 +245,7 @@ def test_a_page_shows_each_turn_a_faulty_query_and_a_writes_changes(
     page.locator(".row", has_text="vets/fix").click()
     assert shown.locator(".faulty").inner_text().endswith("age < 5")
     page.fill("#search", "total cost")
-    assert "Turn 2: Right on this data only" in page.locator(".row").inner_text()
+    assert "Turn 3: What is the total cost" in page.locator(".row").inner_text()
     assert "1 of 3 turns correct" in shown.inner_text()
     second = shown.locator(".turn").nth(1).inner_text()
     assert all(part in second for part in ("How many of", "SELECT 2", "hidden_data", "count(*)"))
@@ -224,3 +256,138 @@ def test_a_page_shows_each_turn_a_faulty_query_and_a_writes_changes(
     page = report(first, evaluate.out)
     page.locator(".row", has_text="vets/talk").click()
     assert "Failed: rejected" in shown.inner_text() and shown.locator(".turn").count() == 3
+
+
+def test_the_rows_that_differ_come_first_in_view_and_stay_text(report, make_tasks, tmp_path):
+    script = f"""
+        CREATE TABLE t (n INT, note TEXT, "{MARKUP}" TEXT);
+        WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c WHERE n < 230)
+        INSERT INTO t SELECT n, 'a note that is too long for a phone', 'x' FROM c;
+    """
+    answer = f"SELECT n, note, iif(n = 229, '{MARKUP}', 'x') FROM t WHERE n < 230"
+    played = episode("own/0", turn("What is it?", answer, "row_count"))
+    run = write_run(tmp_path / "run.jsonl", [played], verifier="spider")
+    page = report(run, "--data", make_tasks(script, "SELECT * FROM t"))
+    page.set_viewport_size({"width": 1366, "height": 650})
+    page.click("button.count")
+    assert page.locator(".marked tbody td:nth-child(2)").all_inner_texts() == ["229", "229", "230"]
+    assert page.locator("tr.extra mark").all_inner_texts() == [f"'{MARKUP}'"]
+    assert is_in_view(page, "tr.missing")
+    page.set_viewport_size(PHONE)
+    page.click(".row")
+    assert 0 < page.locator("mark").first.bounding_box()["x"] < PHONE["width"] - 30
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+
+def test_an_older_run_under_bird_is_not_told_to_check_its_order(report, tmp_path):
+    swapped = turn("Why?", "SELECT b, a", "order", passes=("robust", "spider"))
+    repeated = turn("Why?", "SELECT b, a", "duplicates")
+    episodes = [episode("s/0", swapped), episode("s/1", repeated)]
+    page = report(write_run(tmp_path / "run.jsonl", episodes, verifier="bird"))
+    reasons = page.locator(".row .why").all_inner_texts()
+    assert reasons == ["Columns in another order", "Reason not recorded"]
+    assert "ORDER BY" not in page.inner_text("#episode")
+
+
+def test_back_gives_the_view_before(report, long_run):
+    page = report(long_run)
+    page.set_viewport_size(PHONE)
+    page.select_option("#outcome", "wrong")
+    page.locator("#search").press_sequentially("why")
+    page.click("#more")
+    row = page.locator(".row").nth(110)
+    row.scroll_into_view_if_needed()
+    place = row.bounding_box()
+    row.click()
+    page.go_back()
+    page.wait_for_selector("#episode .meta code:text-is('s/1')")
+    assert (page.input_value("#search"), row.bounding_box()) == ("why", place)
+    page.go_back()
+    page.go_back()
+    page.wait_for_selector("#matches:text('250 of 250')")
+    page.go_forward()
+    page.wait_for_selector("#matches:text('125 of 250')")
+
+
+def test_an_address_that_names_what_the_report_lacks_gets_a_notice(report, long_run):
+    page = report(long_run)
+    for address, notice, shown in [
+        (f"task={MARKUP}", f"no task {MARKUP}", []),
+        ("s/999", "no task s/999", []),
+        ("task=s/2&outcome=wrong", "filters leave this task out", ["s/2"]),
+        ("task=s/2&sample=4", "no sample 4", ["s/2"]),
+        ("s/3&outcome=gained", "no outcome gained", ["s/3"]),
+    ]:
+        page.evaluate(GO_TO, address)
+        assert notice in page.inner_text("#episode > .notice")
+        assert page.locator("#episode > .meta code").all_inner_texts() == shown
+    page.click(".row")
+    assert page.locator("#episode > .notice").count() == 0
+
+
+@pytest.fixture
+def talks(tmp_path):
+    """Two runs of a dialogue, of which the second played under another rule."""
+    asked = "Name the dogs.", "Which is the youngest?", "What is its owner\u2019s caf\u00e9?", ""
+    first = [
+        turn(asked[0], "SELECT 1", "values"),
+        turn(asked[1]),
+        turn(asked[2], "SELECT 3", "order", passes=["bird"]),
+        turn(asked[3]),
+    ]
+    second = [turn(question, "SELECT 9", passes=("spider", "bird")) for question in asked[:3]]
+    second.append(turn("And the cats?", "SELECT 9", passes=RULES))
+    return (
+        write_run(tmp_path / "a.jsonl", [episode("s/0", *first)], max_steps=2),
+        write_run(tmp_path / "b.jsonl", [episode("s/0", *second, score=1)], verifier="spider"),
+    )
+
+
+def test_filters_and_words_in_any_order_find_each_turn_of_a_dialogue(report, talks):
+    page = report(talks[0])
+
+    def row():
+        return " ".join(page.locator(".row :is(.question, .gist > *)").all_inner_texts())
+
+    assert row() == "Turn 1: Name the dogs. Wrong values SELECT 1"
+    turns = page.locator(".turn .verdict p").all_inner_texts()
+    assert turns[1] == "This turn used all 2 of its steps and gave no answer."
+    assert turns[3] == "The episode ended before this question was asked."
+    page.click("[data-tag='why:order']")
+    assert row().startswith("Turn 3:") and row().endswith("Wrong order SELECT 3")
+    page.click("#tag")
+    for search, found in {
+        "YOUNGEST, which": "Turn 2: Which is the youngest? No answer",
+        "youngest dog": "Turn 1:",
+        "cafe owner's": "Turn 3:",
+        '"the youngest"': "Turn 2:",
+        '"youngest the"': None,
+        "youngest cat": None,
+    }.items():
+        page.fill("#search", search)
+        assert row().startswith(found) if found else count(page) == 0
+    page.fill("#search", "")
+    page.select_option("#outcome", "disputed")
+    assert row().startswith("Turn 3:")
+
+
+def test_a_comparison_labels_each_turn_on_a_phone_and_each_score_with_its_rule(report, talks):
+    page = report(*talks)
+    page.set_viewport_size(PHONE)
+    assert "B played under spider" in page.inner_text("main > .notice")
+    verdict = page.locator(".verdict").nth(1).inner_text()
+    assert "turns correct under robust" in verdict and "score 1.000 under spider" in verdict
+    assert "scored under the spider rule" in page.inner_text("#episode")
+    for each in page.locator(".turn").all():
+        assert each.locator(".label").all_inner_texts() == ["A: a.jsonl", "B: b.jsonl"]
+    page.get_by_role("button", name="Turn 3").first.click()
+    assert is_in_view(page, ".turn:has-text('Turn 3') .verdict")
+
+
+def test_one_gain_and_seven_losses_have_an_interval_that_holds_zero(report, tmp_path):
+    def run(name, right):
+        turns = (turn("Why?", f"SELECT '{name}'", passes=RULES * (n in right)) for n in range(20))
+        return write_run(tmp_path / name, [episode(f"s/{n}", t) for n, t in enumerate(turns)])
+
+    figures = report(run("a", range(7)), run("b", [7])).inner_text(".headline")
+    assert re.search(r"interval -5\d\.\d to \+\d\.\d", figures) and "p = 0.070" in figures
