@@ -159,3 +159,18 @@ def test_on_hidden_rows_the_columns_are_those_that_the_verdict_chose(explain):
     said = explain("SELECT 2, 0, 1", "--allow-extra-columns", "--json").stdout
     [difference] = json.loads(said)["differences"]
     assert [row["mark"] for row in difference["rows"]] == ["missing", "extra"]
+
+
+@pytest.mark.parametrize(
+    ("gold", "fields", "said"),
+    [
+        ("SELECT word, n FROM t", {"condition_cols": [1], "version": 4}, "  - 300\n"),
+        ("SELECT 0", {"alternatives": ["SELECT n FROM t"]}, "compared with gold 2"),
+        ("", {"gold_result": [[[n + 0.001] for n in range(1, 301)]], "version": 4}, "1 of the"),
+    ],
+)
+def test_the_rows_are_set_against_the_gold_that_counts(make_tasks, gold, fields, said):
+    tasks = make_tasks(NUMBERS, gold, **fields)
+    words = ["explain", "own/0", "SELECT n FROM t WHERE n < 300", f"--data={tasks}"]
+    text = CliRunner().invoke(app, [*words, "--verifier=spider"]).stdout
+    assert said in text and "Missing: 1 of the gold's 300 rows.\n" in text
