@@ -174,7 +174,7 @@ class _FailureWatch:
         # These kinds are one task's own, and would stop every resumed run at the same place.
         self._in_a_row += failure.kind not in (UNPLAYABLE, "rejected", "empty_reply", "prompt_cut")
         if failure.kind == "no_access":
-            logger.error("Stopping: check the endpoint's address, model and key")
+            logger.error("Stopping: check the endpoint's address, model, key and settings")
             raise _HopelessError
         if self._in_a_row == _FAILURES_IN_A_ROW:
             logger.error("Stopping: %d episodes in a row have failed", self._in_a_row)

@@ -103,8 +103,10 @@ class Player:
         observation = await self._reset(connection, job)
         recorder.begin(observation)
         watch(observation, None)
+        replies: list[ModelReply] = []
         while not observation.done:
-            reply = await ask(observation, job.sample)
+            reply = await ask(observation, job.sample, replies)
+            replies.append(reply)
             recorder.add_reply(reply)
             if not reply.text:
                 if self._options.unanswered == "last_query":
@@ -203,7 +205,7 @@ class _StoredReplies:
         ]
         self._steps: list[Step] = []
 
-    async def reply(self, seen: SQLObservation, _: int) -> ModelReply:
+    async def reply(self, seen: SQLObservation, *_: object) -> ModelReply:
         left, cut_short = self._left[seen.turn], self._turns[seen.turn].cut_short
         if not left and not cut_short:
             raise _OutdatedError("The step that ended the episode does not end it any more")

@@ -156,10 +156,14 @@ class _TokenCounts:
     prompt_cut: bool = False
     """The endpoint counted too few tokens of a prompt, though its counts may be made up."""
     _last_prompt_tokens: int = 0
+    """Of the last prompt that held no reasoning, since a template may drop that at a later turn."""
+    _has_reasoning: bool = False
 
     def add(self, messages: Sequence[Message], reply: ModelReply) -> None:
         """Raise if the endpoint dropped part of the prompt, as Ollama does without a word."""
         self.cut_replies += reply.cut_short in ("out_of_tokens", "out_of_context")
+        held_reasoning = self._has_reasoning
+        self._has_reasoning |= reply.has_reasoning
         if (usage := reply.usage) is None:
             return
         read, fewest = usage.prompt_tokens, self._fewest_tokens(messages)
@@ -171,7 +175,8 @@ class _TokenCounts:
                 f"The endpoint read {read:,} tokens of a prompt that has at least {fewest:,}. "
                 "Serve the model with a longer context: in Ollama, OLLAMA_CONTEXT_LENGTH",
             )
-        self._last_prompt_tokens = read
+        if not held_reasoning:
+            self._last_prompt_tokens = read
         before = self.total or Usage(prompt_tokens=0, completion_tokens=0)
         self.total = Usage(
             prompt_tokens=before.prompt_tokens + usage.prompt_tokens,

@@ -67,14 +67,15 @@ def call_message(said: str, call: Call, number: int, *, json_text: bool) -> dict
     arguments = {call.key: call.value}
     shaped = json.dumps(arguments, ensure_ascii=False) if json_text else arguments
     function = {"name": call.tool, "arguments": shaped}
-    tool_call = {"id": _call_id(number), "type": "function", "function": function}
+    tool_call = {"id": call_id(number), "type": "function", "function": function}
     return {"role": "assistant", "content": said, "tool_calls": [tool_call]}
 
 
 def result_message(text: str, call: Call, number: int) -> dict[str, Any]:
     """Make the message that answers a call."""
-    return {"role": "tool", "content": text, "name": call.tool, "tool_call_id": _call_id(number)}
+    return {"role": "tool", "content": text, "name": call.tool, "tool_call_id": call_id(number)}
 
 
-def _call_id(number: int) -> str:
-    return f"call{number:05}"  # Mistral takes nine letters and digits, and nothing else.
+def call_id(number: int) -> str:
+    """Make an id for a call. Mistral takes nine letters and digits, and nothing else."""
+    return f"call{number:05}"

@@ -6,7 +6,7 @@ import os
 import random
 import re
 import ssl
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeVar
@@ -53,6 +53,19 @@ _MALFORMED_CALL = re.compile(
     r"|XML syntax error|expected element type",
     re.IGNORECASE,
 )
+# A setting that an endpoint refuses in these words would fail every request of a run.
+_REMEDIES = {
+    r"tools with reasoning_effort": (
+        "This model takes tools only with its reasoning off. Choose another style, or give "
+        """--extra-body '{"reasoning_effort": "none"}'"""
+    ),
+    r"(?i)(unknown|unsupported|unrecognized|extra_forbidden).{0,50}\bseed\b"
+    r"|\bseed\W{0,3} is (not |un)supported": "This endpoint takes no seed. Leave out --seed",
+}
+_COMMON_FIELDS = {"role", "content", "tool_calls", "name", "tool_call_id", "id", "type", "function"}
+"""The fields of a message, or of a call in one, that every endpoint takes."""
+_OUTPUT_FIELDS = {"refusal", "annotations", "audio", "function_call", "index"}
+"""The fields of a reply that no endpoint wants back, and that some refuse."""
 _BROKEN_OFF = ("abort", "aborted", "error", "insufficient_system_resource")
 _HUGGING_FACE = (".huggingface.co", ".hf.co", ".endpoints.huggingface.cloud")
 _CUT_SHORT: dict[str | None, CutShort] = {
@@ -73,8 +86,8 @@ class EndpointError(RuntimeError):
     """The endpoint gave no reply. That is no answer of the model's, right or wrong.
 
     `rejected` is about this one request, such as a prompt that is too long. `no_access` (a wrong
-    key, model or path) will meet every request. Neither is retried. `summary` is the message
-    without its `detail`, which can quote the endpoint's address or words.
+    key, model, path or setting) will meet every request. Neither is retried. `summary` is the
+    message without its `detail`, which can quote the endpoint's address or words.
     """
 
     def __init__(
@@ -115,6 +128,13 @@ class ModelReply:
     cut_short: CutShort | None = None
     usage: Usage | None = None
     temperature_dropped: bool = False
+    message: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    """If tools were offered, the endpoint's own message, fit to be sent back in later requests."""
+
+    @property
+    def has_reasoning(self) -> bool:
+        """Whether `message` may hold reasoning, which a template may drop at a later turn."""
+        return bool(_own_fields([self.message])) or isinstance(self.message.get("content"), list)
 
 
 class _SilenceError(EndpointError):
@@ -191,15 +211,25 @@ class Endpoint:
 
 class _Choice(BaseModel):
     message: ChatMessage | None = None
+    whole_message: dict[str, Any] | None = Field(default=None, validation_alias="message")
     finish_reason: str | None = None
     native_finish_reason: object = None  # OpenRouter passes on its provider's.
     matched_stop: object = None
 
 
+class _Usage(Usage, frozen=True):
+    total_tokens: int | None = None
+
+    @property
+    def written(self) -> int:
+        """The reply's length. Gemini counts its reasoning only in the total."""
+        return max(self.completion_tokens, (self.total_tokens or 0) - self.prompt_tokens)
+
+
 class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
     # Counts that are absent or null are no reason to lose the reply.
-    usage: Usage | object = Field(default=None, union_mode="left_to_right")
+    usage: _Usage | object = Field(default=None, union_mode="left_to_right")
 
 
 class ChatClient:
@@ -211,6 +241,7 @@ class ChatClient:
         self._endpoint = endpoint
         self._length_field = "max_tokens"
         self._drops_temperature = False
+        self._refused_fields: set[str] = set()
         url = httpx2.URL(endpoint.base_url)
         is_local = url.host in LOOPBACK_HOSTS
         # Loading certificates takes a tenth of a second. Plain HTTP to this machine trusts none.
@@ -256,20 +287,35 @@ class ChatClient:
         self, messages: Messages, tools: Tools | None = None, seed: int | None = None
     ) -> ModelReply:
         """Get a reply, and raise only for the endpoint's fault. The model's is in `cut_short`."""
-        chat = _chat(messages, tools) | ({} if seed is None else {"seed": seed})
+        sampling = {} if seed is None else {"seed": seed}
+        messages = [_without(message, self._refused_fields) for message in messages]
+        try:
+            return await self._complete(_chat(messages, tools) | sampling)
+        except EndpointError as error:
+            if error.kind != "rejected" or not (own := _own_fields(messages)):
+                raise
+            refusal = error
+        # Some endpoints refuse a field of their own replies, and not all of them name it.
+        named = {name for name in own if refusal.refuses(rf"\b{re.escape(name)}\b")}
+        messages = [_without(message, named or own) for message in messages]
+        try:
+            reply = await self._complete(_chat(messages, tools) | sampling)
+        except EndpointError as error:
+            raise (refusal if error.kind == "rejected" else error) from None
+        self._refused_fields |= named
+        return reply
+
+    async def _complete(self, chat: Mapping[str, object]) -> ModelReply:
         limit = self._endpoint.max_tokens
         # vLLM refuses a prompt that leaves less room than the limit. With none, it uses the rest.
         for most in (limit, None) if limit else (None,):
             try:
-                reply = await self._ask(chat, most)
+                return await self._ask(chat, most)
             except _SilenceError as silence:
                 return silence.reply
             except EndpointError as error:
                 if not error.refuses(_PAST_THE_CONTEXT):
                     raise
-            else:
-                filled = reply.cut_short == "out_of_tokens" and most is None
-                return replace(reply, cut_short="out_of_context") if filled else reply
         return ModelReply("", "out_of_context", temperature_dropped=self._drops_temperature)
 
     async def post(self, route: str, request: Mapping[str, object]) -> bytes:
@@ -320,11 +366,15 @@ class ChatClient:
             is_default = endpoint.temperature == endpoint.default_temperature
             if is_default and not drop_temperature and error.refuses("(?i)temperature"):
                 return await self._ask_once(chat, limit, drop_temperature=True)
+            for words, remedy in _REMEDIES.items():
+                if error.refuses(words):
+                    raise EndpointError("no_access", f"{remedy}. It said", str(error)) from None
             raise
         self._drops_temperature |= drop_temperature
-        return self._read(body, drop_temperature)
+        reply = self._read(body, limit, drop_temperature)
+        return reply if "tools" in chat else replace(reply, message={})
 
-    def _read(self, body: bytes, temperature_dropped: bool) -> ModelReply:
+    def _read(self, body: bytes, limit: int | None, temperature_dropped: bool) -> ModelReply:
         try:
             completion = _Completion.model_validate_json(body)
         except ValidationError:
@@ -332,13 +382,19 @@ class ChatClient:
             raise EndpointError("empty_reply", summary, self._excerpt(body)) from None
         choice = completion.choices[0]
         text = choice.message.text if choice.message and choice.message.text.strip() else ""
-        usage = completion.usage if isinstance(completion.usage, Usage) else None
+        counts = completion.usage if isinstance(completion.usage, _Usage) else None
+        usage = Usage.model_validate(counts.model_dump()) if counts else None
+        message = _without(choice.whole_message or {}, _OUTPUT_FIELDS)
+        reply = ModelReply(text, None, usage, temperature_dropped, message)
         if _MALFORMED_CALL.search(f"{choice.finish_reason} {choice.native_finish_reason}"):
-            return ModelReply(text, "malformed_call", usage, temperature_dropped)
+            return replace(reply, cut_short="malformed_call")
         check_finished(choice.finish_reason, choice.matched_stop)
-        reply = ModelReply(text, _CUT_SHORT.get(choice.finish_reason), usage, temperature_dropped)
-        if reply.text or reply.cut_short:
-            return reply
+        cut_short = _CUT_SHORT.get(choice.finish_reason)
+        # vLLM shortens a reply to fit its context. Others' counts can be a few tokens short.
+        if cut_short and (not limit or (counts and 0 < counts.written < 0.9 * limit)):
+            cut_short = "out_of_context"
+        if text or cut_short:
+            return replace(reply, cut_short=cut_short)
         if choice.finish_reason in ("stop", "content_filter", "tool_calls"):
             raise _SilenceError(replace(reply, cut_short="no_reply"))
         raise EndpointError("empty_reply", "The model's reply is empty")
@@ -401,6 +457,25 @@ def ask(endpoint: Endpoint, messages: Messages) -> str:
 
 def _chat(messages: Messages, tools: Tools | None) -> dict[str, object]:
     return {"messages": list(messages), **({"tools": tools} if tools else {})}
+
+
+def _without(message: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Copy a message without these fields, or any that is null or empty, in it and in its calls.
+
+    Empty text stays, since DeepSeek wants even that reasoning back.
+    """
+    kept = {k: v for k, v in message.items() if k not in names and v not in (None, [], {})}
+    if calls := kept.get("tool_calls"):
+        kept["tool_calls"] = [
+            {k: v for k, v in call.items() if k not in names and v is not None} for call in calls
+        ]
+    return kept
+
+
+def _own_fields(messages: Sequence[Mapping[str, Any]]) -> set[str]:
+    """Find the fields that only some endpoints know, such as reasoning or a call's signature."""
+    parts = [part for message in messages for part in (message, *message.get("tool_calls", ()))]
+    return {name for part in parts for name in part} - _COMMON_FIELDS
 
 
 def _variable(name: str) -> str | None:

@@ -104,6 +104,39 @@ def test_a_prompt_that_fits_gets_the_room_that_is_left(play, model_server, reply
     assert [key for key in model_server.requests[1] if key.startswith("max_")] == []
 
 
+@pytest.mark.parametrize(
+    ("written", "total", "kind"),
+    [
+        (300, 1300, "out_of_context"),
+        (1024, 2024, "out_of_tokens"),
+        (3, 2021, "out_of_tokens"),
+        (0, None, "out_of_tokens"),
+    ],
+)
+def test_a_reply_cut_well_short_of_its_limit_filled_the_context(
+    play, model_server, written, total, kind
+):
+    usage = {"prompt_tokens": 1000, "completion_tokens": written, "total_tokens": total}
+    model_server.script(completion(None, "length", usage))
+    assert play()[0].reasons == {kind: 1}
+
+
+@pytest.mark.parametrize(
+    ("refusal", "remedy"),
+    [
+        ('Invalid JSON payload received. Unknown name "seed": Cannot find field.', "out --seed"),
+        ("Function tools with reasoning_effort are not supported for gpt-5.6", "--extra-body"),
+    ],
+)
+def test_a_refused_setting_stops_the_run_with_its_remedy(
+    play, model_server, caplog, refusal, remedy
+):
+    model_server.script((400, json.dumps({"error": {"message": refusal}}), {}))
+    play("--limit", 3, "--seed", 1, "--style", "tools")
+    assert len(model_server.requests) == 1
+    assert remedy in caplog.text
+
+
 def test_a_refused_default_temperature_is_left_out_and_recorded(play, model_server):
     def respond(body):
         if "max_tokens" in body:

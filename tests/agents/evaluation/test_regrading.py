@@ -162,7 +162,7 @@ def test_in_practice_an_episode_ends_where_todays_verdicts_end_it(play, tasks, m
 @pytest.mark.parametrize("text", [None, "Let me think"])
 def test_a_model_that_did_not_finish_gets_no_second_chance(play, tasks, model_server, out, text):
     choice = {"message": {"content": text}, "finish_reason": "length"}
-    usage = {"prompt_tokens": 900, "completion_tokens": 7}
+    usage = {"prompt_tokens": 900, "completion_tokens": 1024}
     model_server.script(
         f"ANSWER {OLD}", (200, json.dumps({"choices": [choice], "usage": usage}), {})
     )
