@@ -313,11 +313,7 @@ def _show_score(score: RewardBreakdown, step: SQLObservation) -> None:
         full, colour = round(_BAR_CELLS * check.share), _CHECK_STYLES[check.state]
         bar = Text.assemble(("█" * full, colour), ("·" * (_BAR_CELLS - full), "dim"))
         _print(_text(check.name.ljust(width)), bar, _text(check.remark, colour))
-    parts = (
-        f"(columns {score.column_score:.2f}, rows {score.row_score:.2f}, "
-        f"values {score.value_score:.2f})"
-    )
-    _print(_text(f"This query scores {score.total_reward:.2f}", "bold"), _text(parts, "dim"))
+    _print(_text(f"This query scores {score.total_reward:.2f}", "bold"))
     if step.miss:
         explanation = explanation_of(step.miss, step.kind)
         reason = Text.assemble((f"{explanation.title}. ", "bold yellow"), explanation.text)

@@ -17,6 +17,7 @@ from sql_env.errors import NotFoundError, UsageError
 from sql_env.models import SQLObservation
 from sql_env.server import blocking
 from sql_env.server.engines.contract import Engine
+from sql_env.server.engines.render import checks_shown
 from sql_env.server.engines.result import QueryError
 from sql_env.server.engines.schema import Table
 from sql_env.server.episode.checks import Check, checks_of
@@ -231,6 +232,7 @@ class TableView(BaseModel):
     sql_name: str
     row_count: int | None
     columns: list[ColumnView]
+    checks: list[str]
 
 
 class TokenSpan(BaseModel):
@@ -331,4 +333,5 @@ def _table_view(table: Table, engine: Engine, named_only: bool) -> TableView:
         sql_name=engine.name_text(table.name),
         row_count=None if named_only else table.row_count,
         columns=columns,
+        checks=[] if named_only else checks_shown(table),
     )

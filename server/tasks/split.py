@@ -24,7 +24,7 @@ from sql_env.server.engines.result import QueryError
 from sql_env.server.tasks.descriptions import MEANINGS_SUFFIX
 from sql_env.server.tasks.formats import TEMPLATE, TaskFile, as_own, collection_folders
 from sql_env.server.tasks.records import error_at, place
-from sql_env.server.tasks.table import DatabaseName, TaskTable
+from sql_env.server.tasks.table import DatabaseName, TaskTable, folded
 from sql_env.server.tasks.task import DatabaseRef, FollowUp, Script, Task, rules_of_link
 from sql_env.server.tasks.task_file import read_rows, with_lower_case_names
 from sql_env.vocabulary import DIFFICULTIES, parse_time
@@ -153,12 +153,12 @@ class Split:
 
         Returns their positions, from `first` on, and the position from which to go on.
         """
-        words, name = text.lower().split(), self.name.lower()
+        words, name = folded(text).split(), folded(self.name)
         # The table does not know the split's name, with which each id begins.
         parts = [word.rpartition("/")[2] for word in words if word not in name]
         titles = self._table.titles(first, _SEARCHED_TASKS, parts)
         end = titles[-1][0] + 1 if len(titles) == _SEARCHED_TASKS else self.size
-        titles = [(position, f"{name}/{title.lower()}") for position, title in titles]
+        titles = [(position, f"{name}/{folded(title)}") for position, title in titles]
         for word in words:
             titles = [(position, title) for position, title in titles if word in title]
         databases, codes = self._by_code, self._database_codes

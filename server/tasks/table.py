@@ -10,6 +10,7 @@ import io
 import json
 import logging
 import os
+import unicodedata
 from array import array
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -66,6 +67,12 @@ _TERMS = "SELECT term FROM terms WHERE term BETWEEN ?1 AND ?1 || char(0x10FFFF, 
 _MOST_TERMS = 200  # A part that starts more trigrams is too common to narrow a search.
 _INDEXED_TITLES = f"""{_TITLES} AND position IN
 (SELECT rowid FROM trigrams WHERE rowid >= ?1 AND trigrams MATCH ?3 ORDER BY rowid LIMIT ?2)"""
+_PLAIN = str.maketrans(
+    dict.fromkeys("\u2018\u2019\u201a\u02bc\u2032", "'")
+    | dict.fromkeys("\u201c\u201d\u201e", '"')
+    | dict.fromkeys("\u2010\u2012\u2013\u2014\u2212", "-")
+    | dict.fromkeys(["\u00ad", "\u200b", "\ufeff", *map(chr, range(0x300, 0x370))], "")
+)
 # A damaged file can make SQLite give any error, or text that is not UTF-8.
 _DAMAGE = (BookkeepingError, UnicodeError)
 
@@ -165,7 +172,7 @@ class TaskTable:
     def titles(self, first: int, count: int, words: Iterable[str]) -> list[tuple[int, str]]:
         """List up to `count` positions from `first` on, each with its id and first question.
 
-        Those that lack one of the `words`, which are in lower case, may be passed over.
+        Those that lack one of the `words`, which are `folded`, may be passed over.
         """
         parts = {word[at : at + 3] for word in words for at in range(max(len(word) - 2, 1))}
         indexed = parts - {""} if self._is_large else set()
@@ -297,8 +304,15 @@ def _contents(rows: Iterable[Row]) -> Iterator[tuple[int, bytes]]:
     yield _SUMMARY_POSITION, b"".join([header, b"\n", *columns])
 
 
+def folded(text: str) -> str:
+    """Drop what a search passes over: case, accents, and the shape of quotes and dashes."""
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFKD", text.replace("\u00b4", "'")).casefold().translate(_PLAIN)
+
+
 def _padded(*title: object) -> str:
-    return str(*title).lower().replace("\0", " ") + "  "
+    return folded(str(*title)).replace("\0", " ") + "  "
 
 
 def _summary(connection: Connection) -> Summary:

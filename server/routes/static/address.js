@@ -16,6 +16,16 @@ export function readAddress(hash) {
   return { task_id, mode };
 }
 
+/** The task and mode of a link that was pasted, whole or from its `#` on. Other text gives null. */
+export function readLink(text) {
+  const [, address] = text.match(/^\S*?(#\S+(?:\/|%2F)\S+?)[>)\].,]*$/) ?? [];
+  try {
+    return address ? readAddress(address) : null;
+  } catch {
+    return null;
+  }
+}
+
 function decoded(text) {
   try {
     return decodeURIComponent(text);

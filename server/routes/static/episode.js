@@ -1,12 +1,11 @@
 // An episode as the page holds it. The server holds one episode for the tab, and whenever that may
 // not be this one, step for step, it is reset and played again. So no step can count twice.
 
-import { get, post } from "./api.js";
+import { get, post, retried } from "./api.js";
 import { recall, remember } from "./memory.js";
 
-const TRIES = 3;
-// The server has lost the episode, or holds other steps, or a proxy lost the reply.
-const OUT_OF_STEP = [404, 409, 410, 422, 502, 504];
+// The server has lost the episode, or holds other steps.
+const OUT_OF_STEP = [404, 409, 410, 422];
 
 // Each reset reuses the name, so a visitor holds one place on the server however long they play.
 // It is stored only between pages, or a duplicated tab would take it too.
@@ -49,7 +48,9 @@ export class Episode {
       const steps = all.filter((step) => step.turn === turn);
       const best = steps.reduce((best, step) => (scoreOf(step) > scoreOf(best) ? step : best), null);
       const asked = all.findLast((step) => step.turn < turn)?.observation ?? task;
-      return { asked, steps, best, score: Math.max(scoreOf(best), 0), isCorrect: best?.observation.correct === true };
+      const isCorrect = best?.observation.correct === true;
+      const ranOut = steps.length === task.steps_left && !isCorrect && !steps.at(-1).reply.startsWith("ANSWER");
+      return { asked, steps, best, score: Math.max(scoreOf(best), 0), isCorrect, ranOut };
     });
   }
 
@@ -123,14 +124,4 @@ async function send(action, task, earlier) {
   const review = reward_breakdown && (await post("web/review", graded));
   const response = observation.feedback ?? observation.messages.at(-1).content;
   return { number, turn, action, reply: replies.at(-1).content, response, observation, review };
-}
-
-async function retried(work) {
-  for (let left = TRIES - 1; ; left--) {
-    try {
-      return await work();
-    } catch (error) {
-      if (!error.mayPass || !left) throw error;
-    }
-  }
 }

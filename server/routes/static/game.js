@@ -4,10 +4,11 @@ import { addressOf, readAddress } from "./address.js";
 import { byId, notify } from "./dom.js";
 import { clearEditor, focusEditor, insertName, readSql, showDraft, suggestTable, takeBack } from "./editor.js";
 import { Episode } from "./episode.js";
-import { showChoice, taskAfter } from "./picker.js";
+import { firstTask, showChoice, taskAfter } from "./picker.js";
+import { turnNews } from "./question.js";
 import { sqlOf, spoken } from "./result.js";
 import { showSchema } from "./schema.js";
-import { bringStepIntoView, redraw, showStep } from "./screen.js";
+import { bringStepIntoView, redraw, showGame, showOutage, showStep } from "./screen.js";
 import { keepTries, triesOf } from "./work.js";
 
 const BASELINE_PAUSE_MS = 700; // long enough to see each step land
@@ -37,13 +38,11 @@ function inTurn(work) {
   return queue;
 }
 
-export const hasEpisode = () => own !== null;
-
 /** Go to a task, and to the work done on it. `findChoice(current)` gives reset's options. */
 export function choose(findChoice) {
   const mode = byId("mode").value;
   return inTurn(async () => {
-    const isFirst = !hasEpisode();
+    const isFirst = own === null;
     try {
       await open({ mode, ...(await findChoice(own?.task)) });
     } finally {
@@ -54,16 +53,38 @@ export function choose(findChoice) {
   });
 }
 
-/** Go where the address says, as after a reload or Back. */
+/** Go where the address says, as after a reload or Back. If the server fails, the address stays. */
 export function follow() {
   const { hash } = location;
   return inTurn(async () => {
     try {
-      await open(readAddress(hash));
-    } finally {
-      if (own && waiting === 1) history.replaceState(null, "", addressOf(own));
+      if (hash) await openAddress(hash);
+    } catch (error) {
+      return showOutage(error, follow);
     }
+    if (!own) await openFirstTask();
+    showGame();
+    if (own && waiting === 1) history.replaceState(null, "", addressOf(own));
   });
+}
+
+/** A link that names no task gets a notice. Only an error that may pass is thrown. */
+async function openAddress(hash) {
+  try {
+    await open(readAddress(hash));
+  } catch (error) {
+    if (error.mayPass) throw error;
+    notify(error.message);
+  }
+}
+
+/** If this fails there is no address to keep, so the menus are left to pick another. */
+async function openFirstTask() {
+  try {
+    await open({ mode: byId("mode").value, ...(await firstTask({ split: byId("split").value })) });
+  } catch (error) {
+    notify(error.message);
+  }
 }
 
 export const next = () => choose(taskAfter);
@@ -86,7 +107,7 @@ export function editFaultyQuery() {
 
 export function submit(actionType) {
   if (readSql()) return play(actionType, readSql());
-  notify("Write a query first. No step was spent.");
+  notify(`${turnNews(shown)}Write a query first. No step was spent.`);
   focusEditor();
 }
 
@@ -113,12 +134,11 @@ async function play(action_type, action_description) {
     if (own.task.task_id !== task_id) return notify("The task changed first. No step was spent.");
     if (shown !== own) await open(own.choice);
     if (own.done) return notify("This episode is over. Press Try again, or Next task.");
-    const last = own.turns.at(-1).steps.at(-1);
-    // Only the translator, which is a model, can give another result the second time.
-    if (isSame(action, last?.action) && own.latest.error?.kind !== "translator") {
+    const last = own.steps.at(-1);
+    if (isSame(action, last?.action) && !mayDiffer(last)) {
       showStep(own, last.number);
       bringStepIntoView(last);
-      return notify("That is the same as your last step, so no step was spent.");
+      return notify(`${turnNews(own)}That is the same as your last step, so no step was spent.`);
     }
     await own.step(action);
     keepTries(own, { actions: own.actions });
@@ -129,7 +149,12 @@ async function play(action_type, action_description) {
   pending = null;
 }
 
+/** The same SQL may be right for the next question, and the translator, which is a model, may vary. */
+const mayDiffer = (step) =>
+  (step.observation.turn > step.turn && sqlOf(step) !== null) || step.observation.error?.kind === "translator";
+
 async function showNewStep() {
+  if (turnNews(shown)) notify(turnNews(shown).trim());
   byId("spoken").textContent = spoken(shown.steps.at(-1));
   const drawn = redraw(shown);
   bringStepIntoView(shown.steps.at(-1));

@@ -57,8 +57,18 @@ function showFault({ faulty_query: sql, faulty_result: result }) {
   byId("faulty-result").classList.toggle("problem", result?.startsWith("Error: ") === true);
 }
 
-function turnLine({ asked, steps, score, isCorrect }, isSecret, onPick) {
-  const outcome = isSecret ? "?" : `${isCorrect ? "Correct" : "Not correct"}, ${score.toFixed(2)}`;
+/** A sentence on how the last question ended, until the next has a step. It ends in a space. */
+export function turnNews(episode) {
+  const [ended, current] = episode?.turns.slice(-2) ?? [];
+  if (!current || current.steps.length || episode.done) return "";
+  const verdict = episode.isSecret ? "is answered" : ended.isCorrect ? "is correct" : "is not correct";
+  const { turn } = episode.latest;
+  return `Question ${turn} ${ended.ranOut ? "ran out of steps" : verdict}, and question ${turn + 1} begins. `;
+}
+
+function turnLine({ asked, steps, score, isCorrect, ranOut }, isSecret, onPick) {
+  const verdict = isCorrect ? "Correct" : ranOut ? "Out of steps" : "Not correct";
+  const outcome = isSecret && !ranOut ? "?" : `${verdict}, ${score.toFixed(2)}`;
   return element(
     "li",
     {},

@@ -1,5 +1,6 @@
 // What one step gave: a table, a description or an error.
 
+import { spelling } from "./api.js";
 import { SQL, coloured } from "./colour.js";
 import { byId, counted, element, fill } from "./dom.js";
 
@@ -12,23 +13,32 @@ export function setUpResult({ onEdit }) {
 /** A step's query, or null if it only looked at a table. */
 export const sqlOf = ({ reply }) => reply.match(/^(?:QUERY|ANSWER) ([^]*)/)?.[1] ?? null;
 
+export const placeOf = ({ number, turn, observation }) =>
+  observation.turn_count > 1 ? `Question ${turn + 1}, step ${number}` : `Step ${number}`;
+
 export function showResult(step) {
   byId("welcome").hidden = step !== undefined;
   if (step === undefined) return byId("result").replaceChildren();
-  const { number, turn, reply, observation, review } = step;
-  const place = observation.turn_count > 1 ? `Question ${turn + 1}, step` : "Step";
+  const { reply, observation, review } = step;
   const sql = sqlOf(step);
+  const score = observation.reward_breakdown?.total_reward.toFixed(2);
   const caption = element(
     "p",
     { class: "caption" },
-    element("span", { class: "label" }, `${place} ${number}`),
+    element("span", { class: "label" }, placeOf(step)),
     element("code", {}, sql === null ? reply : reply.split(" ", 1)[0]),
+    score ? element("b", {}, `scored ${score}`) : null,
     element("span", { class: "aside" }, rowCount(observation)),
-    sql === null ? null : element("button", { class: "small", click: () => editStep(step) }, "Edit this query"),
   );
-  const query = sql !== null && fill(element("pre", { class: "text query" }), coloured(sql, SQL));
-  const parts = [caption, review?.explanation && reason(review.explanation), query, changes(step), body(step)];
-  fill(byId("result"), parts.filter(Boolean));
+  const parts = [caption, review?.explanation && reason(review.explanation), changes(step), body(step)];
+  const outcome = fill(element("div", { id: "outcome" }), parts.filter(Boolean));
+  fill(byId("result"), sql === null ? [outcome] : [outcome, queryOf(step)]);
+}
+
+function queryOf(step) {
+  const text = fill(element("pre", { class: "text query" }), coloured(sqlOf(step), SQL));
+  const edit = element("button", { class: "small", click: () => editStep(step) }, "Edit this query");
+  return element("div", { class: "ran" }, text, edit);
 }
 
 const reason = ({ title, text }) =>
@@ -68,7 +78,7 @@ function body({ observation, response }) {
   if (columns === null) return element("pre", { class: "text" }, response);
   if (areChanges(observation) && !rows.length) return null;
   const align = columns.map((name) => ({
-    class: rows.some((row) => ["number", "bigint"].includes(typeof row[name])) && "numeric",
+    class: rows.some((row) => typeof row[name] === "number") && "numeric",
   }));
   const line = (tag, content) =>
     element("tr", {}, ...columns.map((name, n) => element(tag, align[n], content(name))));
@@ -76,15 +86,16 @@ function body({ observation, response }) {
     "table",
     {},
     element("thead", {}, line("th", (name) => name)),
-    element("tbody", {}, ...rows.map((row) => line("td", (name) => cell(row[name])))),
+    element("tbody", {}, ...rows.map((row) => line("td", (name) => cell(row, name)))),
   );
   return element("div", { class: areChanges(observation) ? "grid wrapped" : "grid", tabindex: 0, role: "group", "aria-label": "Rows" }, table);
 }
 
-/** Quotes appear where text would otherwise pass for NULL, or hide its spaces. */
-function cell(value) {
+/** Quotes appear where text would otherwise pass for NULL or a number, or hide its spaces. */
+function cell(row, name) {
+  const value = row[name];
   if (value === null) return element("span", { class: "null" }, "NULL");
-  const text = String(value);
-  const isAmbiguous = text === "" || text === "NULL" || text !== text.trim();
-  return element("span", {}, isAmbiguous ? `'${text}'` : text);
+  if (typeof value === "number") return element("span", {}, spelling(row, name));
+  const isAmbiguous = /^(NULL|-?\d+(\.\d+)?(e[-+]?\d+)?|)$/.test(value) || value !== value.trim();
+  return element("span", {}, isAmbiguous ? `'${value}'` : value);
 }

@@ -27,6 +27,6 @@ const KINDS = {
   },
 };
 
-export const GAIN_RULE = "A wrong one earns only what it gains over the faulty SQL.";
+export const GAIN_RULE = "A wrong repair earns only what it gains over the faulty SQL.";
 
 export const rulesOf = ({ kind }) => ({ ...QUESTION, ...KINDS[kind] });

@@ -1,5 +1,6 @@
 // The tables, each with its columns and its two looks.
 
+import { SQL, coloured } from "./colour.js";
 import { byId, counted, element, fill } from "./dom.js";
 
 const UNFOLDED_TABLES = 4;
@@ -21,7 +22,7 @@ export function showSchema(tables, { onLook, onName }) {
   fill(byId("tables"), tables.map((table) => tableNode(table, open, onLook, onName)));
 }
 
-function tableNode({ name, row_count, columns }, open, onLook, onName) {
+function tableNode({ name, row_count, columns, checks }, open, onLook, onName) {
   const size = element("small", {}, row_count === null ? "" : counted(row_count, "row"));
   const looks = ["Describe", "Sample"].map((verb) => {
     const click = () => onLook(verb.toLowerCase(), name);
@@ -35,6 +36,7 @@ function tableNode({ name, row_count, columns }, open, onLook, onName) {
       { open },
       element("summary", { tabindex: -1 }, size, name),
       element("ul", {}, ...columns.map((column) => columnNode(column, onName))),
+      ...checks.map((check) => fill(element("pre", { class: "check" }), coloured(check, SQL))),
     ),
     element("div", { class: "looks" }, ...looks),
   );

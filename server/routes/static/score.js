@@ -1,6 +1,7 @@
 // The episode's score, the bars of one query, and a square for each step.
 
 import { byId, counted, element, fill } from "./dom.js";
+import { placeOf } from "./result.js";
 import { GAIN_RULE, rulesOf } from "./rules.js";
 
 const UNCHECKED = ["Columns", "Rows", "Values"].map((name) => ({ name, share: 0, remark: "", state: "partial" }));
@@ -29,18 +30,24 @@ function scoreNote({ turns: [{ best }], task, mode, done }) {
 
 /** Show the last graded step among the first `count`, if it was for the same question as the last of them. */
 export function showChecks({ steps }, count) {
-  const last = steps.slice(0, count).findLastIndex(({ review, turn }) => review && turn === steps[count - 1].turn);
-  fill(byId("bars"), (steps[last]?.review.checks ?? UNCHECKED).flatMap(checkNodes));
-  byId("checked").hidden = byId("parts").hidden = last < 0;
-  if (last < 0) return;
-  const { reward_breakdown: score, miss, faulty_query } = steps[last].observation;
-  const [total, columns, rows, values] = ["total_reward", "column_score", "row_score", "value_score"].map(
-    (field) => score[field].toFixed(2),
-  );
-  byId("checked").textContent = `Step ${last + 1} alone scored ${total}`;
-  const why = miss ? " A wrong query is scored on the data, real or hidden, where it does worst, and scaled down." : "";
-  const gain = miss && faulty_query ? ` ${GAIN_RULE}` : "";
-  byId("parts").textContent = `Columns ${columns}, rows ${rows}, values ${values}.${why}${gain}`;
+  const step = steps.slice(0, count).findLast(({ review, turn }) => review && turn === steps[count - 1].turn);
+  fill(byId("bars"), (step?.review.checks ?? UNCHECKED).flatMap(checkNodes));
+  const score = step?.observation.reward_breakdown.total_reward.toFixed(2);
+  byId("checked").textContent = step ? `${placeOf(step)} alone scored ${score}` : "";
+  byId("bars-note").textContent = step?.observation.miss ? barsNote(step) : "";
+}
+
+/** Say why the score, and its three parts in the transcript, are lower than the bars. */
+function barsNote({ observation, review }) {
+  const [columns, rows, values] = review.checks.map(({ state }) => state === "right");
+  const hasGreen = columns || rows || values;
+  return [
+    hasGreen && "Green is right on this data.",
+    "The score and any percentage count the hidden data too.",
+    observation.faulty_query ? GAIN_RULE : hasGreen && !values && "Wrong values scale every part of the score down.",
+  ]
+    .filter(Boolean)
+    .join(" ");
 }
 
 function checkNodes({ name, share, remark, state }) {

@@ -17,7 +17,7 @@ export async function redraw(episode) {
   byId("last-try-size").textContent = counted(lastTry.length, "step");
   const onPick = (number) => {
     showStep(episode, number);
-    byId("result").scrollIntoView({ block: "nearest" });
+    bringResultIntoView();
   };
   showQuestion(episode, onPick);
   showEnding(episode);
@@ -39,10 +39,37 @@ export function showStep(episode, number) {
   markStep(number);
 }
 
-/** Where they do not all fit, a new question wins over the score, and that over the result. */
+const reveal = (node) => node?.scrollIntoView({ block: "nearest" });
+
+export const revealQuestion = () => reveal(byId("question"));
+
+/** Where they do not all fit, a new question wins over the result, and that over the score. */
 export function bringStepIntoView({ turn, observation }) {
-  const { reward_breakdown, stop_reason } = observation;
-  if (observation.turn > turn) return byId("question").parentElement.scrollIntoView({ block: "nearest" });
-  byId("output").scrollIntoView({ block: "nearest" });
-  if (reward_breakdown || stop_reason) byId("score").scrollIntoView({ block: "nearest" });
+  if (observation.reward_breakdown || observation.stop_reason) reveal(byId("score"));
+  bringResultIntoView();
+  if (observation.turn > turn) revealQuestion();
+}
+
+/** The rows come into view, unless that would push out the verdict and its reason above them. */
+function bringResultIntoView() {
+  reveal(byId("outcome"));
+  reveal(byId("output").querySelector(".ending:not([hidden]), .caption"));
+}
+
+export function showGame() {
+  byId("outage").hidden = true;
+  byId("game").hidden = false;
+}
+
+/** Stand in for the game while the server cannot give the task that the address names. */
+export function showOutage(error, tryAgain) {
+  byId("game").hidden = true;
+  byId("outage").hidden = false;
+  byId("outage-cause").textContent = error.message;
+  byId("reconnect").focus();
+  byId("reconnect").onclick = () => {
+    byId("outage-cause").textContent = "Trying again…";
+    byId("reconnect").onclick = null;
+    tryAgain();
+  };
 }

@@ -1,5 +1,6 @@
-// The task box: it lists a split, or finds tasks by their words or id. Only a pick changes the task.
+// The task box: it lists a split, or finds tasks by their words, id or link. Only a pick changes the task.
 
+import { readLink } from "./address.js";
 import { get } from "./api.js";
 import { byId, element } from "./dom.js";
 import { recentTasks } from "./work.js";
@@ -62,11 +63,13 @@ function close() {
 
 function begin(pause) {
   close();
-  const mine = (search = { query: { ...currentFilters(), text: box.value.trim() }, start: 0 });
+  const link = readLink(box.value.trim());
+  const text = link?.task_id ?? box.value.trim();
+  const mine = (search = { query: { ...currentFilters(), text }, start: 0, mode: link?.mode });
   popup.hidden = false;
   box.setAttribute("aria-expanded", true);
   status.textContent = "Searching…";
-  if (!mine.query.text) add(recentTasks().map(taskOption));
+  if (!mine.query.text) add(recentTasks().map((task) => taskOption(task, task.mode, "Your work")));
   setTimeout(() => goOn(mine), pause);
 }
 
@@ -79,7 +82,7 @@ async function goOn(mine) {
       mine.start = resume;
       count += tasks.length;
       status.textContent = `Searching… ${Math.floor((100 * resume) / total)}%`;
-      add(tasks.map(taskOption));
+      add(tasks.map((task) => taskOption(task, mine.mode, "The link's task")));
       if (mine.takesFirst) highlighted()?.click();
     }
     if (search !== mine) return;
@@ -99,8 +102,8 @@ function add(options) {
 const option = (click, ...children) =>
   element("li", { role: "option", id: `found-${optionCount++}`, click }, ...children);
 
-/** A task has a `mode` if it is one that the visitor has worked on. */
-function taskOption({ task_id, question, difficulty, kind, mode }) {
+/** A task that was worked on, or linked to, opens in that `mode`, and `origin` says why. */
+function taskOption({ task_id, question, difficulty, kind }, mode, origin) {
   const pick = () => {
     box.value = "";
     close();
@@ -113,7 +116,7 @@ function taskOption({ task_id, question, difficulty, kind, mode }) {
     element("span", { class: `level ${difficulty}` }, difficulty),
     kind && kind !== "question" ? element("span", { class: "level kind" }, kind) : null,
     element("span", {}, task_id),
-    mode ? element("small", {}, `Your work, in ${mode} mode`) : null,
+    mode ? element("small", {}, `${origin}, in ${mode} mode`) : null,
   );
   return option(pick, tags, element("p", { class: "words" }, question));
 }

@@ -58,6 +58,12 @@ class Visitor:
         self.page.keyboard.press("Enter")
         return self
 
+    def sees(self, *selectors):
+        """Whether all that these select lies within the window."""
+        boxes = (self.page.locator(selector).bounding_box() for selector in selectors)
+        height = self.page.viewport_size["height"]
+        return all(-1 < box["y"] < height - box["height"] + 1 for box in boxes)
+
     def text(self, selector):
         return self.page.text_content(selector)
 

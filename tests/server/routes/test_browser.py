@@ -21,7 +21,8 @@ KEY = "sésame"
 @pytest.fixture(scope="module")
 def private(start_lasting_server, make_tasks):
     """A server with a key, data full of markup, and more tasks than one request searches."""
-    script = f"""CREATE TABLE "{MARKUP}" ("{MARKUP}"); INSERT INTO "{MARKUP}" VALUES ('{MARKUP}')"""
+    script = f"""CREATE TABLE "{MARKUP}" ("{MARKUP}" CHECK ('{MARKUP}' NOTNULL));
+        INSERT INTO "{MARKUP}" VALUES ('{MARKUP}')"""
     data = make_tasks(script)
     texts = dict.fromkeys(["question", "hint", "evidence"], MARKUP)
     task = {"db": "db.sqlite", "query": f'SELECT count(*) FROM "{MARKUP}"', "difficulty": "easy"}
@@ -68,6 +69,32 @@ def test_a_wrong_query_is_explained_and_the_bars_point_at_its_fault(server, visi
     assert (reason.startswith("Wrong order."), short_bars) == (True, ["Order"])
     reason, short_bars = verdict(TOP_FIVE.format(""))
     assert (reason.startswith("Wrong values."), short_bars) == (True, ["Values"])
+
+
+def test_no_figure_contradicts_the_bars_and_what_decides_a_verdict_is_shown(server, visit):
+    visitor = visit(server.url).wait()
+    visitor.run("SELECT count(*) FROM orders")
+    assert visitor.texts(".remark.right") == ["right number"] * 2
+    assert set(re.findall(r"\d\.\d\d", visitor.text("#score"))) == {visitor.text("#total")}
+    assert "Wrong values scale every part" in visitor.text("#bars-note")
+
+    check = "CHECK (order_date BETWEEN '2024-01-01' AND '2024-12-31')"
+    visitor.press("Describe orders")
+    assert visitor.texts("#tables .check") == [check]
+    assert check in visitor.text("#result")
+
+
+def test_a_task_is_found_by_a_curly_apostrophe_or_a_pasted_link(server, visit):
+    visitor = visit(server.url).wait()
+    visitor.find("person\u2019s")
+    assert "person's" in visitor.text("#question")
+    for link, task, mode in [
+        (f"{server.url}/web#school/2?mode=exam", "school/2", "exam"),
+        ("<https://example.com/web?__theme=dark#writes%2F1>.", "writes/1", "practice"),
+        ("#repairs/6", "repairs/6", "practice"),
+    ]:
+        visitor.find(link)
+        assert (visitor.text("#task-id"), visitor.page.input_value("#mode")) == (task, mode)
 
 
 def test_the_large_score_is_always_the_episodes(server, visit):
@@ -185,7 +212,9 @@ def test_it_plays_in_a_sandboxed_frame_of_another_origin(server, visit, tmp_path
 
 
 def test_a_person_signs_in_once_with_the_key(private, visit):
-    visitor = visit(private.url).sign_in("wrong")
+    visitor = visit(private.url).sign_in("   ")
+    assert "blank" in visitor.text("#sign-in-problem")
+    visitor.sign_in("wrong")
     visitor.page.get_by_text("refused that key").wait_for()
     visitor.sign_in(KEY).wait().run("SELECT 1")
     assert visitor.text("#steps-left") == "9 steps left"
@@ -210,6 +239,9 @@ def test_markup_stays_text_and_values_stay_exact(private, visit):
     assert visitor.texts("th, td, #question, #hint-text") == [MARKUP] * 4
     visitor.run(f"SELECT 9007199254740993 AS __proto__, NULL, 'NULL', 'a ', '{MARKUP}' AS \"0\"")
     assert visitor.texts("td") == ["9007199254740993", "NULL", "'NULL'", "'a '", MARKUP]
+    visitor.run("SELECT 649.0, 649, '649', -0.5")
+    assert visitor.texts("td") == ["649.0", "649", "'649'", "-0.5"]
+    assert visitor.texts(".check") == [f"CHECK ('{MARKUP}' NOTNULL)"]
     visitor.page.check("#boundaries")
     assert MARKUP in visitor.text("#transcript")
     assert visitor.page.locator("main img").count() == 0

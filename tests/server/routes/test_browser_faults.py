@@ -65,11 +65,6 @@ def twice(visitor, selector, gap_ms, press):
     visitor.wait()
 
 
-def in_view(visitor, selector):
-    box = visitor.page.locator(selector).bounding_box()
-    return 0 <= box["y"] <= visitor.page.viewport_size["height"] - box["height"]
-
-
 def lose_reply(route):
     route.fetch()
     route.abort()
@@ -145,7 +140,7 @@ def test_on_a_phone_the_score_and_the_question_come_into_view_and_a_double_tap_k
     page.fill("#sql", "SELECT 423")
     page.tap("#run")
     visitor.wait()
-    assert (in_view(visitor, "#total"), in_view(visitor, "#reason")) == (True, True)
+    assert visitor.sees("#total", "#reason", "table")
 
     # Wherever the page scrolls to, the second tap is made to land on Try again.
     page.evaluate(
@@ -159,7 +154,7 @@ def test_on_a_phone_the_score_and_the_question_come_into_view_and_a_double_tap_k
     assert (visitor.text("#total"), len(steps_of(visitor))) == ("1.00", 2)
 
     page.tap("#next")
-    assert (visitor.wait().text("#task-id"), in_view(visitor, "#question")) == ("ecommerce/2", True)
+    assert (visitor.wait().text("#task-id"), visitor.sees("#question")) == ("ecommerce/2", True)
 
 
 def test_a_step_whose_reply_is_lost_counts_once(play):
@@ -219,3 +214,56 @@ def test_an_answer_during_a_slow_run_gets_a_notice(play):
         visitor.page.wait_for_timeout(10)
     held[0].continue_()
     assert steps_of(visitor.wait()) == ["QUERY SELECT 1"]
+
+
+def refuse(status):
+    return lambda route: route.fulfill(status=status, headers={"Retry-After": "0.01"})
+
+
+def test_a_reload_outlasts_a_busy_server_with_its_address_and_its_steps(play):
+    visitor = play("school/2")
+    page, address = visitor.page, visitor.page.url
+    visitor.run("SELECT 1")
+    for path, status in [("reset", 503), ("step", 429), ("web/setup?*", 502)]:
+        page.route(f"**/{path}", refuse(status), times=1)
+    page.reload()
+    assert (steps_of(visitor.wait()), page.url) == (["QUERY SELECT 1"], address)
+
+    for path in ("reset", "web/setup?*"):
+        page.route(f"**/{path}", refuse(503))
+        page.reload()
+        page.get_by_text("The server answered 503.").wait_for()
+        assert (page.is_hidden("#game"), page.url) == (True, address)
+        page.unroute_all()
+        page.keyboard.press("Enter")
+        assert (steps_of(visitor.wait()), page.url) == (["QUERY SELECT 1"], address)
+
+
+def test_a_second_press_at_a_questions_last_step_spends_none_of_the_next(play):
+    visitor = play("dialogues/3")
+    for table in ["orders", "products"] * 4 + ["orders"]:
+        visitor.page.get_by_label(f"Describe {table}", exact=True).press("Enter")
+        visitor.wait()
+    for _ in range(2):
+        visitor.page.get_by_label("Sample orders", exact=True).press("Enter")
+        assert "Question 1 ran out of steps" in visitor.wait().text("#notice")
+    assert visitor.texts("#earlier b, #steps-left") == ["Out of steps, 0.00", "10 steps left"]
+    assert (len(visitor.on_server()), visitor.sees("#question")) == (10, True)
+
+
+def test_a_second_press_on_next_task_skips_none(play):
+    visitor = play()
+    visitor.run(RIGHT)
+    visitor.page.locator("#next").evaluate("button => { button.click(); button.click(); }")
+    assert visitor.wait().text("#task-id") == "ecommerce/2"
+
+
+def test_a_result_and_its_reason_come_into_view_on_any_screen(play):
+    visitor = play("repairs/6")
+    visitor.press("Edit the faulty SQL")
+    sql = visitor.page.input_value("#sql")
+    for width, height in [(1366, 650), (800, 600), (390, 664)]:
+        visitor.page.set_viewport_size({"width": width, "height": height})
+        visitor.run(f"{sql} -- {width}")
+        assert visitor.sees(".caption", "#reason", "table"), width
+        assert width < 1366 or visitor.sees("#sql", "#score")

@@ -63,7 +63,8 @@ def test_a_dialogue_goes_turn_by_turn_through_a_reload_and_a_second_press(page_u
 def test_an_exam_shows_a_dialogues_verdicts_only_at_its_end(page_url, visit):
     visitor = visit(f"{page_url}/0?mode=exam").wait()
     visitor.run("SELECT name FROM pets", ANSWER)
-    assert not visitor.texts("#reason")
+    assert not visitor.texts("#reason, .caption b")
+    assert visitor.text("#notice") == "Question 1 is answered, and question 2 begins."
     visitor.run(OLD, ANSWER)
     assert visitor.texts("#earlier b, #total") == ["?", "?", "?"]
     assert not visitor.texts(".steps .correct, .bar.right")
@@ -87,6 +88,8 @@ def test_a_repair_shows_its_fault_and_a_write_what_it_would_change(page_url, vis
     visitor.run("DELETE FROM pets")
     assert visitor.text("#changes") == "This would delete 4 rows in pets. Nothing is kept."
     assert "Too many rows are changed" in visitor.text("#reason")
+    visitor.run("UPDATE pets SET age = 0 WHERE age > 5")
+    assert visitor.texts("#reason strong, .remark.wrong") == ["Wrong kind of change.", "wrong"]
     visitor.run("SELECT count(*) FROM pets")
     assert visitor.texts("#changes, tbody td") == ["4"]
     visitor.run("DELETE FROM pets WHERE age > 5")

@@ -14,7 +14,8 @@ VIEWS = ["/web/tables", "/web/transcript", "/web/baseline"]
 @pytest.fixture(scope="module")
 def http(make_tasks):
     script = """
-        CREATE TABLE "order" (id INTEGER PRIMARY KEY, "unit price" REAL, next REFERENCES "order");
+        CREATE TABLE "order" (id INTEGER PRIMARY KEY, "unit price" REAL, next REFERENCES "order",
+            CHECK (id > 0));
         INSERT INTO "order" VALUES (1, 2.5, NULL), (2, 4.0, 1);
     """
     data = make_tasks(script, """SELECT id, 'top' || 'secret' AS hidden_name FROM "order" """)
@@ -65,13 +66,14 @@ def test_without_the_key_only_the_pages_own_files_are_served():
 def test_tables_come_with_their_keys_and_names_fit_for_a_query(http):
     [table] = http.get("/web/tables", params=start(http)).json()
     assert (table["sql_name"], table["row_count"]) == ('"order"', 2)
+    assert table["checks"] == ["CHECK (id > 0)"]
     assert [(c["sql_name"], c["primary"], c["references"]) for c in table["columns"]] == [
         ("id", True, None),
         ('"unit price"', False, None),
         ("next", False, "order"),
     ]
     [named_only] = http.get("/web/tables", params=start(http, schema="tables")).json()
-    assert (named_only["columns"], named_only["row_count"]) == ([], None)
+    assert (named_only["columns"], named_only["checks"], named_only["row_count"]) == ([], [], None)
 
 
 def test_the_transcript_is_the_observations_tokens_under_its_loss_mask(http):

@@ -10,6 +10,8 @@ from sql_env.server.tasks import split
 QUESTIONS = {
     3: 'Which "Zebra" lives in ÉVORA?',
     41: "How many zebras\nare 50% grey?",
+    50: "What is the okapi\u2019s \u201cbest\u201d Stra\u00dfe, 1990\u20131999?",
+    52: "What is an okapi's caf\u0065\u0301?",
     78: "Is a zebra (斑马) in Évora?",
 }
 
@@ -53,6 +55,11 @@ def search(http, text, **more):
         ("zebra", [3, 41, 78]),
         (" évora  ZEBRA ", [3, 78]),
         ('"zebra"', [3]),
+        ("\u201czebra\u201d evora", [3]),
+        ("okapi's", [50, 52]),
+        ("okapi\u2019s", [50, 52]),
+        ('"best" STRASSE 1990-1999', [50]),
+        ("caf\u00e9\u00a0okapi\u200b", [52]),
         ("are 50% zebras", [41]),
         ("斑马", [78]),
         ("own zebras", [41]),
