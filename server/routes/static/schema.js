@@ -34,13 +34,16 @@ function tableNode({ name, row_count, columns, checks }, open, onLook, onName) {
     element(
       "details",
       { open },
-      element("summary", { tabindex: -1 }, size, name),
+      element("summary", { tabindex: -1 }, size, ...breakable(name)),
       element("ul", {}, ...columns.map((column) => columnNode(column, onName))),
       ...checks.map((check) => fill(element("pre", { class: "check" }), coloured(check, SQL))),
     ),
     element("div", { class: "looks" }, ...looks),
   );
 }
+
+/** Let a long name wrap after an underscore, rather than within a word. */
+const breakable = (name) => name.split(/(?<=_)/).flatMap((part) => [part, element("wbr")]);
 
 function columnNode({ name, sql_name, type, primary, references }, onName) {
   const button = element(

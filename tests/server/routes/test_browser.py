@@ -176,6 +176,7 @@ def test_the_keyboard_alone_wins_an_episode_and_reaches_every_panel(server, visi
     page.keyboard.insert_text(RIGHT)
     page.keyboard.press("Control+Enter")
     assert visitor.wait().text("#ending-text") == "You scored 1.00 in 2 steps."
+    tab_to("#next", most=5)
 
 
 def test_a_phone_never_scrolls_sideways_and_follows_the_dark_theme(server, visit):
