@@ -56,6 +56,7 @@ def test_the_prompt_names_the_dialect_and_describe_shows_types_and_comments(dump
         "  weight numeric(6,1) -- In kilograms",
         "  born timestamp without time zone",
         "  tags text[]",
+        "  CHECK (weight > 0::numeric)",
     ]
     assert (
         "keepers (3 rows) -- Those who feed" in env.step("DESCRIBE keepers").messages[-1]["content"]
