@@ -26,7 +26,7 @@ torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=ra
 
 vllm_client.is_vllm_available = vllm_generation.is_vllm_available = lambda **_: True
 client = vllm_client.VLLMClient
-client.check_server = client.init_communicator = Mock()
+client.check_server = client.init_communicator = client._check_weight_transfer = Mock()
 client._get = Mock(return_value={"data": [{"id": "served"}]})
 client.get_server_info = Mock(
     return_value={"model_config": {"logprobs_mode": "processed_logprobs"}}
