@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import AsyncExitStack, aclosing, contextmanager
@@ -14,6 +15,9 @@ import numpy
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from sql_env.agents.generation import AsyncGenerate, Generate, is_async
+from sql_env.agents.runs.recorder import TrainingRecorder
+from sql_env.agents.runs.records import EpisodeRecord
+from sql_env.agents.runs.run_file import TrainingRun
 from sql_env.agents.targets import RemoteTarget, Target, target_for
 from sql_env.errors import TokenizerError, UsageError
 from sql_env.models import Connection, ReturnTensors, SQLAction, SQLObservation, converter
@@ -37,6 +41,7 @@ class Rollouts:
         logprobs: float32: what `generate` gave for the token in the same place, and 0 elsewhere.
         rewards: Each episode's final score, float32, shaped (episodes,).
         observations: Each episode's last observation, with its messages and stop reason.
+        records: Each episode as a run file holds it. Its `metrics()` are for a trainer's log.
     """
 
     tokens: Any
@@ -45,6 +50,7 @@ class Rollouts:
     logprobs: Any
     rewards: Any
     observations: tuple[SQLObservation, ...]
+    records: tuple[EpisodeRecord, ...]
 
 
 def rollout(
@@ -57,6 +63,7 @@ def rollout(
     data: Paths | None = None,
     system_prompt: str | None = None,
     styles: Paths | None = None,
+    record: str | os.PathLike[str] | None = None,
     return_tensors: ReturnTensors = "auto",
     **options: Any,
 ) -> Rollouts:
@@ -72,6 +79,7 @@ def rollout(
         data: In process, Spider or BIRD folders, or task files.
         system_prompt: In process, replaces the built-in one.
         styles: In process, files or folders of your own styles.
+        record: A run file, to which each finished episode is appended.
         return_tensors: "pt", "np", None for lists, or "auto": torch if installed, else NumPy.
         **options: Reset options for every episode. `mode` is "exam" unless given.
 
@@ -81,7 +89,8 @@ def rollout(
     converter(return_tensors)  # A bad value is refused before the work, not after it.
     target = target_for(url, api_key, data, tokenizer, system_prompt, styles)
     each = _options_of_each(episodes, options)
-    batch = [TokenEpisode(target) for _ in each]
+    run = None if record is None else TrainingRun(record, tokenizer)
+    batch = [TokenEpisode(target, run) for _ in each]
     # The event loop has its own thread, so it answers a server's pings during a long generation,
     # and a caller who is already inside a loop, as in a notebook, can call this too.
     with start_blocking_portal() as portal:
@@ -103,6 +112,7 @@ async def rollout_async(
     data: Paths | None = None,
     system_prompt: str | None = None,
     styles: Paths | None = None,
+    record: str | os.PathLike[str] | None = None,
     return_tensors: ReturnTensors = "auto",
     **options: Any,
 ) -> Rollouts:
@@ -122,7 +132,8 @@ async def rollout_async(
         raise UsageError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
     target = target_for(url, api_key, data, tokenizer, system_prompt, styles)
     each = _options_of_each(episodes, options)
-    batch = [TokenEpisode(target) for _ in each]
+    run = None if record is None else TrainingRun(record, tokenizer)
+    batch = [TokenEpisode(target, run) for _ in each]
     await _play_each(generate, batch, each, concurrency)
     return _padded(batch, tokenizer, return_tensors)
 
@@ -135,50 +146,62 @@ def training_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class TokenEpisode:
-    """An episode under way, with a logprob for each token of its transcript. Close it after use."""
+    """An episode under way, with a logprob for each token of its transcript.
+
+    Close it after use. If it has ended by then, it is appended to `run`.
+    """
 
     observation: SQLObservation
 
-    def __init__(self, target: Target) -> None:
+    def __init__(
+        self, target: Target, run: TrainingRun | None = None, trainer_step: int | None = None
+    ) -> None:
         self.logprobs: list[float] = []
-        self._solved = 0
-        self._target = target
+        self._target, self._run, self._trainer_step = target, run, trainer_step
+        self._recorder: TrainingRecorder | None = None
         self._stack = AsyncExitStack()
         self._connection: Connection | None = None
 
-    @property
-    def is_correct(self) -> bool:
-        """Tell whether every question was answered rightly, and not only a dialogue's last."""
-        return self._solved == self.observation.turn_count
+    def record(self) -> EpisodeRecord:
+        """Return the episode so far, as a run file holds it."""
+        if self._recorder is None:
+            raise UsageError("There is no episode to record")
+        return self._recorder.record()
 
     async def start(self, options: Mapping[str, Any]) -> None:
         """Reset, and raise TokenizerError if a server's tokenizer is not the model's."""
         if self._connection is None:
             self._connection = await self._stack.enter_async_context(self._target.connect())
-        self.logprobs, self._solved = [], 0
+        self.logprobs = []
         self._see(await self._connection.reset(**options), [])
         self._check_tokenizer()
+        self._recorder = TrainingRecorder(self.observation, options)
 
     async def step(self, ids: Sequence[int], logprobs: Sequence[float] | None = None) -> None:
         """Play the sampled ids. Without `logprobs`, each is recorded as NaN."""
-        if self._connection is None:
+        if self._connection is None or self._recorder is None:
             raise UsageError("There is no episode to step")
         if logprobs is None:
             logprobs = [math.nan] * len(ids)
         if len(ids) != len(logprobs):
             raise UsageError(f"generate gave {len(ids)} ids but {len(logprobs)} logprobs")
+        before = len(self.observation.messages)
         self._see(await self._connection.step(SQLAction(tokens=ids)), logprobs)
+        added = self.observation.messages[before:]
+        reply = next((each["content"] for each in added if each["role"] == "assistant"), "")
+        self._recorder.add_step(reply, self.observation)
 
     async def aclose(self) -> None:
-        self._connection = None
+        was_open, self._connection = self._connection is not None, None
         await self._stack.aclose()
+        if was_open and self._run and self._recorder and self.observation.done:
+            self._run.append([self.record()], self._trainer_step)
 
     def _see(self, observation: SQLObservation, logprobs: Sequence[float]) -> None:
         # A reply with an id beyond the vocabulary is left out, so the mask says what was kept.
         sampled = map(float, logprobs)
         appended = observation.loss_mask[len(self.logprobs) :]
         self.logprobs += [next(sampled) if own else 0.0 for own in appended]
-        self._solved += bool(observation.correct)
         self.observation = observation
 
     def _check_tokenizer(self) -> None:
@@ -306,6 +329,7 @@ def _padded(
         logprobs=table([episode.logprobs for episode in batch], numpy.float32),
         rewards=_as_asked(numpy.array(scores, numpy.float32), return_tensors),
         observations=observations,
+        records=tuple(episode.record() for episode in batch),
     )
 
 

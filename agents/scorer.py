@@ -44,7 +44,7 @@ class Scorer:
         retry_timeout_s: float = 60.0,
         **options: Any,
     ) -> None:
-        self._options = validated(ScoreOptions, options)
+        self.options = validated(ScoreOptions, options)
         self._is_remote = url is not None
         self.target = target_for(url, api_key, data)
         if isinstance(self.target, RemoteTarget):
@@ -80,7 +80,7 @@ class Scorer:
         given: Sequence[object] = list(islice(items, MAX_BATCH_ITEMS + 1))
         if len(given) > MAX_BATCH_ITEMS:
             raise UsageError(f"A batch may have at most {MAX_BATCH_ITEMS:,} items")
-        chosen = self._options
+        chosen = self.options
         if options:
             chosen = validated(ScoreOptions, dict(chosen) | options)
         checked = []

@@ -27,6 +27,7 @@ from sql_env.errors import NotFoundError, RefusedError, ServerError, UsageError
 from sql_env.grades import Grade, Grades
 from sql_env.options import ScoreOptions
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
+from sql_env.server.episode.draw import task_named
 from sql_env.server.episode.resources import Paths, Resources, load_resources, settings_for
 from sql_env.server.scoring import Item, blaming, grade_all, renumbering
 from sql_env.server.tasks.task import Task
@@ -135,6 +136,10 @@ class LocalTarget:
     def named_tasks(self, ids: Sequence[str]) -> list[ListedTask]:
         """List the tasks that have these ids, each once, in order."""
         return list(dict.fromkeys(map(ListedTask.of, map(self._resources.catalogue.get, ids))))
+
+    def task(self, name: str | int) -> Task:
+        """Find a task, gold and all, which only this process can."""
+        return task_named(self._resources.catalogue, name)
 
     def count(self, wanted: TaskFilter, before: str | None = None) -> int:
         """Count the matching tasks, or those that come before the task with some id."""

@@ -225,7 +225,9 @@ def _from_stdin() -> str:
 
 
 def report(
-    run_file: Annotated[Path, typer.Argument(metavar="RUN", help="A file from `sql-env eval`.")],
+    run_file: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A file from `sql-env eval`, or from a trainer.")
+    ],
     other: Annotated[
         Path | None, typer.Argument(metavar="[OTHER]", help="A second run, to compare with it.")
     ] = None,
@@ -247,6 +249,7 @@ def report(
 ) -> None:
     """Write a run, or a comparison of two, as one HTML page with charts and episodes."""
     from sql_env.agents.evaluation.comparison import compare
+    from sql_env.agents.evaluation.course import course_text
     from sql_env.agents.evaluation.html_report import NotedRun, judged_by, report_html
     from sql_env.agents.evaluation.text_report import comparison_text, summary_text
     from sql_env.agents.runs.run_file import read_run
@@ -265,7 +268,9 @@ def report(
         sides = [(f"{r.run.title} ({r.name})", r.run.summary(comparison.rule)) for r in runs]
         typer.echo(comparison_text(comparison, sides))
     else:
-        typer.echo(summary_text(runs[0].run.title, runs[0].run.summary()))
+        typer.echo(
+            summary_text(runs[0].run.title, runs[0].run.summary()) + course_text(runs[0].run)
+        )
     typer.echo(f"Wrote {out}", err=True)
 
 
@@ -290,11 +295,12 @@ def _check_replaceable(out: Path, runs: list[Path], force: bool) -> None:
 
 
 def _with_gold(runs: list["NotedRun"], data: list[Path] | None) -> list["NotedRun"]:
+    from sql_env.agents.evaluation.course import shown
     from sql_env.agents.evaluation.html_report import with_gold
     from sql_env.server.episode.resources import load_resources, settings_for
 
     resources = load_resources(settings_for(data or None))
-    with progress_bar("Explaining", sum(len(noted.run.episodes) for noted in runs)) as bar:
+    with progress_bar("Explaining", sum(len(shown(noted.run).episodes) for noted in runs)) as bar:
         runs = with_gold(runs, resources, bar.advance)
     doubts = {key[0] for noted in runs for key, note in noted.notes.items() if note.caution}
     if doubts:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -23,6 +23,7 @@ from sql_env.cli.terminal import progress_bar
 from sql_env.errors import UsageError
 
 if TYPE_CHECKING:
+    from sql_env.agents.runs.records import EpisodeRecord
     from sql_env.datatools.selection import Selection
     from sql_env.server.tasks.task import DatabaseRef, Task
 
@@ -38,7 +39,7 @@ DbIdOption = Annotated[
 ]
 RunOption = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Take tasks by their pass rate in this `sql-env eval` run."),
+    typer.Option(metavar="FILE", help="Take tasks by their pass rate in this run file."),
 ]
 MinPassRateOption = Annotated[
     float | None,
@@ -250,12 +251,19 @@ def data_export(
 def demos(
     context: typer.Context,
     split: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="The split whose tasks are played. May be repeated. See `sql-env data list`.",
+            help="The split whose tasks are used. May be repeated. See `sql-env data list`.",
         ),
-    ],
+    ] = None,
+    run: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write this run's correct episodes, and use no gold."),
+    ] = None,
+    pairs: Annotated[
+        bool, typer.Option("--pairs", help="With --run: pair right episodes with wrong, for DPO.")
+    ] = False,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")] = Path(
         "demos.jsonl"
     ),
@@ -275,7 +283,8 @@ def demos(
 ) -> None:
     """Write demonstration episodes as chat JSON Lines, for a supervised warm start.
 
-    They are built from the gold queries, so never evaluate on a split that you demonstrate.
+    They are built from the gold queries, or taken from a run. Never evaluate on a split that you
+    demonstrate.
     """
     from sql_env.datatools.export import FORMAT_VERSION, Demonstrator
     from sql_env.errors import validated
@@ -285,6 +294,16 @@ def demos(
 
     shared, styles = episode_options(context)
     out, sources = out.expanduser(), [path.expanduser() for path in data or ()]
+    if run:
+        if shared.changed() or system_prompt is not None:
+            raise UsageError("A run's episodes keep their own prompts: leave out the episode flags")
+        wanted = partial(_is_wanted, difficulty, db_id, data)
+        _reuse(run.expanduser(), split or (), wanted, pairs, limit, out, force)
+        return
+    if pairs:
+        raise UsageError("--pairs needs --run: a run file with right and wrong episodes")
+    if not split:
+        raise UsageError("Name the tasks with --split, or a run file with --run")
     options = validated(ResetOptions, shared.for_reset())
     demonstrator = Demonstrator(data, system_prompt, options, styles)
     tasks = demonstrator.catalogue.select(dict.fromkeys(split), difficulty, db_id)
@@ -314,3 +333,49 @@ def demos(
             + ", ..." * (len(left_out) > 5),
             err=True,
         )
+
+
+def _is_wanted(
+    difficulty: str | None, db_id: str | None, data: list[Path] | None, episode: "EpisodeRecord"
+) -> bool:
+    """Filter a run's episodes. A run names no databases, so --db-id needs the tasks."""
+    from sql_env.server.episode.resources import load_resources, settings_for
+
+    if difficulty not in (None, episode.difficulty):
+        return False
+    tasks = load_resources(settings_for(data)).catalogue if db_id else None
+    return tasks is None or tasks.get(episode.task_id).database.name == db_id
+
+
+def _reuse(
+    path: Path,
+    splits: Sequence[str],
+    is_wanted: Callable[["EpisodeRecord"], bool],
+    pairs: bool,
+    limit: int | None,
+    out: Path,
+    force: bool,
+) -> None:
+    """Write a run's correct episodes, or its pairs."""
+    from sql_env.agents.runs.run_file import read_run
+    from sql_env.datatools.export import FORMAT_VERSION
+    from sql_env.datatools.reuse import Reuse, episodes_of
+    from sql_env.server.engines.render import counted
+    from sql_env.server.files import new_file, write_json_lines
+
+    with new_file(out, force=force, suffix=".jsonl", sources=[path]) as draft:
+        run = read_run(path)
+        reuse = Reuse(run, filter(is_wanted, episodes_of(run, splits)))
+        if reuse.left_out:
+            reasons = ", ".join(f"{count} {why}" for why, count in reuse.left_out.items())
+            typer.echo(f"Left out: {reasons}", err=True)
+        lines = islice(reuse.pairs() if pairs else reuse.demonstrations(), limit)
+        count = write_json_lines(draft, ({"version": FORMAT_VERSION, **line} for line in lines))
+        if not count and pairs:
+            raise UsageError(
+                f"No matching task in {path} has both a right and a wrong episode. Play each "
+                "several times, as `sql-env eval --samples 8` does"
+            )
+        if not count:
+            raise UsageError(f"{path} holds no matching episode that is correct")
+    typer.echo(f"Wrote {counted(count, 'pair' if pairs else 'demonstration')} to {out}")

@@ -25,11 +25,15 @@ class Sample(NamedTuple):
     options: EpisodeOptions
 
 
-def read_samples(paths: Iterable[Path], resources: Resources) -> dict[Task, list[Sample]]:
-    """Collect each task's graded episodes from some runs."""
+def read_samples(
+    paths: Iterable[Path], resources: Resources, *, picks_splits: bool = False
+) -> dict[Task, list[Sample]]:
+    """Collect each task's graded episodes from some runs, which may pick the splits to train on."""
     samples = defaultdict(list)
     for path in dict.fromkeys(path.expanduser() for path in paths):
         run = read_run(path)
+        if picks_splits:
+            run.require_one_split()
         # An endpoint's failure says nothing of the task.
         episodes = [episode for episode in run.episodes.values() if not episode.failure]
         if not episodes:
@@ -44,7 +48,7 @@ def read_samples(paths: Iterable[Path], resources: Resources) -> dict[Task, list
             if not episode.is_on(task):
                 raise DataError(f"{path} is a run on other tasks: {task.id} had another question")
             answers = tuple(turn.answer for turn in episode.each_turn())
-            samples[task].append(Sample(answers, run.config.options))
+            samples[task].append(Sample(answers, run.options_of(episode)))
     return dict(samples)
 
 

@@ -57,7 +57,9 @@ class Selection:
         if run is None and has_rates:
             raise UsageError("A pass rate needs --run: the file of a `sql-env eval`")
         self._drop = _read_faults(criteria)
-        self._samples = read_samples([run] if run else [], resources)
+        self._samples = read_samples(
+            [run] if run else [], resources, picks_splits=not criteria.splits
+        )
         # A run that is given to find wrong golds filters by pass rate only if that is asked for.
         rates = self._pass_rates() if run and (has_rates or "outvoted" not in self._drop) else None
         names, self._weights = _read_splits(criteria.splits, catalogue)

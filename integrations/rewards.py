@@ -1,25 +1,32 @@
 """`Scorer` as a reward function for TRL and for verl. See docs/scoring.md."""
 
+import hashlib
 import json
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from sql_env.agents.runs.records import EpisodeRecord, Problem, Step
 from sql_env.agents.scorer import Scorer
+from sql_env.agents.targets import LocalTarget
 from sql_env.errors import DataError, UsageError
-from sql_env.integrations.settings import exported_options, fit_task_id, is_unchecked
-from sql_env.options import ScoreOptions
+from sql_env.grades import Grade
+from sql_env.integrations.settings import exported_options, fit_task_id, is_unchecked, run_to_record
+from sql_env.integrations.trl_log import is_evaluating, log_batch, step_of, trainer_of
+from sql_env.options import EpisodeOptions, ScoreOptions
 from sql_env.server.actions.reading import final_turn
 from sql_env.server.actions.sql_text import starts_sql
 from sql_env.server.engines.registry import dialect_called
+from sql_env.server.files import without_surrogates
 from sql_env.server.scoring import blaming, renumbering
 from sql_env.server.tasks.fields import PUBLISHED_FIELDS, Fields, Source, TaskRecord, field_named
 from sql_env.server.tasks.records import Record
-from sql_env.vocabulary import EngineName
+from sql_env.vocabulary import EngineName, Message
 
 __all__ = ["SQLReward", "compute_score"]
 
@@ -35,25 +42,51 @@ _ROWS = Source(Path("The data set"))
 Row = Mapping[str, Any]
 
 
+class _Graded(NamedTuple):
+    """A data set's row, the item and options that were read from it, and the item's grade."""
+
+    row: Row
+    item: Row
+    options: Row
+    grade: Grade
+
+
 class SQLReward:
     """A reward function for TRL's `reward_funcs`. It takes the arguments of `Scorer`.
 
     The dataset needs a `task_id` column, or else `gold` with `db` or `db_id`. A reply answers
     one question, so a dialogue's row also needs its `turn`. An exported row whose task turns out
-    to be unfit gets None, which TRL takes for no reward.
+    to be unfit gets None, which TRL takes for no reward. `record` names a run file, to which
+    each graded reply is appended.
     """
 
-    def __init__(self, data: Any = None, **arguments: Any) -> None:
+    def __init__(
+        self, data: Any = None, *, record: str | os.PathLike[str] | None = None, **arguments: Any
+    ) -> None:
         self._scorer = Scorer(data, **arguments)
         self.__name__ = type(self).__name__  # TRL names its logs for this.
         self._arguments = arguments
+        self._run = run_to_record(record)
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
+        graded = self._graded(completions, columns)
+        if self._run or "log_metric" in columns:
+            episodes = [each and _episode(self._scorer, each) for each in graded]
+            log_batch(episodes, columns | {"completions": completions})
+            if self._run and not is_evaluating(trainer := trainer_of(columns)):
+                self._run.append(list(filter(None, episodes)), step_of(trainer))
+        return [each.grade.reward if each else None for each in graded]
+
+    def grades(self, completions: Sequence[Any], **columns: Any) -> list[Grade | None]:
+        """Give each reply's whole grade, with `correct` and `miss`, for a reward of your own."""
+        return [each.grade if each else None for each in self._graded(completions, columns)]
+
+    def _graded(self, completions: Sequence[Any], columns: Row) -> list[_Graded | None]:
         lists = {name: cells for name, cells in columns.items() if isinstance(cells, list)}
-        items = []
+        rows, items = [], []
         alike = defaultdict(list)
         for position, completion in enumerate(completions):
-            row = {name: cells[position] for name, cells in lists.items()}
+            rows.append(row := {name: cells[position] for name, cells in lists.items()})
             with blaming(position):
                 task, options = _read_row(row, self._arguments)
                 items.append({"reply": _reply_in(completion), **task})
@@ -61,12 +94,13 @@ class SQLReward:
                 if _is_fit(self._scorer, items[-1], row.get("extra_info"), engine):
                     alike[tuple(options.items())].append(position)
 
-        rewards: dict[int, float] = {}
+        graded: dict[int, _Graded] = {}
         for pairs, positions in alike.items():
             with renumbering(positions):
                 grades = self._scorer.score_many([items[n] for n in positions], **dict(pairs))
-            rewards |= {n: grade.reward for n, grade in zip(positions, grades, strict=True)}
-        return [rewards.get(position) for position in range(len(items))]
+            for n, grade in zip(positions, grades, strict=True):
+                graded[n] = _Graded(rows[n], items[n], dict(pairs), grade)
+        return [graded.get(position) for position in range(len(items))]
 
 
 def compute_score(
@@ -77,9 +111,10 @@ def compute_score(
     *,
     reward_router_address: object = None,
     reward_model_tokenizer: object = None,
+    record: str | None = None,
     **arguments: Any,
 ) -> dict[str, Any]:
-    """verl's custom reward function. Its `reward_kwargs` are the arguments of `Scorer`.
+    """verl's custom reward function. Its `reward_kwargs` are `record` and those of `Scorer`.
 
     `ground_truth` is a task's id, or else a gold whose `db` or `db_id` is in `extra_info`, or a
     mapping with the columns that `SQLReward` reads.
@@ -92,14 +127,69 @@ def compute_score(
     scorer = _scorer(**arguments)
     if not _is_fit(scorer, task, extra_info, arguments.get("engine")):
         # verl needs a number. A group whose replies all get the same one teaches nothing.
-        return {"score": 0.0, "acc": 0.0, "pred": "", "passed_over": 1.0}
+        names = EpisodeRecord(task_id="", verdicts={"robust": False}).metrics(accuracy="acc")
+        return {"score": 0.0, **dict.fromkeys(names, 0.0), "pred": "", "passed_over": 1.0}
     grade = scorer.score(solution_str, **task)
+    episode = _episode(scorer, _Graded(row, {"reply": solution_str, **task}, {}, grade))
+    if run := run_to_record(record):
+        run.append([episode])
     # verl takes a majority vote over `pred` when it validates, and wants the same keys in each row.
-    scores = {"score": grade.reward, "acc": float(grade.correct), "pred": grade.result_key or ""}
+    scores = {"score": grade.reward, **episode.metrics("acc"), "pred": grade.result_key or ""}
     return scores | {"passed_over": 0.0} if is_unchecked(extra_info) else scores
 
 
 _scorer = lru_cache(maxsize=16)(Scorer)
+
+
+def _episode(scorer: Scorer, graded: _Graded) -> EpisodeRecord:
+    """Record a reply as an exam of one step. Nothing of the row's gold is kept."""
+    row, item, own_options, grade = graded
+    given = {**dict(scorer.options), **own_options, "style": "single_turn", "max_steps": 1}
+    given["now"] = given["now"] or item.get("now") or None
+    options = EpisodeOptions(**{name: given[name] for name in given.keys() - {"thinking"}})
+    reply = item["reply"] if isinstance(item["reply"], str) else final_turn(item["reply"]) or ""
+    reply = without_surrogates(reply)
+    error = Problem(**grade.error.model_dump()) if grade.error else None
+    prompt = _messages_in(row.get("prompts"))
+    return EpisodeRecord(
+        **_task_fields(scorer, row, item, prompt),
+        verdicts={options.verifier: grade.correct},
+        score=grade.reward,
+        stop_reason="answered",
+        prompt=prompt,
+        steps=(Step(reply=reply, response="", reward=grade.reward, error=error),),
+        answer=grade.sql,
+        answer_error=error if grade.sql else None,
+        miss=grade.miss,
+        options=options,
+    )
+
+
+def _task_fields(scorer: Scorer, row: Row, item: Row, prompt: Sequence[Message]) -> dict[str, Any]:
+    """Name and describe a row's task. One that has no id is named for what it asks."""
+    fields = {name: str(row.get(name) or "") for name in ("question", "difficulty")}
+    if (name := item.get("task_id")) is None:
+        asked = repr((item.get("db") or item.get("db_id"), fields["question"], prompt))
+        return fields | {"task_id": f"rows/{hashlib.sha256(asked.encode()).hexdigest()[:12]}"}
+    if not isinstance(scorer.target, LocalTarget):
+        return fields | {"task_id": str(name)}
+    task = scorer.target.task(name)
+    if task.kind == "dialogue":  # A reply answers one turn, which is not the whole task.
+        turn = int(item.get("turn") or 0)
+        return {"task_id": f"{task.id}#{turn}", "question": task.turns()[turn].question}
+    copied = ("question", "difficulty", "kind", "faulty_query")
+    return {"task_id": task.id, **{name: getattr(task, name) for name in copied}}
+
+
+def _messages_in(prompt: Any) -> tuple[Message, ...]:
+    """Read the text of a trainer's prompt, which is a conversation or a string."""
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or ()
+    return tuple(Message(role=each["role"], content=_text_in(each.get("content"))) for each in chat)
+
+
+def _text_in(content: Any) -> str:
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return without_surrogates("".join(part.get("text") or "" for part in parts))
 
 
 def _is_fit(scorer: Scorer, task: Row, extra_info: object, engine: EngineName | None) -> bool:

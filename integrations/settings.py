@@ -9,6 +9,7 @@ from functools import lru_cache
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
+from sql_env.agents.runs.run_file import TrainingRun
 from sql_env.agents.targets import ListedTask, Target, TaskFilter, splits_of, target_for
 from sql_env.errors import NotFoundError, UsageError
 from sql_env.server.tasks.catalogue import MOST_CHECKED_AHEAD
@@ -42,6 +43,11 @@ def target_and_options(
     options = plain(settings)
     where = {name: options.pop(name) for name in _OF_THE_TARGET & options.keys()}
     return target_for(tokenizer=tokenizer, **where), options
+
+
+def run_to_record(path: Any, model: object = None) -> TrainingRun | None:
+    """Open the run file that a hook's `record` names, if it names one."""
+    return None if path is None else TrainingRun(path, model)
 
 
 def exported_options(extra_info: object, row_name: str = "The row") -> dict[str, Any]:

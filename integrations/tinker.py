@@ -1,6 +1,7 @@
 """SQLEnv as a data set of tinker-cookbook's RL loop. See docs/training.md."""
 
 import asyncio
+import logging
 import math
 import os
 import random
@@ -24,10 +25,12 @@ from tinker_cookbook.rl.types import (
 from tinker_cookbook.tokenizer_utils import get_tokenizer
 
 from sql_env.agents.rollouts import TokenEpisode, training_options
+from sql_env.agents.runs.run_file import TrainingRun
 from sql_env.agents.targets import ListedTask, Target, TaskFilter
 from sql_env.errors import UsageError
 from sql_env.integrations.settings import (
     FitTasks,
+    run_to_record,
     target_and_options,
     trainable_tasks,
     with_template_variables,
@@ -35,6 +38,8 @@ from sql_env.integrations.settings import (
 from sql_env.server.chat.tokenizers import load_chat
 
 __all__ = ["SQLDatasetBuilder"]
+
+logger = logging.getLogger(__name__)
 
 _LIMITS = {"max_steps": StopReason.MAX_TURNS, "max_tokens": StopReason.MAX_TOKENS}
 
@@ -49,6 +54,7 @@ class SQLDatasetBuilder(RLDatasetBuilder):
     batch_size: int = chz.field(default=32, doc="Tasks in a batch")
     group_size: int = chz.field(default=8, doc="Episodes of each task")
     seed: int = chz.field(default=0, doc="Decides the order of the tasks")
+    record: str | None = chz.field(default=None, doc="A run file for the episodes of training")
     chat_template_kwargs: dict[str, Any] = chz.field(
         default_factory=dict, doc="Variables of the chat template, such as enable_thinking"
     )
@@ -61,6 +67,7 @@ class SQLDatasetBuilder(RLDatasetBuilder):
         if min(self.batch_size, self.group_size) < 1:
             raise UsageError("batch_size and group_size must each be at least 1")
         train = await asyncio.to_thread(self._dataset, self.split, self.group_size)
+        train.run = run_to_record(self.record or self.options.get("record"), self.model_name)
         random.Random(self.seed).shuffle(train.order)
         if not self.test_split:
             return train, None
@@ -80,6 +87,7 @@ class SQLDatasetBuilder(RLDatasetBuilder):
         )
         settings = {**self.options, "api_key": os.getenv("SQL_ENV_API_KEY")}
         target, options = target_and_options(settings, tokenizer)
+        options.pop("record", None)
         return target, training_options(options)
 
 
@@ -89,6 +97,7 @@ class _Dataset(RLDataset):
     tasks: list[ListedTask] | FitTasks
     order: list[int]
     group_size: int
+    run: TrainingRun | None = None
 
     def __len__(self) -> int:
         return math.ceil(len(self.order) / self.builder.batch_size)
@@ -96,7 +105,10 @@ class _Dataset(RLDataset):
     def get_batch(self, index: int) -> Sequence[EnvGroupBuilder]:
         size = self.builder.batch_size
         batch = self.order[index * size : (index + 1) * size]
-        return [_Group(self.builder, self.tasks[n].task_id, self.group_size) for n in batch]
+        return [
+            _Group(self.builder, self.tasks[n].task_id, self.group_size, self.run, index)
+            for n in batch
+        ]
 
 
 @dataclass
@@ -106,18 +118,22 @@ class _Group(EnvGroupBuilder):
     builder: SQLDatasetBuilder
     task_id: str
     size: int
+    run: TrainingRun | None
+    batch: int
     _episodes: list[TokenEpisode] = field(default_factory=list, init=False)
 
     async def make_envs(self) -> Sequence[Env]:
         target, options = self.builder._where_and_how()
         stop = load_chat(target.tokenizer).stop_tokens
-        episodes = [TokenEpisode(target) for _ in range(self.size)]
+        episodes = [TokenEpisode(target, self.run, self.batch) for _ in range(self.size)]
         self._episodes += episodes
         return [_Env(episode, options | {"task_id": self.task_id}, stop) for episode in episodes]
 
     async def cleanup(self) -> None:
         episodes, self._episodes = self._episodes, []
-        await asyncio.gather(*(episode.aclose() for episode in episodes), return_exceptions=True)
+        closed = await asyncio.gather(*(e.aclose() for e in episodes), return_exceptions=True)
+        for error in filter(None, closed):
+            logger.warning("An episode of %s was not closed or recorded: %s", self.task_id, error)
 
     def logging_tags(self) -> list[str]:
         return ["sql_env"]
@@ -147,9 +163,10 @@ class _Env(Env):
             next_observation=ModelInput.from_ints(last.tokens),
             next_stop_condition=self.stop,
             metrics=_final_metrics(self.episode) if last.done else {},
+            logs={"task_id": last.task_id},
         )
 
 
 def _final_metrics(episode: TokenEpisode) -> dict[str, float]:
     reason = _LIMITS.get(episode.observation.stop_reason or "", StopReason.COMPLETED)
-    return {"correct": float(episode.is_correct), f"{STOP_METRIC_PREFIX}{reason}": 1.0}
+    return episode.record().metrics() | {f"{STOP_METRIC_PREFIX}{reason}": 1.0}

@@ -1,5 +1,6 @@
 """Training with TRL's `GRPOTrainer`, through either of its hooks. See docs/training.md."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -12,23 +13,32 @@ from pydantic import ValidationError
 
 from sql_env.agents.generation import AsyncGenerate, Generate
 from sql_env.agents.rollouts import Rollouts, rollout, sampled_span
+from sql_env.agents.runs.recorder import TrainingRecorder, answer_action
+from sql_env.agents.runs.records import EpisodeRecord
 from sql_env.agents.targets import BlockingConnection, ListedTask, TaskFilter, target_for
 from sql_env.errors import UsageError
-from sql_env.integrations.settings import FitTasks, trainable_tasks, with_template_variables
+from sql_env.integrations.settings import (
+    FitTasks,
+    run_to_record,
+    trainable_tasks,
+    with_template_variables,
+)
+from sql_env.integrations.trl_log import is_evaluating, log_batch, step_of, trainer_of
 from sql_env.integrations.trl_sampling import longest_transcript, sampler
 from sql_env.models import SQLAction, SQLObservation
-from sql_env.server.actions.table import ACTIONS, BASIC_ACTIONS, Action
+from sql_env.server.actions.reading import as_reply
+from sql_env.server.actions.table import ACTIONS, BASIC_ACTIONS, Action, Command, declarations
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Paths
 from sql_env.server.episode.styles import for_tool_users
-from sql_env.vocabulary import ActionType, EngineName, TaskKind
+from sql_env.vocabulary import ActionType, EngineName, Miss, TaskKind
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from trl import GRPOTrainer
 
-__all__ = ["SQLToolEnv", "episode_reward", "make_rollout_func", "task_dataset"]
+__all__ = ["SQLToolEnv", "episode_reward", "log_episodes", "make_rollout_func", "task_dataset"]
 
 _Columns = dict[str, list[Any]]
 """What TRL takes from a `rollout_func`: under each name, a value for each episode."""
@@ -52,12 +62,14 @@ class SQLToolEnv:
     """Pass this class, or a `functools.partial` of it, as `environment_factory`.
 
     TRL makes a tool of every public method but `reset` and `get_reward`, and shows the model its
-    docstring.
+    docstring. Your own reward functions get the instances as `environments`, and may read each
+    one's `correct`, `miss` and `difficulty`.
 
     Args:
         url: The server to play on. By default episodes are played in this process.
         api_key: That server's key.
         data: In process, Spider or BIRD folders, or task files.
+        record: A run file, to which each episode is appended.
         **options: Reset options for every episode. `mode` is "exam" unless given.
     """
 
@@ -67,6 +79,7 @@ class SQLToolEnv:
         url: str | None = None,
         api_key: str | None = None,
         data: Paths | None = None,
+        record: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         if options.get("style") not in (None, "commands", "tools") or options.get("format_penalty"):
@@ -82,6 +95,10 @@ class SQLToolEnv:
                     setattr(self, name, MethodType(_as_method(action, engine), self))
         if options.get("search") and not hasattr(self, "search"):
             self.search = MethodType(_as_method(ACTIONS["search"], engine), self)
+        self._tools = declarations(engine.name, bool(options.get("search")))
+        self._run = run_to_record(record)
+        self._recorder: TrainingRecorder | None = None
+        self._is_recorded = False
         self._done = True
         self._score = 0.0
         self._fault: Exception | None = None
@@ -96,29 +113,68 @@ class SQLToolEnv:
         self._score, self._fault = 0.0, None
         more = _MORE_INSTRUCTIONS.get(observation.kind, "")
         instructions = _INSTRUCTIONS.format(engine=ENGINES[observation.engine].name)
-        return f"{instructions}{more}\n\n{self._see(observation)}"
+        prompt = f"{instructions}{more}\n\n{self._see(observation)}"
+        shown = {"messages": [{"role": "user", "content": prompt}], "tools": self._tools}
+        first = observation.model_copy(update=shown)
+        self._recorder = TrainingRecorder(first, self._options | {"style": "tools"})
+        self._is_recorded = False
+        return prompt
+
+    @property
+    def correct(self) -> bool:
+        """Whether every question has been answered rightly."""
+        return self._recorder is not None and self._recorder.record().outcome == "correct"
+
+    @property
+    def miss(self) -> Miss | None:
+        """Why an answer that ran is wrong."""
+        return self._recorder.record().miss if self._recorder else None
+
+    @property
+    def difficulty(self) -> str:
+        """The task's difficulty."""
+        return self._recorder.progress.first.difficulty if self._recorder else ""
 
     def get_reward(self) -> float:
         """Return the episode's score. In an exam it is 0 until the model answers."""
-        if self._options.get("unanswered") == "last_query":
-            self._act("answer", "")  # In TRL an episode also ends when the model calls no tool.
-        if self._fault is not None:
-            raise self._fault
+        self._finish(trainer=None)
         return self._score
 
+    def _finish(self, trainer: Any) -> EpisodeRecord | None:
+        """Grade and record the episode. In TRL it also ends when the model calls no tool."""
+        if self._fault is not None:
+            raise self._fault
+        if self._recorder is None:
+            return None
+        if self._options.get("unanswered") == "last_query" and not self._done:
+            observation = self._connection.step(answer_action(""))
+            self._recorder.add_submission(observation)
+            self._see(observation)
+            self._done = True
+        episode = self._recorder.record()
+        if self._run and not self._is_recorded and not is_evaluating(trainer):
+            self._run.append([episode], step_of(trainer))
+        self._is_recorded = True
+        return episode
+
     def _act(self, action_type: ActionType, text: Any) -> str:
-        if self._done:  # TRL goes on for as long as the model calls tools.
+        # TRL goes on for as long as the model calls tools.
+        if self._done or self._recorder is None:
             return _OVER
         try:
             action = SQLAction(action_type=action_type, action_description=text)
         except ValidationError as error:
             return f"Error: {error.errors()[0]['msg']}."
         try:
-            return self._see(self._connection.step(action))
+            observation = self._connection.step(action)
         except Exception as error:
             # TRL shows the model a tool's exception and goes on, which would score it as 0.
             self._done, self._fault = True, error
             raise
+        result = self._see(observation)
+        shown = observation.model_copy(update={"messages": [{"role": "tool", "content": result}]})
+        self._recorder.add_step(as_reply(Command(action_type, text), "tools"), shown)
+        return result
 
     def _see(self, observation: SQLObservation) -> str:
         self._done = observation.done
@@ -190,13 +246,17 @@ def _task_columns(tasks: Sequence[ListedTask]) -> _Columns:
 
 
 def make_rollout_func(
-    *, generate: Generate | AsyncGenerate | None = None, **options: Any
+    *,
+    generate: Generate | AsyncGenerate | None = None,
+    record: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> Callable[[list[Any], "GRPOTrainer"], _Columns]:
     """Make a token-exact `rollout_func`. Use it with `task_dataset` and `episode_reward`.
 
     Args:
         generate: Replaces sampling as the config says: from vLLM under `use_vllm`, and else
             from the trainer's model. There `max_completion_length` bounds each reply.
+        record: A run file, to which each episode of training is appended.
         **options: Those of `rollout`: `url`, `api_key`, `data`, `system_prompt`, `styles` and
             the reset options. Unless given, `max_tokens` is what the model's context allows.
     """
@@ -207,6 +267,7 @@ def make_rollout_func(
                 "With tools or an environment_factory, TRL drops a rollout_func's mask and would "
                 "train on the environment's turns. Use one hook or the other"
             )
+        run = None if is_evaluating(trainer) else run_to_record(record, trainer.model)
         task_ids = [_task_id(prompt) for prompt in prompts]
         tokenizer = with_template_variables(
             trainer.processing_class, trainer.chat_template_kwargs, options.get("url")
@@ -214,6 +275,8 @@ def make_rollout_func(
         limit: dict[str, Any] = {"max_tokens": longest_transcript(trainer)}
         with sampler(trainer, tokenizer, generate) as sample:
             played = rollout(sample, tokenizer, task_ids, return_tensors=None, **limit | options)
+        if run:
+            run.append(played.records, step_of(trainer))
         columns = _columns(played)
         if trainer.mask_truncated_completions:
             _mask_truncated(columns, {*trainer.eos_token_ids, tokenizer.pad_token_id})
@@ -222,11 +285,32 @@ def make_rollout_func(
     return rollout_func
 
 
-def episode_reward(final_score: Sequence[float] | None = None, **_: Any) -> list[float]:
+def episode_reward(final_score: Sequence[float] | None = None, **arguments: Any) -> list[float]:
     """Give each episode its final score. This is the reward function for `make_rollout_func`."""
     if final_score is None:
         raise UsageError("episode_reward needs rollout_func=make_rollout_func(...) on the trainer")
+    log_episodes(**arguments)
     return list(final_score)
+
+
+def log_episodes(**arguments: Any) -> list[float]:
+    """Put a batch's episodes in TRL's log. This is a reward function that gives each 0.
+
+    TRL lets only a reward function add to its log. So list this one in `reward_funcs` with
+    `SQLToolEnv`, or with `make_rollout_func` if you leave out `episode_reward`.
+    """
+    episodes = arguments.get("episode_record")
+    if episodes is None:
+        episodes = [
+            each._finish(trainer_of(arguments)) if isinstance(each, SQLToolEnv) else None
+            for each in arguments.get("environments", ())
+        ]
+    elif prompts := arguments.get("prompts"):
+        # TRL logs this very list, in which the dataset's prompts are blank.
+        prompts[:] = [list(episode.prompt) for episode in episodes]
+    if episodes:
+        log_batch(episodes, arguments)
+    return [0.0] * len(arguments.get("completions", episodes))
 
 
 def _task_id(prompt: Any) -> str:
@@ -249,6 +333,10 @@ def _columns(played: Rollouts) -> _Columns:
         "env_mask": completions(played.loss_mask),
         "final_score": [observation.final_score for observation in played.observations],
         "stop_reason": [observation.stop_reason for observation in played.observations],
+        "correct": [episode.outcome == "correct" for episode in played.records],
+        "miss": [episode.miss for episode in played.records],
+        "difficulty": [episode.difficulty for episode in played.records],
+        "episode_record": list(played.records),
     }
 
 

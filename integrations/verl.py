@@ -22,6 +22,7 @@ from sql_env.integrations.settings import (
     fit_task_id,
     options_of_row,
     plain,
+    run_to_record,
     steps_within,
     target_and_options,
     with_template_variables,
@@ -39,10 +40,17 @@ class SQLAgentLoop(AgentLoopBase):
 
     Args:
         max_new_tokens: The longest reply. By default, what is left of `response_length`.
+        record: A run file, to which each episode is appended.
         **settings: Where to play, such as `url` or `data`, and reset options, as in `rollout`.
     """
 
-    def __init__(self, *args: Any, max_new_tokens: int | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        max_new_tokens: int | None = None,
+        record: str | None = None,
+        **settings: Any,
+    ) -> None:
         super().__init__(*args, **{k: v for k, v in settings.items() if k in _VERLS_OWN})
         ours = {k: v for k, v in settings.items() if k not in _VERLS_OWN}
         tokenizer = with_template_variables(
@@ -51,6 +59,7 @@ class SQLAgentLoop(AgentLoopBase):
             ours.get("url"),
         )
         self._target, self._options = target_and_options(ours, tokenizer)
+        self._run = run_to_record(record, tokenizer)
         if max_new_tokens is not None and max_new_tokens < 1:
             raise UsageError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         self._longest_reply = max_new_tokens or self.rollout_config.response_length
@@ -77,7 +86,7 @@ class SQLAgentLoop(AgentLoopBase):
         seconds: dict[str, float] = {}
         replies: list[TokenOutput] = []
 
-        async with aclosing(TokenEpisode(self._target)) as episode:
+        async with aclosing(TokenEpisode(self._target, self._run)) as episode:
             start = await self._start(episode, options)
             while not episode.observation.done:
                 tokens = episode.observation.tokens
@@ -114,7 +123,7 @@ class SQLAgentLoop(AgentLoopBase):
                 **_weight_versions(replies),
                 "turn_scores": [],
                 "tool_rewards": [],
-                "reward_extra_info": {"acc": float(episode.is_correct)},
+                "reward_extra_info": episode.record().metrics(accuracy="acc"),
             },
         )
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jinja2
 
+from sql_env.agents.evaluation import course
 from sql_env.agents.evaluation.comparison import Comparison, p_text
 from sql_env.agents.evaluation.text_report import (
     REASONS,
@@ -89,6 +90,8 @@ def report_html(runs: Sequence[NotedRun], comparison: Comparison | None = None) 
             "title": noted.run.title,
             "config": noted.run.config,
             "summary": noted.run.summary(rule),
+            "course": course.course_of(noted.run),
+            "shown": len(course.shown(noted.run).episodes),
             "tallies": tallies(noted.run.episodes.values(), rule),
         }
         for noted in runs
@@ -169,9 +172,9 @@ def with_gold(
 
     noted = []
     for given in runs:
-        options, run, notes = given.run.config.options, RunRecord(given.run.config, {}), {}
-        for episode in given.run.in_order():
-            note = note_on(episode, options)
+        run, notes = RunRecord(given.run.config, dict(given.run.episodes)), {}
+        for episode in course.shown(given.run).in_order():
+            note = note_on(episode, run.options_of(episode))
             turns = zip_longest(episode.each_turn(), note.findings)
             run.add(_with_misses(episode, [(found or turn).miss for turn, found in turns]))
             notes[episode.task_id, episode.sample] = note
@@ -244,7 +247,7 @@ def _page_json(runs: Sequence[NotedRun], rule: Rule, comparison: Comparison | No
     """Write the tasks and episodes as the JSON that the page's script reads."""
     texts, tasks = _Texts(), dict[str, dict[str, Any]]()
     for side, noted in enumerate(runs):
-        for episode in noted.run.in_order():
+        for episode in course.shown(noted.run).in_order():
             blank = {"id": episode.task_id, "difficulty": "", "question": "", "episodes": []}
             task = tasks.setdefault(episode.task_id, blank)
             task["difficulty"] = task["difficulty"] or episode.difficulty

@@ -227,6 +227,7 @@ class _StoredReplies:
     def record(self, replayed: EpisodeRecord) -> EpisodeRecord:
         """Join the new grades to what the model read and wrote."""
         kept = {name: getattr(self._stored, name) for name in _OF_THE_MODEL}
+        kept["tools"] = self._stored.tools or replayed.tools  # An older file has none.
         return replayed.model_copy(update={**kept, "steps": tuple(self._steps)})
 
     def _opens_alike(self, seen: SQLObservation) -> bool:

@@ -7,7 +7,7 @@ from sql_env.agents.evaluation.comparison import Comparison, listed, p_text
 from sql_env.agents.runs.summary import Rate, Summary
 from sql_env.server.engines.render import counted
 from sql_env.server.grading.compare.miss import EXPLANATIONS, Explanation, explanation_of
-from sql_env.vocabulary import RULES, Rule, TaskKind
+from sql_env.vocabulary import Rule, TaskKind
 
 _CUT_SHORT = {
     "out_of_tokens": "ran out of tokens. A reasoning model may need a higher --max-new-tokens.",
@@ -160,11 +160,12 @@ def _figures(summary: Summary) -> Iterator[str]:
 
 
 def _rates(groups: Mapping[str, Mapping[Rule, Rate]], unit: str) -> Iterator[str]:
+    rules = list(groups["all"])
     rows = [
-        [name, str(rates[RULES[0]].tasks), *map(_rate, rates.values())]
+        [name, str(rates[rules[0]].tasks), *map(_rate, rates.values())]
         for name, rates in groups.items()
     ]
-    return _table([["", unit, *RULES], *rows])
+    return _table([["", unit, *rules], *rows])
 
 
 def _rate(rate: Rate) -> str:

@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from sql_env.agents.runs.records import EpisodeRecord, Problem, Step, TurnRecord, query_in
 from sql_env.models import Progress, SQLAction, SQLObservation
+from sql_env.options import EpisodeOptions
 from sql_env.server.actions.reading import parse_reply
 from sql_env.server.actions.replies import END_OF_REASONING
 from sql_env.server.chat.endpoint import CutShort, EndpointError, ModelReply, Usage
@@ -21,36 +22,40 @@ _SMALLEST_CONTEXT = 2000
 class Answer:
     """What is recorded of a turn besides its observations."""
 
+    verdicts: dict[Rule, bool]
     action: SQLAction | str = ""
     """What to play to have the last graded query graded again."""
     sql: str | None = None
     error: Problem | None = None
     queries: list[str] = field(default_factory=list)
     """The queries that ran and were not graded."""
-    verdicts: dict[Rule, bool] = field(default_factory=lambda: dict.fromkeys(RULES, False))
     cut_short: CutShort | None = None
     """Why the model did not finish its last reply, unless that reply was right."""
     result_key: str | None = None
 
 
 class Recorder:
-    """Makes an episode's record from its reset, replies and steps. `rule` is the one in play."""
+    """Makes an episode's record from its reset, replies and steps.
 
-    def __init__(self, task_id: str, sample: int, rule: Rule) -> None:
-        self._sample, self._rule = sample, rule
+    `rule` is the one in play. The caller gives `answers` their verdicts under the other `rules`.
+    """
+
+    def __init__(
+        self, task_id: str, sample: int, rule: Rule, rules: Sequence[Rule] = RULES
+    ) -> None:
+        self._sample, self._rule, self._rules = sample, rule, rules
         self._steps: list[Step] = []
         self._tokens = _TokenCounts()
         self._temperature_dropped = False
         self._earned = 0.0
-        self.has_begun = False
         self.right_unanswered: Literal["last", "earlier"] | None = None
-        self.progress = Progress(SQLObservation(task_id=task_id))
-        self.answers = [Answer()]
+        self.begin(SQLObservation(task_id=task_id))
+        self.has_begun = False
 
     def begin(self, observation: SQLObservation) -> None:
         self.has_begun = True
         self.progress = Progress(observation)
-        self.answers = [Answer() for _ in self.progress.turns]
+        self.answers = [Answer(dict.fromkeys(self._rules, False)) for _ in self.progress.turns]
 
     def add_reply(self, reply: ModelReply) -> None:
         self._tokens.add(self.progress.latest.messages, reply)
@@ -116,6 +121,7 @@ class Recorder:
             score=last.final_score or min(1.0, self._earned),
             stop_reason=last.stop_reason or ("max_tokens" if ran_out else None),
             prompt=tuple(first.messages),
+            tools=first.tools,
             steps=tuple(self._steps),
             result_key=self._result_key(),
             right_unanswered=self.right_unanswered,
@@ -135,6 +141,20 @@ class Recorder:
         if len(keys) == 1:
             return keys[0]
         return hashlib.blake2b(" ".join(keys).encode(), digest_size=16).hexdigest()
+
+
+class TrainingRecorder(Recorder):
+    """Follows an episode that a trainer plays, from the observation that these `options` gave."""
+
+    def __init__(self, first: SQLObservation, options: Mapping[str, Any]) -> None:
+        given = {name: options.get(name) for name in EpisodeOptions.model_fields}
+        self._options = EpisodeOptions(**{k: v for k, v in given.items() if v is not None})
+        rule = self._options.verifier
+        super().__init__(first.task_id, 0, rule, [rule])
+        self.begin(first)
+
+    def record(self, failure: Problem | None = None) -> EpisodeRecord:
+        return super().record(failure).model_copy(update={"options": self._options})
 
 
 def answer_action(sql: str) -> SQLAction:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from operator import not_
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from sql_env.options import EpisodeOptions
+from sql_env.server.actions.messages import Tools
 from sql_env.server.actions.reading import final_command, parse_reply
 from sql_env.server.chat.endpoint import CutShort, Usage
 from sql_env.server.tasks.task import Task
@@ -29,6 +30,8 @@ UNPLAYABLE = "unplayable"
 OUTDATED = "outdated"
 """The kind of failure of a stored episode whose replies do not fit its task any more."""
 
+_WRONG_OUTCOMES = (*get_args(Miss), "did_not_run", "no_answer")
+
 _SECRET = re.compile(
     r"(api|access|private).?key|secret|password|authorization|credential"
     r"|(\A|api|auth|access|session|hf).?token\Z",
@@ -39,7 +42,7 @@ _SECRET = re.compile(
 class PolicyInfo(BaseModel, frozen=True):
     """What decides a policy's replies. An address or a key does not, and is never stored."""
 
-    kind: PolicyKind
+    kind: Literal[PolicyKind, "trainer"]
     model: str
     temperature: float | None = None
     max_new_tokens: int | None = None
@@ -74,6 +77,16 @@ class RunConfig(BaseModel, frozen=True):
     """A hash of the templates of a user's own style, unless a server holds them."""
     engines: dict[str, str] = {}
     """The version of each database engine. An older run file or server names none."""
+
+    @property
+    def is_training(self) -> bool:
+        """Tell whether a trainer recorded the run, so that its policy changed as it went."""
+        return self.policy.kind == "trainer"
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """List the rules that each episode has a verdict under. Training pays for only its own."""
+        return (self.options.verifier,) if self.is_training else RULES
 
     def differences(self, other: "RunConfig") -> dict[str, tuple[Any, Any]]:
         """Return each setting that both runs name and that differs, with its two values."""
@@ -166,11 +179,17 @@ class EpisodeRecord(BaseModel, frozen=True):
     faulty_result: str | None = Field(default=None, exclude_if=not_)
     turns: tuple[TurnRecord, ...] = Field(default=(), exclude_if=not_)
     """A dialogue's turns. It is right under a rule only if each of them is."""
+    tools: Tools | None = Field(default=None, exclude_if=not_)
+    """The declarations that went with the prompt, in the tools style."""
+    # Only an episode of training has these.
+    options: EpisodeOptions | None = Field(default=None, exclude_if=not_)
+    """Its own options. A run file leaves out those that equal the run's."""
+    trainer_step: NonNegativeInt | None = Field(default=None, exclude_if=lambda step: step is None)
 
     @model_validator(mode="after")
     def _is_graded_or_failed(self) -> Self:
         counts = {len(self.verdicts or ()), *(len(turn.verdicts or ()) for turn in self.turns)}
-        if counts != {0 if self.failure else len(RULES)}:
+        if len(counts) > 1 or bool(self.failure) == bool(self.verdicts):
             raise ValueError("an episode needs either a verdict under each rule, or a failure")
         return self
 
@@ -180,7 +199,8 @@ class EpisodeRecord(BaseModel, frozen=True):
     ) -> Self:
         """Make a record whose verdicts and answer follow from those of its turns."""
         shown = next((turn for turn in turns if turn.reason(rule)), turns[-1])
-        verdicts = {each: all(turn.is_correct(each) for turn in turns) for each in RULES}
+        rules = turns[0].verdicts or ()
+        verdicts = {each: all(turn.is_correct(each) for turn in turns) for each in rules}
         return cls(
             question=turns[0].question,
             verdicts=None if fields.get("failure") else verdicts,
@@ -201,6 +221,31 @@ class EpisodeRecord(BaseModel, frozen=True):
         return bool(self.verdicts and self.verdicts[rule])
 
     @property
+    def split(self) -> str:
+        return self.task_id.partition("/")[0]
+
+    @property
+    def outcome(self) -> str:
+        """Say "correct", or else why not, under the one rule of an episode of training."""
+        [rule] = self.verdicts or {}
+        return self.reason(rule) or "correct"
+
+    def metrics(self, accuracy: str = "correct") -> dict[str, float]:
+        """Give the figures that a trainer averages. Every episode has the same names.
+
+        Args:
+            accuracy: The trainer's name for the share of correct episodes.
+        """
+        outcome = self.outcome
+        return {
+            accuracy: float(outcome == "correct"),
+            "steps": float(len(self.steps)),
+            "errors": float(sum(step.error is not None for step in self.steps)),
+            "truncated": float(self.stop_reason not in ("solved", "answered")),
+            **{f"miss/{name}": float(outcome == name) for name in _WRONG_OUTCOMES},
+        }
+
+    @property
     def can_be_graded(self) -> bool:
         """Tell whether the model played it to its end, even if its task has changed since."""
         kind = self.failure and self.failure.kind
@@ -214,7 +259,7 @@ class EpisodeRecord(BaseModel, frozen=True):
 
     @property
     def ending(self) -> str:
-        return self.cut_short or str(self.stop_reason)
+        return self.cut_short or self.stop_reason or "unfinished"
 
     def reason(self, rule: Rule) -> str | None:
         """Say why the first wrong turn is wrong."""

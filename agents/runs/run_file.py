@@ -5,26 +5,30 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import BinaryIO, Literal, Protocol, TypeVar
+from typing import Any, BinaryIO, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 from pydantic_core import from_json
 
-from sql_env.agents.runs.records import EpisodeRecord, RunConfig, with_answer
+from sql_env.agents.runs.records import EpisodeRecord, PolicyInfo, RunConfig, with_answer
 from sql_env.agents.runs.summary import Summary, summarize
 from sql_env.data import BUILT_IN, KIND_SPLITS
 from sql_env.errors import DataError, UsageError, summary
+from sql_env.options import EpisodeOptions
 from sql_env.server.files import atomic_write
 from sql_env.vocabulary import Rule
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+"""That of a training run. An evaluation is written as version 1, which every release reads."""
 
 _OPENING = b'{"format":"sql-env-run"'
 
@@ -52,7 +56,7 @@ class _Header(_Stamp):
 
 @dataclass(frozen=True, slots=True)
 class RunRecord:
-    """An evaluation's configuration, and the episodes that it has played so far."""
+    """A run's configuration, and the episodes that it has played so far."""
 
     config: RunConfig
     episodes: dict[tuple[str, int], EpisodeRecord]
@@ -61,7 +65,19 @@ class RunRecord:
     @property
     def title(self) -> str:
         level = f" ({self.config.difficulty})" if self.config.difficulty else ""
-        return f"{self.config.policy.model} on {self.config.split}{level}"
+        verb = "in training on" if self.config.is_training else "on"
+        return f"{self.config.policy.model} {verb} {self.config.split}{level}"
+
+    def require_one_split(self) -> None:
+        """Refuse to learn from all of a training run whose trainer may have mixed in its tests."""
+        if self.config.is_training and len({e.split for e in self.episodes.values()}) > 1:
+            raise UsageError(
+                f"The run holds episodes of {self.config.split}, and some may be held out. "
+                "Name those to learn from with --split"
+            )
+
+    def options_of(self, episode: EpisodeRecord) -> EpisodeOptions:
+        return episode.options or self.config.options
 
     def add(self, episode: EpisodeRecord) -> None:
         self.episodes[episode.task_id, episode.sample] = episode
@@ -76,8 +92,11 @@ class RunRecord:
     def summary(self, rule: Rule | None = None) -> Summary:
         """Summarize the run under its own rule, unless another is given."""
         options = self.config.options.model_copy(update={"verifier": rule} if rule else None)
-        planned = self.config.tasks * self.config.samples
-        return summarize(self.episodes.values(), options, planned)
+        config, episodes = self.config, self.episodes.values()
+        if not config.is_training:
+            return summarize(episodes, options, config.tasks * config.samples)
+        # A task's episodes came from different weights, so they are not one model's k samples.
+        return replace(summarize(episodes, options, len(episodes)), pass_at={}, majority=None)
 
 
 def natural_order(task_id: str) -> str:
@@ -137,6 +156,81 @@ def open_run(
         yield RunWriter(path, file, run or _begin(file, config), locks)
 
 
+class TrainingRun:
+    """Appends episodes of training to a run file, which any number of processes may share.
+
+    It holds nothing open, so it can be pickled or forked, and a resumed training goes on in it.
+
+    Raises:
+        UsageError: The file holds something else. It is left as it is.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], model: object = None) -> None:
+        """`model` is the model's name, or its tokenizer, which knows that."""
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"record must be a file's path, such as run.jsonl, not {path!r}")
+        self.path = Path(path).expanduser().absolute()
+        name = model if isinstance(model, str | Path) else getattr(model, "name_or_path", "")
+        self._policy = PolicyInfo(kind="trainer", model=str(name or "A model"))
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a+b") as file:
+                self._config_in(file)
+        except OSError as error:
+            raise UsageError(f"Episodes cannot be recorded in {self.path}: {error}") from None
+
+    def append(self, episodes: Sequence[EpisodeRecord], trainer_step: int | None = None) -> None:
+        """Add episodes, each of which names its `options`."""
+        if not episodes:
+            return
+        with self.path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            config = self._config_in(file) or _begin(file, self._first_config(episodes)).config
+            if other := {rule for e in episodes for rule in e.verdicts or ()} - {*config.rules}:
+                raise UsageError(
+                    f"{self.path} holds verdicts under {config.options.verifier}, not "
+                    f"{other.pop()}. Record each verifier's episodes in a file of their own"
+                )
+            _end_last_line(file)
+            for episode in episodes:
+                own = None if episode.options == config.options else episode.options
+                changes = {"options": own, "trainer_step": trainer_step}
+                _write(file, episode.model_copy(update=changes))
+
+    def _first_config(self, episodes: Sequence[EpisodeRecord]) -> RunConfig:
+        options = episodes[0].options or EpisodeOptions()
+        return RunConfig(**_extent(episodes), tasks_digest="", policy=self._policy, options=options)
+
+    def _config_in(self, file: BinaryIO) -> RunConfig | None:
+        """Read the header, if a whole one has been written."""
+        if _never_began(file):
+            return None
+        file.seek(0)
+        lines = (raw.decode("utf-8-sig", errors="replace") for raw in file)
+        first = next((line for line in lines if not line.isspace()), "")
+        if _OPENING.decode() in first and (config := _header(first, self.path).config).is_training:
+            return config
+        raise UsageError(f"{self.path} exists and is not a training run. Record in another file")
+
+
+def _extent(episodes: Collection[EpisodeRecord]) -> dict[str, Any]:
+    """Work out the settings of a training run that only its episodes tell."""
+    plays = Counter(episode.task_id for episode in episodes)
+    splits = ", ".join(dict.fromkeys(episode.split for episode in episodes))
+    return {"split": splits, "tasks": len(plays), "samples": max(plays.values())}
+
+
+def _end_last_line(file: BinaryIO) -> None:
+    """Drop the part of a line that a killed process left, so that the next line stands alone."""
+    with mmap(file.fileno(), 0, access=ACCESS_READ) as text:
+        start = text.rfind(b"\n") + 1
+        last = text[start:]
+    if last and _is_torn(last):
+        file.truncate(start)
+    elif last:
+        file.write(b"\n")
+
+
 @contextmanager
 def _locked(path: Path) -> Iterator[BinaryIO]:
     with path.open("a+b") as file:
@@ -150,7 +244,8 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
 def _begin(file: BinaryIO, config: RunConfig) -> RunRecord:
     file.truncate(0)
     writer = f"sql-env {version('openenv-sql-env')}"
-    _write(file, _Header(format="sql-env-run", version=VERSION, written_by=writer, config=config))
+    number = VERSION if config.is_training else 1
+    _write(file, _Header(format="sql-env-run", version=number, written_by=writer, config=config))
     return RunRecord(config, {})
 
 
@@ -167,6 +262,8 @@ def _resume(
     """Read the run in the file, or None if nothing was graded, as after a misspelt model name."""
     file.seek(0)
     run, end = _read(file, path)
+    if run.config.is_training:
+        raise UsageError(f"{path} holds a training run. Choose another --out")
     if not run.played():
         return None
     # Grading the run again makes up for another engine's version, and finds reworded tasks.
@@ -211,7 +308,7 @@ def _write(file: BinaryIO, line: BaseModel) -> None:
 
 def _read(file: BinaryIO, path: Path) -> tuple[RunRecord, int]:
     """Return the run, and where its last whole line ends."""
-    run, end = None, 0
+    run, end, plays = None, 0, Counter[str]()
     for number, raw in enumerate(file, 1):
         line, where = raw.decode("utf-8-sig", errors="replace"), f"{path}, line {number}"
         if line.isspace():
@@ -222,10 +319,18 @@ def _read(file: BinaryIO, path: Path) -> tuple[RunRecord, int]:
             logger.warning("%s was cut short, and is left out", where)
             break
         else:
-            run.add(with_answer(_parse(EpisodeRecord, line, where), run.config.options))
+            episode = with_answer(_parse(EpisodeRecord, line, where), run.config.options)
+            if episode.verdicts and episode.verdicts.keys() != {*run.config.rules}:
+                raise DataError(f"{where} is damaged: an episode needs a verdict under each rule")
+            if run.config.is_training:  # Its writers cannot know how often a task was played.
+                episode = episode.model_copy(update={"sample": plays[episode.task_id]})
+                plays[episode.task_id] += 1
+            run.add(episode)
         end += len(raw)
     if run is None:
         raise DataError(f"{path} is empty")
+    if plays:
+        run = RunRecord(run.config.model_copy(update=_extent(run.episodes.values())), run.episodes)
     return run, end
 
 

@@ -133,7 +133,7 @@ def summarize(
         temperature_dropped=sum(episode.temperature_dropped for episode in graded),
         usage=_usage(graded),
         by_kind={kind: _accuracy(some) for kind, some in kinds.items() if len(kinds) > 1},
-        question_match={rule: question_match(dialogues, rule) for rule in RULES if dialogues},
+        question_match={rule: question_match(dialogues, rule) for rule in _rules_of(dialogues)},
         by_turn=_by_turn(dialogues),
     )
 
@@ -169,13 +169,18 @@ def _by_turn(dialogues: Sequence[_Samples]) -> dict[int, dict[Rule, Rate]]:
     shares: dict[int, dict[Rule, list[float]]] = defaultdict(lambda: defaultdict(list))
     for task in dialogues:
         for number, samples in enumerate(zip(*(e.turns for e in task), strict=False), 1):
-            for rule in RULES:
+            for rule in _rules_of(dialogues):
                 shares[number][rule].append(fmean(turn.is_correct(rule) for turn in samples))
-    return {n: {rule: rate_of(of[rule]) for rule in RULES} for n, of in shares.items()}
+    return {n: {rule: rate_of(of[rule]) for rule in of} for n, of in shares.items()}
 
 
 def _accuracy(tasks: Sequence[_Samples]) -> dict[Rule, Rate]:
-    return {rule: rate_of([_passes(task, 1, rule) for task in tasks]) for rule in RULES if tasks}
+    return {rule: rate_of([_passes(task, 1, rule) for task in tasks]) for rule in _rules_of(tasks)}
+
+
+def _rules_of(tasks: Sequence[_Samples]) -> list[Rule]:
+    """List the rules that graded the tasks. A training run has only one."""
+    return [rule for rule in RULES if tasks and rule in (tasks[0][0].verdicts or ())]
 
 
 def _pass_at(tasks: Sequence[_Samples], rule: Rule) -> dict[int, Rate]:

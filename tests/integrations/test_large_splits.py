@@ -68,6 +68,7 @@ def test_a_reply_to_an_unfit_task_is_not_scored(numbers):
     assert rewards == [1.0, None, None]
     scores = [compute_score("", GOLDS[n], ids[n], UNCHECKED, data=numbers) for n in range(3)]
     assert [(one["score"], one["passed_over"]) for one in scores] == [(1, 0), (0, 1), (0, 1)]
+    assert scores[0].keys() == scores[1].keys()
 
 
 @pytest.mark.full

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 
+from sql_env.agents.runs.run_file import read_run
 from sql_env.errors import UsageError
 from sql_env.integrations.rewards import SQLReward, compute_score
 
@@ -80,7 +81,27 @@ def test_verls_function_takes_a_task_or_a_gold(own, server):
     extra_info = {"db": str(own.with_name("db.sqlite")), "split": "train", "num_turns": None}
     assert compute_score("any", f"<answer>{GOLD}</answer>", GOLD, extra_info) == by_id
     wrong = compute_score("sql_env", "No idea", "ecommerce/1", url=server.url)
-    assert wrong == {"score": 0, "acc": 0, "pred": ""}
+    assert wrong.keys() == by_id.keys()
+    assert {name for name, value in wrong.items() if value} == {"steps", "errors", "miss/no_answer"}
+
+
+def test_replies_are_recorded_with_their_prompts_and_never_with_the_gold(own, tmp_path):
+    path, gold = tmp_path / "run.jsonl", f"{GOLD} AS secret"
+    picture = [{"role": "user", "content": [{"type": "image", "text": None}, {"text": "All?"}]}]
+    reward = SQLReward(own, record=path)
+    reward([GOLD, "SELECT 7 -- \ud83d"], task_id=["own/0"] * 2, prompts=[picture, "All?"])
+    reward([GOLD], gold=[gold], db_id=["db"], prompts=["Which?"], decimals=[2])
+    compute_score("any", "SELECT 7", "repairs/1", record=str(path))
+    compute_score("any", "SELECT 7", "dialogues/1", {"turn": 1}, record=str(path))
+
+    run = read_run(path)
+    right, wrong, unnamed, repair, turn = run.episodes.values()
+    assert (right.outcome, right.question, wrong.sample) == ("correct", "What is it?", 1)
+    assert right.prompt == wrong.prompt == ({"role": "user", "content": "All?"},)
+    assert wrong.miss == reward.grades(["SELECT 7"], task_id=["own/0"])[0].miss == "row_count"
+    assert (unnamed.split, run.options_of(unnamed).decimals) == ("rows", 2)
+    assert repair.faulty_query and turn.task_id == "dialogues/1#1"
+    assert "secret" not in path.read_text()
 
 
 @pytest.mark.full
@@ -123,13 +144,16 @@ def test_a_grpo_step_with_the_scorer_alone_favours_the_right_answer(
     )
     trainer = GRPOTrainer(
         tiny_model,
-        reward_funcs=SQLReward(data=own),
+        reward_funcs=SQLReward(data=own, record=tmp_path / "run.jsonl"),
         args=config,
         train_dataset=Dataset.from_list([{"prompt": prompt, "task_id": "own/0"}]),
         processing_class=tokenizer,
     )
     trainer.train()
-    assert 0 < trainer.state.log_history[0]["rewards/SQLReward/mean"] < 1
+    log = trainer.state.log_history[0]
+    assert 0 < log["rewards/SQLReward/mean"] < 1
+    recorded = read_run(tmp_path / "run.jsonl").summary()
+    assert (recorded.graded, recorded.accuracy["robust"].value) == (16, log["sql_env/accuracy"])
     right, wrong = logprobs().tolist()
     assert right > before[0] and wrong < before[1]
 

@@ -2,6 +2,7 @@ from dataclasses import make_dataclass
 
 import pytest
 
+from sql_env.agents.runs.run_file import read_run
 from sql_env.errors import UsageError
 
 pytestmark = pytest.mark.trainers
@@ -28,6 +29,10 @@ def make(numbers):
 ROW = {"env_class": "sql_env", "task_id": "own/0"}
 
 
+def above_zero(metrics):
+    return {name: value for name, value in metrics.items() if value}
+
+
 @pytest.mark.parametrize("style", ["commands", "tags", "single_turn"])
 def test_a_scripted_policy_earns_full_marks_on_an_exported_row(make, export, replies, style):
     from pyarrow.parquet import read_table
@@ -44,14 +49,40 @@ def test_a_scripted_policy_earns_full_marks_on_an_exported_row(make, export, rep
         assert "731" in message["content"]
         assert message["content"].startswith("<observation>") == (style == "tags")
     means = env.aggregate_metrics([env.get_metrics()])
-    assert means == {"correct": 1, "truncated": 0, "turns": len(replies[style])}
+    turns = len(replies[style])
+    assert above_zero(means) == {"correct": 1, "score": 1, "equal_groups": 1} | dict.fromkeys(
+        ["steps", "turns"], turns
+    )
 
 
 def test_the_generators_max_turns_ends_an_episode(make):
     with make(ROW, max_turns=2) as env:
         env.init([])
         assert [env.step("SAMPLE t")["done"] for _ in range(2)] == [False, True]
-        assert env.get_metrics() == {"correct": 0, "truncated": 1, "turns": 2}
+        expected = {"truncated": 1, "miss/no_answer": 1, "steps": 2, "turns": 2, "task_id": "own/0"}
+        assert above_zero(env.get_metrics()) == expected
+
+
+def test_a_batch_reports_the_share_of_tasks_whose_episodes_scored_alike(make):
+    metrics = []
+    for task, column in (0, "n"), (0, "oops"), (1, "n"), (1, "n"):
+        with make(ROW | {"task_id": f"own/{task}"}) as env:
+            env.init([])
+            env.step(f"ANSWER SELECT {column} FROM t")
+            metrics.append(env.get_metrics())
+    means = env.aggregate_metrics(metrics)
+    assert (means["correct"], means["miss/did_not_run"], means["equal_groups"]) == (0.75, 0.25, 0.5)
+
+
+def test_each_episode_is_recorded_once_even_if_skyrl_cuts_it_short(make, numbers, tmp_path):
+    for reply in "ANSWER SELECT n FROM t", "SAMPLE t":
+        with make(ROW, data=numbers, record=str(tmp_path / "run.jsonl")) as env:
+            env.init([])
+            env.step(reply)
+    run = read_run(tmp_path / "run.jsonl")
+    endings = [(episode.outcome, episode.ending) for episode in run.episodes.values()]
+    assert endings == [("correct", "answered"), ("no_answer", "unfinished")]
+    assert run.config.options.max_steps == 5
 
 
 @pytest.mark.parametrize("is_right", [False, True])

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 
+from sql_env.agents.runs.run_file import read_run
 from sql_env.errors import UsageError
 
 pytestmark = pytest.mark.trainers
@@ -59,6 +60,19 @@ def test_a_dialogue_is_correct_only_as_a_whole(build, script, dialogue, first, r
     group = play(build({"data": dialogue})[0], script(answers))
     assert group.get_total_rewards() == [reward] * 2
     assert group.trajectories_G[0].transitions[-1].metrics["correct"] == (reward == 1)
+
+
+def test_episodes_of_training_are_logged_and_recorded_and_tests_are_not(build, script, tmp_path):
+    from tinker_cookbook.rl.metric_util import compute_trajectory_metrics
+
+    train, test = build(record=str(tmp_path / "run.jsonl"), test_split="own")
+    reply_to = script(["QUERY SELECT oops", "ANSWER SELECT 1"])
+    group, _ = play(train, reply_to), play(test, reply_to)
+    logged = compute_trajectory_metrics([group], [["sql_env"]])
+    names = "correct", "steps", "errors", "miss/row_count"
+    assert [logged[f"env/all/{name}"] for name in names] == [0, 2, 1, 1]
+    episodes = read_run(tmp_path / "run.jsonl").episodes.values()
+    assert [(episode.miss, episode.trainer_step) for episode in episodes] == [("row_count", 0)] * 2
 
 
 def test_batches_hold_each_sound_task_once_in_the_seeds_order(build):

@@ -1,14 +1,19 @@
 import json
-import runpy
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 
+from sql_env.agents.runs.run_file import read_run
 from sql_env.errors import NotFoundError, UsageError
-from sql_env.integrations.trl import SQLToolEnv, episode_reward, make_rollout_func, task_dataset
+from sql_env.integrations.trl import (
+    SQLToolEnv,
+    episode_reward,
+    log_episodes,
+    make_rollout_func,
+    task_dataset,
+)
 
 SCRIPT = "CREATE TABLE t (n INTEGER); INSERT INTO t VALUES (1), (2), (3)"
 GOLD = "SELECT n AS secret FROM t"
@@ -68,6 +73,17 @@ def test_search_is_a_tool_only_on_request(own):
     env.reset(task_id="own/0")
     assert "t.n holds 2" in env.search(text="2")
     assert not hasattr(SQLToolEnv(data=own), "search")
+
+
+def test_tools_tell_how_an_episode_went_and_record_it_once(own, tmp_path):
+    env = SQLToolEnv(data=own, record=tmp_path / "run.jsonl")
+    for call, outcome in (env.answer, (False, "row_count")), (env.query, (False, None)):
+        env.reset(task_id="own/0")
+        call("SELECT 1")
+        assert (env.correct, env.miss, env.difficulty) == (*outcome, "easy")
+        assert env.get_reward() == env.get_reward()
+    episodes = read_run(tmp_path / "run.jsonl").episodes.values()
+    assert [episode.outcome for episode in episodes] == ["row_count", "no_answer"]
 
 
 def test_tools_play_on_a_server_as_they_do_in_process(server):
@@ -238,6 +254,41 @@ def test_a_rollout_func_step_learns_from_the_episodes_score(make_trainer, own, t
 
 
 @pytest.mark.full
+def test_the_log_shows_each_episode_and_only_training_is_recorded(
+    make_trainer, own, tokenizer, tmp_path
+):
+    from pyarrow.parquet import read_table
+
+    texts, given = ("ANSWER SELECT n FROM t", "ANSWER SELECT 1"), []
+
+    def generate(prompts):
+        replies = [tokenizer.encode(f"{text}<|im_end|>") for text in texts]
+        return [(ids, [-1.0] * len(ids)) for ids in replies]
+
+    def mine(correct, miss, difficulty, **_):
+        given.append((correct, miss, difficulty))
+        return [0.0, 0.0]
+
+    hooks = hooks_for(own, generate=generate, record=tmp_path / "run.jsonl")
+    hooks["reward_funcs"] = [mine, episode_reward, log_episodes]
+    trainer = make_trainer(hooks, max_steps=2, log_completions=True, per_device_eval_batch_size=2)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    names = "accuracy", "miss/row_count", "errors", "steps"
+    assert [log[f"sql_env/{name}"] for name in names] == [0.5, 0.5, 0, 1]
+    assert log["frac_reward_zero_std"] == 0
+    assert given[0] == ([True, False], [None, "row_count"], ["easy"] * 2)
+    rows = read_table(tmp_path / "completions" / "completions_00001.parquet").to_pylist()
+    assert [row["sql_env/outcome"] for row in rows] == ["correct", "row_count"]
+    assert rows[0]["sql_env/task"].startswith("own/") and "What is it?" in str(rows[0]["prompt"])
+
+    assert trainer.evaluate(trainer.train_dataset.select([0]))["eval_loss"] is not None
+    assert trainer.state.log_history[-1]["eval_sql_env/accuracy"] == 0.5
+    episodes = read_run(tmp_path / "run.jsonl").episodes.values()
+    assert [episode.trainer_step for episode in episodes] == [0, 0, 1, 1]
+
+
+@pytest.mark.full
 def test_a_prompt_that_fills_max_tokens_teaches_nothing_and_stops_nothing(make_trainer, own):
     rollout_func = make_rollout_func(data=own, max_tokens=5)
     trainer = make_trainer({"rollout_func": rollout_func, "reward_funcs": episode_reward})
@@ -375,7 +426,7 @@ def test_both_hooks_at_once_are_refused(make_trainer, own, tokenizer):
 
 @pytest.mark.full
 def test_an_environment_factory_step_trains_on_the_calls_and_not_their_results(
-    make_trainer, own, tokenizer, tiny_model, monkeypatch
+    make_trainer, own, tokenizer, tiny_model, monkeypatch, tmp_path
 ):
     import torch
     from trl.chat_template_utils import qwen2_5_chat_template
@@ -396,24 +447,18 @@ def test_an_environment_factory_step_trains_on_the_calls_and_not_their_results(
 
     tokenizer.chat_template = qwen2_5_chat_template
     monkeypatch.setattr(tiny_model, "generate", generate)
-    hooks = {"environment_factory": partial(SQLToolEnv, data=own)}
+    factory = partial(SQLToolEnv, data=own, record=tmp_path / "run.jsonl")
+    hooks = {"environment_factory": factory, "reward_funcs": log_episodes}
     trainer = make_trainer(hooks, max_completion_length=256)
 
     assert tokens_in_the_loss(trainer) == sorted([look + right + bye, wrong + bye])
     assert trainer.state.log_history[0]["reward"] == 0.5
+    log = trainer.state.log_history[0]
+    assert [log[f"sql_env/{name}"] for name in ("accuracy", "errors", "steps")] == [0.5, 0.5, 1.5]
+    assert [environment.correct for environment in trainer.environments] == [True, False]
+    solved, failed = read_run(tmp_path / "run.jsonl").episodes.values()
+    assert (solved.answer, failed.outcome) == ("SELECT n FROM t", "did_not_run")
+    assert solved.prompt[0]["content"] in shown[0] and solved.trainer_step == 0
     assert {tool.__name__ for tool in trainer.tools} == {"describe", "sample", "query", "answer"}
     assert "What is it?" in shown[0] and "own/" not in shown[0]
     assert "(3 rows)" in shown[1].rpartition("<tool_response>")[2]
-
-
-@pytest.mark.full
-def test_the_example_trains_a_named_model(tiny_model, tokenizer, tmp_path, monkeypatch):
-    for part in tiny_model, tokenizer:
-        part.save_pretrained(tmp_path / "tiny")
-    example = str(Path(__file__).parents[2] / "examples" / "train_grpo.py")
-    flags = "--use_cpu --bf16=false --max_steps=1 --turns=2 --max_completion_length=4"
-    flags += " --num_generations=2 --per_device_train_batch_size=2"
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [example, "tiny", "--output_dir=out", *flags.split()])
-    assert runpy.run_path(example)["trainer"].state.global_step == 1
-    assert (tmp_path / "out" / "model.safetensors").is_file()

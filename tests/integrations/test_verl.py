@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sql_env.agents.runs.run_file import read_run
 from sql_env.errors import UsageError
 from sql_env.server.chat.endpoint import EndpointError
 
@@ -74,11 +75,14 @@ def play(model_folder, numbers, export, tmp_path):
 
 @pytest.mark.parametrize("style", ["commands", "tags", "tools", "single_turn"])
 def test_a_scripted_policy_earns_full_marks_and_trains_on_its_own_tokens(
-    play, script, replies, style
+    play, script, replies, style, tmp_path
 ):
     sampler = Sampler(script(replies[style]))
     out = play(
-        sampler, "actor_rollout_ref.rollout.calculate_log_probs=true", flags=["--style", style]
+        sampler,
+        "actor_rollout_ref.rollout.calculate_log_probs=true",
+        flags=["--style", style],
+        record=str(tmp_path / "run.jsonl"),
     )
     batch, own = out.batch, out.batch["response_mask"] == 1
     assert (batch["rm_scores"] * own).sum(1).tolist() == [1, 1, 1]
@@ -87,6 +91,9 @@ def test_a_scripted_policy_earns_full_marks_and_trains_on_its_own_tokens(
     assert (batch["rollout_log_probs"] == -batch["responses"] * own / 4).all()
     fields = out.non_tensor_batch
     assert fields["acc"].tolist() == [1, 1, 1]
+    assert fields["steps"].tolist() == [len(replies[style])] * 3
+    episodes = read_run(tmp_path / "run.jsonl").episodes.values()
+    assert [[step.reply for step in each.steps] for each in episodes] == [replies[style]] * 3
     assert (fields["min_global_steps"][0], fields["max_global_steps"][0]) == (
         1,
         len(replies[style]),

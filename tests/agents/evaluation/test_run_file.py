@@ -44,7 +44,7 @@ def test_a_windows_editor_changes_nothing(copy):
         (lambda data: b"", "is empty"),
         (lambda data: data.partition(b"\n")[2], "is not a run"),
         (lambda data: data.decode().encode("utf-16"), "no header line in UTF-8"),
-        (lambda data: data.replace(b'"version":1', b'"version":2'), "version 2.*Upgrade"),
+        (lambda data: data.replace(b'"version":1', b'"version":3'), "version 3.*Upgrade"),
         (lambda data: data.replace(b'"steps"', b"steps", 1), "line 2 is damaged"),
         (lambda data: data.replace(b'"score":1.0', b'"score":7'), "line 2 is damaged: score"),
         (lambda data: data.replace(b'"robust":true,', b""), "a verdict under each rule"),
