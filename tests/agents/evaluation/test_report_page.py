@@ -218,10 +218,10 @@ def test_two_runs_show_gains_and_losses_side_by_side(report, evaluate, model_ser
     right, wrong = f"ANSWER {RIGHT}", "ANSWER SELECT 0"
     model_server.script(wrong, right, right, right, wrong)
     evaluate("--out", tmp_path / "a.jsonl")
-    evaluate("--limit=2", "--no-hints")
+    evaluate("--limit=2", "--hints")
     page = report(tmp_path / "a.jsonl", evaluate.out)
     assert page.locator(".row .meta .badge").all_inner_texts() == ["gained", "lost", "not compared"]
-    assert "hints (true in A, false in B)" in page.inner_text("main > .notice")
+    assert "hints (false in A, true in B)" in page.inner_text("main > .notice")
     page.get_by_label("List the 1 lost").click()
     assert ids(page) == ["own/1"]
     assert page.locator(".answer").all_inner_texts() == [RIGHT, "SELECT 0"]
