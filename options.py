@@ -137,6 +137,10 @@ class EpisodeOptions(AnswerOptions):
     def shows_hints(self) -> bool:
         return self.mode == "practice" if self.hints is None else self.hints
 
+    @property
+    def grades_last_query(self) -> bool:
+        return self.mode == "exam" and self.unanswered == "last_query"
+
     def changed(self) -> dict[str, Any]:
         """Return the options that are not at their defaults."""
         return self.model_dump(exclude_defaults=True)

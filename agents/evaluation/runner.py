@@ -79,7 +79,7 @@ class Player:
         """Play an episode. A failure of the endpoint or the server is recorded; a bug is raised."""
         if job.stored is None:
             return await self._episode(job, self._reply, watch)
-        stored = _StoredReplies(job.stored, self._options.style)
+        stored = _StoredReplies(job.stored, self._options)
         return stored.record(await self._episode(job, stored.reply, stored.watch))
 
     async def _episode(self, job: Job, ask: Reply, watch: Watch) -> EpisodeRecord:
@@ -109,7 +109,7 @@ class Player:
             replies.append(reply)
             recorder.add_reply(reply)
             if not reply.text:
-                if self._options.unanswered == "last_query":
+                if self._options.grades_last_query:
                     recorder.add_submission(await connection.step(answer_action("")))
                 break
             observation = await connection.step(reply.text)
@@ -196,8 +196,8 @@ class _OutdatedError(Exception):
 class _StoredReplies:
     """Gives a stored episode's replies turn by turn, and checks that they still fit its task."""
 
-    def __init__(self, stored: EpisodeRecord, style: str) -> None:
-        self._stored, self._style = stored, style
+    def __init__(self, stored: EpisodeRecord, options: EpisodeOptions) -> None:
+        self._stored, self._options = stored, options
         self._turns = stored.each_turn()
         self._left = [
             deque(step for step in stored.steps if step.turn == number)
@@ -207,7 +207,8 @@ class _StoredReplies:
 
     async def reply(self, seen: SQLObservation, *_: object) -> ModelReply:
         left, cut_short = self._left[seen.turn], self._turns[seen.turn].cut_short
-        if not left and not cut_short:
+        # A model that fell silent is not marked so if its last query was graded as right.
+        if not (left or cut_short or self._options.grades_last_query):
             raise _OutdatedError("The step that ended the episode does not end it any more")
         return ModelReply(left[0].reply if left else "", cut_short)
 
@@ -239,7 +240,7 @@ class _StoredReplies:
         engine = ENGINES[seen.engine].name
         if engine in now[0] and engine not in "".join(was):
             return False
-        first = -1 if self._style in BUILT_IN_STYLES else 0
+        first = -1 if self._options.style in BUILT_IN_STYLES else 0
         pattern = re.escape("\n".join(now[first:]))
         for data in filter(None, (seen.schema, seen.faulty_result)):
             pattern = pattern.replace(re.escape(data), ".*")

@@ -59,7 +59,7 @@ def parse_reply(text: str, *, thinking: bool = False) -> Command | None:
             return replace(command, is_alone=False, has_rivals=True)
         if bare_answer and command.type == "query" and found.rank != Rank.EXPLICIT:
             return replace(bare_answer, argument=command.argument)
-        if command.type != "answer" and (bare_answer or _has_rivals(reply, command)):
+        if command.type != "answer" and (bare_answer or _has_rivals(reply, found)):
             command = replace(command, has_rivals=True)
         # Words before an empty fence only announce the SQL that was cut off.
         is_words = found.rank == Rank.IN_PROSE and not is_sql(command.argument)
@@ -81,12 +81,13 @@ def _bare_answer(reply: Reply) -> Command | None:
     return None
 
 
-def _has_rivals(reply: Reply, chosen: Command) -> bool:
+def _has_rivals(reply: Reply, chosen: FoundCommand) -> bool:
     """Tell whether the reply asks for more than the chosen command, other than in passing."""
+    in_passing = "prose" if chosen.rank < Rank.IN_PROSE else None
     return any(
-        other.type == "answer" or not (other.plain or other.form == "prose")
+        other.type == "answer" or not (other.plain or other.form == in_passing)
         for other in (found.command for found in reply.found)
-        if other != chosen
+        if other != chosen.command
     )
 
 
@@ -174,6 +175,8 @@ def typed_command(action_type: ActionType, text: str, *, thinking: bool = False)
             return Command(action_type, text)
     if final := final_command(text, thinking=thinking):
         return command_for(action, final.argument)
+    if parse_reply(text, thinking=thinking) == Command(action_type, ""):
+        return Command(action_type, "")
     is_draft = thinking and final_command(text) is not None
     return command_for(action, "" if is_draft else _unfenced(text))
 

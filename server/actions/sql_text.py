@@ -129,7 +129,7 @@ def holds_no_sql(text: str) -> bool:
     """Tell whether text is nothing, words or a mere value, as opposed to SQL that may be broken."""
     if is_sql(text):
         return False
-    return is_plain(text) or not re.search(r"(?i)\b(?:select|from|where)\b|\w\(", text[:_GLANCE])
+    return is_plain(text) or not re.search(r"\b(?:(?i:select)|FROM|WHERE)\b|\w\(", text[:_GLANCE])
 
 
 def find_end(text: str, start: int, stop: str) -> tuple[int, int]:

@@ -23,10 +23,13 @@ _UNKNOWN_NAME = re.compile(
         (?:\(.*\)|[ ]of[ ]relation[ ].+)?[ ]does[ ]not[ ]exist""",
     re.VERBOSE,
 )
+_NOT_ITS_SYNTAX = re.compile("(?i)syntax error|unrecognized token|exist: `|column: interval$")
+_CALL_WITH_A_UNIT = re.compile(r"(?i)\b(date_?(?:add|diff|part)|timestampdiff)\s*+\(\s*+(\w++)")
 _DATE_PARTS = {"year": "Y", "month": "m", "day": "d", "hour": "H", "minute": "M", "second": "S"}
 
 _QUARTER = "(strftime('%m', d) + 2) / 3"
 _YEAR = "CAST(strftime('%Y', d) AS INTEGER)"
+_EXTRACT = "EXTRACT({} FROM CAST(d AS timestamp))"  # A date may be stored as text.
 _DAYS_LATER = "date(d, '+7 days')"
 
 FUNCTIONS: dict[EngineName, dict[str, str]] = {
@@ -38,7 +41,7 @@ FUNCTIONS: dict[EngineName, dict[str, str]] = {
         "date_part datepart": _YEAR,
         "date_format to_char": "strftime('%Y-%m', d)",
         "date_trunc": "date(d, 'start of month')",
-        "to_date str_to_date": "date(s)",
+        "to_date str_to_date": "date(d)",
         "now getdate sysdate": "datetime('now')",
         "curdate today": "date('now')",
         "datediff date_diff timestampdiff age": "julianday(d) - julianday(e)",
@@ -48,6 +51,8 @@ FUNCTIONS: dict[EngineName, dict[str, str]] = {
         "mid": "substr(s, 2, 3)",
         "ucase": "upper(s)",
         "lcase": "lower(s)",
+        "left": "substr(s, 1, 3)",
+        "right": "substr(s, -3)",
         "nvl": "coalesce(x, 0)",
         "greatest": "max(x, y)",
         "least": "min(x, y)",
@@ -57,12 +62,11 @@ FUNCTIONS: dict[EngineName, dict[str, str]] = {
         "stddev stddev_pop std stdev": "sqrt(avg(x * x) - avg(x) * avg(x))",
     },
     "postgres": {
-        **{part: f"EXTRACT({part.upper()} FROM d)" for part in (*_DATE_PARTS, "quarter", "week")},
-        "dayofweek weekday": "EXTRACT(DOW FROM d)",
-        "datepart": "EXTRACT(YEAR FROM d)",
-        "extract date_part": "EXTRACT(YEAR FROM CAST(s AS date))",
+        **{part: _EXTRACT.format(part.upper()) for part in (*_DATE_PARTS, "quarter", "week")},
+        "dayofweek weekday": _EXTRACT.format("DOW"),
+        "extract date_part datepart": _EXTRACT.format("YEAR"),
         "strftime date_format": "to_char(CAST(d AS date), 'YYYY-MM')",
-        "str_to_date": "to_date(s, 'YYYY-MM-DD')",
+        "str_to_date": "to_date(d, 'YYYY-MM-DD')",
         "datetime getdate sysdate": "now()",
         "curdate today": "current_date",
         "julianday datediff date_diff timestampdiff": "CAST(d AS date) - CAST(e AS date)",
@@ -92,8 +96,6 @@ SYNTAX: dict[EngineName, dict[str, str]] = {
         r"interval (?:\d|')": _DAYS_LATER,
         r"ilike\b": "s LIKE 'a%'",
         r": :": "CAST(s AS REAL)",
-        r"left \(": "substr(s, 1, 3)",
-        r"right \(": "substr(s, -3)",
         r"isnull \(": "coalesce(x, 0)",
         r"separator '": "group_concat(s, ', ')",
         r"[<>=]+ (?:all|any) \(": "x > (SELECT max(y) FROM t)",
@@ -101,7 +103,7 @@ SYNTAX: dict[EngineName, dict[str, str]] = {
     "postgres": {
         r"select (?:distinct )?top \(?\s?\d": _LIMIT,
         r"limit \d+ , \d": f"{_LIMIT} OFFSET 10",
-        r"interval \d": "d + INTERVAL '7 days'",
+        r"interval \d": "CAST(d AS date) + INTERVAL '7 days'",
         r"separator '": "string_agg(s, ', ')",
         r"`": '"x"',
     },
@@ -120,15 +122,28 @@ def unknown_name(message: str) -> UnknownName | None:
 def dialect_advice(engine: Engine, sql: str, message: str) -> str | None:
     """Show this engine's way, if a query failed for using another dialect's."""
     way = None
-    if (unknown := unknown_name(message)) and unknown.kind == "function":
-        functions = FUNCTIONS[engine.dialect].items()
-        way = next((w for names, w in functions if unknown.name.lower() in names.split()), None)
-    elif re.search("syntax|unrecognized token|operator does not exist: `", message):
-        # Only its first character is kept of a quoted text, so that no pattern matches inside.
-        tokens = (
-            token[0] if token[0] in "'\"`[" else token for _, token in ANY_DIALECT.tokens(sql)
-        )
-        code = " ".join(tokens).lower()
-        patterns = SYNTAX[engine.dialect].items()
-        way = next((w for pattern, w in patterns if re.search(f"(?:^| )(?:{pattern})", code)), None)
+    if _NOT_ITS_SYNTAX.search(message):
+        way = _way_to_say(engine, sql)
+    elif unknown := unknown_name(message):
+        way = _way_to_call(engine, _function_at_fault(unknown, sql))
     return way and f"In {engine.name}, write it like this: {way}"
+
+
+def _function_at_fault(unknown: UnknownName, sql: str) -> str:
+    """In `DATEDIFF(day, a, b)`, an engine may first miss the column `day`."""
+    if unknown.kind == "function":
+        return unknown.name
+    call = _CALL_WITH_A_UNIT.search(sql)
+    return call[1] if call and call[2].lower() == unknown.name.lower() else ""
+
+
+def _way_to_call(engine: Engine, function: str) -> str | None:
+    ways = FUNCTIONS[engine.dialect].items()
+    return next((way for names, way in ways if function.lower() in names.split()), None)
+
+
+def _way_to_say(engine: Engine, sql: str) -> str | None:
+    # Only the first character of a quoted text is kept, so that no pattern matches inside one.
+    tokens = (token[0] if token[0] in "'\"`[" else token for _, token in ANY_DIALECT.tokens(sql))
+    code, ways = " ".join(tokens).lower(), SYNTAX[engine.dialect].items()
+    return next((way for pattern, way in ways if re.search(f"(?:^| )(?:{pattern})", code)), None)

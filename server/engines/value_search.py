@@ -20,8 +20,8 @@ _VALUES_A_COLUMN = 3
 _VALUE_CHARS = 201
 _SHORTEST_PART = 3
 
-_NUMBER_TYPE = re.compile(r"(?:\w*INT(?:EGER)?|REAL|FLOAT|DOUBLE|NUMERIC|DECIMAL)\b")
-_BINARY_TYPE = re.compile("BLOB|BYTEA")
+_NUMBER_TYPE = re.compile(r"(?i)(?:(?:big|small)?int(?:eger)?|real|float|double|numeric|decimal)\b")
+_BINARY_TYPE = re.compile("(?i)blob|bytea")
 
 
 @dataclass(frozen=True, slots=True)

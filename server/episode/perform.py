@@ -1,25 +1,20 @@
 """Performs an action: from a command to its outcome. Nothing here changes an episode."""
 
-import re
 from dataclasses import dataclass, replace
 
 from sql_env.grades import RewardBreakdown, StepError
 from sql_env.options import ResetOptions
 from sql_env.server.actions.names import (
     asks_for_all,
-    find_columns,
     find_table,
-    nearest_column,
     nearest_table,
 )
 from sql_env.server.actions.sql_text import holds_no_sql
 from sql_env.server.actions.table import Command
 from sql_env.server.blocking import may_block
 from sql_env.server.engines import render
-from sql_env.server.engines.advice import dialect_advice, unknown_name
-from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import QueryError, Result
-from sql_env.server.engines.value_search import Holder, find_values
+from sql_env.server.episode.lookups import error_text, search_text
 from sql_env.server.episode.resources import Resources
 from sql_env.server.episode.schemas import show_schema
 from sql_env.server.episode.state import Episode
@@ -29,11 +24,6 @@ from sql_env.server.grading.prepared.graders import Answer
 from sql_env.server.kinds import MESSAGE_CHARS, Question, shown
 from sql_env.server.verifier import Verdict
 from sql_env.vocabulary import ErrorKind
-
-_FOUND_COLUMNS = 40
-_FOUND_HOLDERS = 20
-_SEARCH_CHARS = 200
-_QUICKLY_COMPARED_CHARS = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +86,7 @@ class Performer:
                 return Outcome(self._overview())
             return Outcome(self._bounded("\n".join(self._opened.table_texts.values())))
         # Tools that are listed before the episode starts have no `search`, and search this way.
-        if self._wide and (columns := self._found(command.argument)[0]):
+        if self._wide and (columns := search_text(self._opened, command.argument)[0]):
             return Outcome(f"No table has that name. These columns are like it:\n{columns}")
         return self._no_such_table(command.argument)
 
@@ -116,12 +106,8 @@ class Performer:
         return Outcome(text, result)
 
     def search(self, command: Command) -> Outcome:
-        found, in_part = self._found(command.argument)
-        text = found or "No column has a name or a value like that."
-        if in_part:
-            tables = render.clip(self._writer.names(in_part), _SEARCH_CHARS)
-            text += f"\nValues were searched in only part of: {tables}."
-        return Outcome(text)
+        found, note = search_text(self._opened, command.argument)
+        return Outcome((found or "No column has a name or a value like that.") + note)
 
     def query(self, command: Command) -> Outcome:
         if not command.plain:
@@ -153,10 +139,6 @@ class Performer:
         verdict = self._asked.verify(sql, answer, self._options)
         return Outcome(seen.text, seen.result, seen.error, sql, verdict, seen.query)
 
-    @property
-    def _writer(self) -> SchemaWriter:
-        return SchemaWriter(self._task.database.engine)
-
     def _no_action(self, template: str) -> Outcome:
         advice = self._style.advice(self._options.mode, self._last_query)
         return mistake("no_action", f"{self._say(template)} {advice}".rstrip())
@@ -176,28 +158,6 @@ class Performer:
         kept = text[:limit].rpartition("\n")[0]
         left_out = render.counted(text.count("\n", len(kept)), "more line")
         return f"{kept}\nLeft out here: {left_out}. Search for a column by its name."
-
-    def _found(self, text: str) -> tuple[str, list[str]]:
-        """List the columns like `text` by name and by value, and the tables read only in part."""
-        may_block()  # There may be tens of thousands of names, and millions of values.
-        tables, writer = self._opened.tables.values(), self._writer
-        named = find_columns(text, tables)
-        lines = [render.clip(writer.located(*pair), 200) for pair in named[:_FOUND_COLUMNS]]
-        if not (value := _value_in(text)):
-            return _listed(lines, len(named)), []
-        found = find_values(self._opened.database, tables, value)
-        holders = [self._holder_text(holder) for holder in found.holders[:_FOUND_HOLDERS]]
-        parts = _listed(lines, len(named)), _listed(holders, len(found.holders))
-        return "\n".join(filter(None, parts)), found.read_in_part
-
-    def _holder_text(self, holder: Holder) -> str:
-        values = (
-            value
-            if holder.is_numeric and re.fullmatch(r"-?[\d.]+", value)
-            else render.literal(value)
-            for value in holder.values
-        )
-        return f"{self._writer.qualified(holder.table, holder.column)} holds {', '.join(values)}"
 
     def _find_table(self, command: Command) -> str | None:
         names, text = list(self._opened.tables), command.argument
@@ -225,50 +185,4 @@ class Performer:
         if not isinstance(answer, QueryError):
             result, text = shown(answer, self._opened)
             return Outcome(text, result, query=sql)
-        advice = self._advice(sql, answer.message) if answer.kind == "sql" else None
-        return mistake(
-            answer.kind, f"{answer.message.rstrip('.')}. {advice}" if advice else answer.message
-        )
-
-    def _advice(self, sql: str, message: str) -> str | None:
-        """Suggest a mend for an engine's error, from the schema and the dialect alone."""
-        if len(sql) + len(self._opened.schema_text) > _QUICKLY_COMPARED_CHARS:
-            may_block()
-        engine = self._task.database.engine
-        match unknown_name(message):
-            case ("table", name):
-                nearest = nearest_table(name, list(self._opened.tables))
-                if nearest is None:
-                    return f"The tables are: {self._opened.table_names_text}."
-                return f"The nearest name is {engine.name_text(nearest)}."
-            case ("column", name):
-                return self._column_advice(name, sql)
-        return dialect_advice(engine, sql, message)
-
-    def _column_advice(self, name: str, sql: str) -> str | None:
-        """Prefer the very name in any table, then a near one in the tables that the query names."""
-        tables, words = self._opened.tables.values(), set(re.findall(r"\w+", sql.lower()))
-        used = [t for t in tables if words.issuperset(re.findall(r"\w+", t.name.lower()))]
-        exact = [
-            (t, c) for t in (*used, *tables) for c in t.columns if c.name.lower() == name.lower()
-        ]
-        nearest = exact[0] if exact else nearest_column(name, used) or nearest_column(name, tables)
-        if nearest:
-            return f"The nearest name is {self._writer.qualified(*nearest)}."
-        if f'"{name}"' in sql:
-            return "Text goes in single quotes."
-        return None
-
-
-def _value_in(text: str) -> str:
-    """Take a search's text out of any quotes and wildcards."""
-    text = text.strip()[:_SEARCH_CHARS].replace("\0", "")
-    if quoted := re.fullmatch(r"""['"`\u2018\u201c](.*)['"`\u2019\u201d]""", text, re.DOTALL):
-        text = quoted[1].replace("''", "'")
-    return text.strip("%* ") if text.startswith(("%", "*")) else text.strip()
-
-
-def _listed(lines: list[str], count: int) -> str:
-    columns = render.counted(count, "column")
-    total = f"({columns})" if len(lines) == count else f"({len(lines)} of {columns})"
-    return "\n".join([*lines, total]) if lines else ""
+        return mistake(answer.kind, error_text(self._opened, sql, answer))

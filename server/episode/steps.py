@@ -87,8 +87,8 @@ def _graded_if_unanswered(
     episode: Episode, outcome: Outcome, grade: Callable[[str], Outcome]
 ) -> Outcome:
     """Add the last query's verdict to a question's last outcome, if the options ask for that."""
-    options, sql = episode.options, episode.last_query
-    if outcome.verdict or not sql or (options.mode, options.unanswered) != ("exam", "last_query"):
+    sql = episode.last_query
+    if outcome.verdict or not sql or not episode.options.grades_last_query:
         return outcome
     return replace(outcome, graded_sql=sql, verdict=grade(sql).verdict, is_earlier=True)
 

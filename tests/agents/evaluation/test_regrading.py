@@ -251,3 +251,53 @@ def test_a_ray_cluster_grades_the_run_again_and_goes_on(play, words, tasks, mode
     variables = {"RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_worker_niceness": "0"}
     subprocess.run(command, check=True, cwd=out.parent, env=os.environ | variables)
     assert (accuracy(out), len(model_server.requests)) == (0.5, 3)
+
+
+def test_a_run_keeps_its_hints_unless_a_flag_says_otherwise(play, tasks, model_server, out):
+    model_server.script(f"ANSWER {OLD}")
+    hinted = tasks(QUESTION | {"hint": "Filter."})
+    play(hinted, "--hints")
+    resumed = play(hinted).stderr
+    assert "Hints stay on" in resumed and "played again" not in resumed
+    assert read_run(out).config.options.hints
+    assert "hints was True, not False" in play(hinted, "--no-hints").stderr
+    assert "played again: own/0" in play(tasks(QUESTION | {"hint": "Compare."})).stderr
+
+
+@pytest.mark.parametrize(
+    ("task", "replies", "which"),
+    [
+        (QUESTION, [YOUNG, OLD, "There are two."], "last"),
+        (QUESTION, [OLD, "SELECT x", "SAMPLE pets"], "last"),
+        (QUESTION, [OLD, YOUNG, YOUNG], "earlier"),
+        (QUESTION, [YOUNG, "VALUES ('Tom'), ('Max')", ALL], None),
+        (WRITE, [WRITE["query"], ALL, ALL], "last"),
+        (dialogue(query=YOUNG), [f"ANSWER {OLD}", OLD, YOUNG, YOUNG], "last"),
+    ],
+)
+def test_a_right_query_with_no_answer_is_counted_and_the_remedy_works(
+    play, tasks, model_server, out, task, replies, which
+):
+    model_server.script(*replies)
+    text = play(tasks(task), "--max-steps=3").stdout
+    summary, is_last = read_run(out).summary(), which == "last"
+    assert (summary.right_unanswered, summary.right_last_query) == (bool(which), is_last)
+    assert ("--unanswered last_query" in text, accuracy(out)) == (bool(which), 0)
+    model_server.script(*replies)
+    play(tasks(task), "--max-steps=3", "--unanswered=last_query", "--force")
+    assert accuracy(out) == is_last and not read_run(out).summary().right_unanswered
+
+
+@pytest.mark.parametrize("ending", ["ANSWER", "There are two.", ""])
+def test_the_last_query_is_recorded_as_the_answer_under_every_rule(
+    play, tasks, model_server, out, ending
+):
+    choice = {"message": {"content": ending}, "finish_reason": "stop"}
+    model_server.script(OLD, (200, json.dumps({"choices": [choice]}), {}))
+    data, flags = tasks(QUESTION), ["--max-steps=2", "--unanswered=last_query"]
+    play(data, *flags)
+    [episode] = read_run(out).episodes.values()
+    assert (episode.answer, episode.answer_error, episode.score) == (OLD, None, 1)
+    assert all(episode.verdicts.values())
+    assert "0 of 1 episodes are left" in play(data, *flags).stderr
+    assert list(read_run(out).episodes.values()) == [episode]

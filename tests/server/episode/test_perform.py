@@ -96,6 +96,15 @@ def test_an_empty_answer_with_nothing_to_submit_costs_only_a_step(env, style):
     assert "No query has run" in said(seen)
 
 
+@pytest.mark.parametrize("words", ["ANSWER", "That is the SELECT for it.\nANSWER"])
+def test_an_empty_answer_is_one_as_a_message_and_as_tokens(env, words):
+    for before in ([], [OLD_PETS]):
+        expected = play(env, *before, words, episode_id="e")
+        assert expected.done is bool(before)
+        play(env, *before, episode_id="e")
+        assert env.step(env.message_to_action({"role": "assistant", "content": words})) == expected
+
+
 def test_a_single_turn_has_nothing_to_submit(env):
     seen = play(env, "ANSWER", style="single_turn", unanswered="last_query")
     assert (seen.final_score, seen.error.kind) == (0, "no_action") and "ANSWER" not in said(seen)
@@ -158,6 +167,7 @@ def test_of_several_commands_the_agent_is_told_which_ran(env, style):
         ("SAMPLE pets; SAMPLE visits", "SAMPLE pets"),
         ("DESCRIBE pets and DESCRIBE visits", "DESCRIBE pets"),
         ("QUERY SELECT 1\nANSWER", "QUERY SELECT 1"),
+        ("1. SELECT id FROM pets;\n2. SELECT age FROM pets;", "QUERY SELECT id FROM pets;"),
         ("QUERY SELECT 1\nANSWER 1", "QUERY SELECT 1"),
         ("```sql\nSELECT 1\n```\nThen:\n```sql\nSELECT 2\n```", "QUERY SELECT 2"),
     ],
@@ -191,10 +201,10 @@ def test_a_copy_of_the_prompts_lines_is_told_that_one_ran_and_ends_nothing(env, 
         ("SELECT nme FROM pets", "The nearest name is pets.name."),
         ("SELECT p.ages FROM pets AS p", "The nearest name is pets.age."),
         ("SELECT pet_name FROM pets", "The nearest name is pets.name."),
-        ("SELECT cost FROM pets", "The nearest name is visits.cost."),
+        ("SELECT cost FROM pets", "is visits.cost. Select from visits, or join it."),
+        ("SELECT zebra FROM visits", "visits has: pet, cost."),
         ("SELECT * FROM pet", "The nearest name is pets."),
         ("SELECT * FROM owners", "The tables are: pets, visits."),
-        ('SELECT "Rex"', "Text goes in single quotes."),
         ("UPDATE pets SET agee = 1", "The nearest name is pets.age."),
         ("INSERT INTO pets (nam) VALUES ('a')", "The nearest name is pets.name."),
         ("SELECT TOP 5 name FROM pets", "write it like this: ORDER BY x LIMIT 5"),
@@ -205,8 +215,17 @@ def test_an_engines_error_comes_with_a_mend(env, engine, sql, advice):
     assert seen.error.kind == "sql" and seen.error.message.endswith(advice)
 
 
-def test_a_name_that_is_like_none_gets_no_suggestion(env):
-    assert play(env, "SELECT zebra FROM pets").error.message == "no such column: zebra"
+@pytest.mark.full
+def test_postgresql_is_told_about_quotes_and_its_way_with_dates(env):
+    for sql, advice in [
+        ('SELECT 1 FROM pets WHERE name = "Page"', "Text goes in single quotes."),
+        ("SELECT YEAR(name) FROM pets", "EXTRACT(YEAR FROM CAST(d AS timestamp))"),
+    ]:
+        assert play(env, sql, engine="postgres").error.message.endswith(advice)
+
+
+def test_an_error_with_no_mend_stays_as_the_engine_gave_it(env):
+    assert play(env, "SELECT zebra").error.message == "no such column: zebra"
 
 
 @pytest.mark.parametrize("style", [*SCORED, "single_turn"])
