@@ -195,7 +195,7 @@ class Test27cb36d:
         rows = read_table("train.parquet").to_pylist()
         assert len(rows) == 6
         for row in rows:
-            options = json.loads(row["extra_info"]["options"])
+            options = {"hints": True} | json.loads(row["extra_info"]["options"])
             seen = env.reset(task_id=row["reward_model"]["ground_truth"], mode="exam", **options)
             assert seen.messages == row["prompt"]
 

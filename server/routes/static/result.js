@@ -11,7 +11,8 @@ export function setUpResult({ onEdit }) {
 }
 
 /** A step's query, or null if it only looked at a table. */
-export const sqlOf = ({ reply }) => reply.match(/^(?:QUERY|ANSWER) ([^]*)/)?.[1] ?? null;
+export const sqlOf = ({ reply, observation }) =>
+  observation.submitted_query ?? reply.match(/^(?:QUERY|ANSWER) ([^]*)/)?.[1] ?? null;
 
 export const placeOf = ({ number, turn, observation }) =>
   observation.turn_count > 1 ? `Question ${turn + 1}, step ${number}` : `Step ${number}`;
