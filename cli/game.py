@@ -26,6 +26,7 @@ from sql_env.models import (
     SQLObservation,
     TurnProgress,
 )
+from sql_env.server.actions.reading import typed_text
 from sql_env.server.actions.table import ACTIONS
 from sql_env.server.engines.render import counted, literal
 from sql_env.server.episode.checks import checks_of
@@ -153,8 +154,11 @@ class Game:
         verb = _VERB.fullmatch(line)
         if verb and not verb[2] and verb[1].lower() in self._need_sql():
             raise UsageError(f"Write the SQL after {verb[1]}. No step was spent.")
-        fields = {"action_type": verb[1].lower(), "action_description": verb[2]} if verb else None
-        await self._play(validated(SQLAction, fields) if fields else line)
+        if verb is None:
+            return await self._play(line)
+        kind = verb[1].lower()
+        fields = {"action_type": kind, "action_description": typed_text(kind, verb[2])}
+        return await self._play(validated(SQLAction, fields))
 
     def _need_sql(self) -> tuple[str, ...]:
         """Name the verbs that are a slip alone. After a result, `answer` submits the last query."""

@@ -26,7 +26,7 @@ from sql_env.integrations.settings import (
 from sql_env.integrations.trl_log import is_evaluating, log_batch, step_of, trainer_of
 from sql_env.integrations.trl_sampling import longest_transcript, sampler
 from sql_env.models import SQLAction, SQLObservation
-from sql_env.server.actions.reading import as_reply
+from sql_env.server.actions.reading import as_reply, typed_text
 from sql_env.server.actions.table import ACTIONS, BASIC_ACTIONS, Action, Command, declarations
 from sql_env.server.engines.contract import Engine
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
@@ -162,7 +162,9 @@ class SQLToolEnv:
         if self._done or self._recorder is None:
             return _OVER
         try:
-            action = SQLAction(action_type=action_type, action_description=text)
+            action = SQLAction(
+                action_type=action_type, action_description=typed_text(action_type, text)
+            )
         except ValidationError as error:
             return f"Error: {error.errors()[0]['msg']}."
         try:

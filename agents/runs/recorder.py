@@ -9,7 +9,7 @@ from typing import Any, Literal
 from sql_env.agents.runs.records import EpisodeRecord, Problem, Step, TurnRecord, query_in
 from sql_env.models import Progress, SQLAction, SQLObservation
 from sql_env.options import EpisodeOptions
-from sql_env.server.actions.reading import parse_reply
+from sql_env.server.actions.reading import parse_reply, typed_text
 from sql_env.server.actions.replies import END_OF_REASONING
 from sql_env.server.chat.endpoint import CutShort, EndpointError, ModelReply, Usage
 from sql_env.vocabulary import RULES, Message, Rule
@@ -159,7 +159,7 @@ class TrainingRecorder(Recorder):
 
 def answer_action(sql: str) -> SQLAction:
     """Make the action that submits this SQL, or with none the last query."""
-    return SQLAction(action_type="answer", action_description=sql)
+    return SQLAction(action_type="answer", action_description=typed_text("answer", sql))
 
 
 def _mistake_in(observation: SQLObservation) -> Problem | None:

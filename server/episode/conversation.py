@@ -14,6 +14,7 @@ from sql_env.server.actions.reading import (
     final_command,
     parse_reply,
     typed_command,
+    typed_text,
 )
 from sql_env.server.actions.table import Command, Form, offered_actions
 from sql_env.server.chat.calls import ToolChat
@@ -82,7 +83,7 @@ class Conversation:
         thinking = self.chat.opens_thinking
         if action.tokens is None and kind is not None:
             # The environment writes this reply, so it is in the style's form.
-            typed = Command(kind, text)
+            typed = Command(kind, "" if text == typed_text(kind, "") else text)
             reply = self._from_text(self._written(typed), typed)
             return self._move(reply, typed_command(kind, text, thinking=thinking), True, kind)
 

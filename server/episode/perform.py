@@ -128,7 +128,7 @@ class Performer:
             return replace(
                 outcome, text=f"Your last query is submitted.\n{outcome.text}", is_earlier=True
             )
-        if not command.argument.strip():
+        if command.form and not command.argument.strip():
             return mistake("no_action", self._say("nothing_to_submit"))
         return self.grade(command.argument)
 

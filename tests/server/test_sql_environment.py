@@ -53,7 +53,7 @@ def test_in_practice_a_step_earns_its_gain_and_a_correct_query_ends_the_episode(
 
 def test_in_an_exam_nothing_tells_a_right_query_from_a_wrong_one(env):
     env.reset(mode="exam")
-    step = env.step(RIGHT)
+    step = env.step(f"QUERY {RIGHT}")
     assert (step.reward, step.correct, step.reward_breakdown, step.done) == (0.0, None, None, False)
     assert said(step) == "name\n'b'\n'c'\n(2 rows)"
     assert (env.state.attempts, env.state.best_score) == ([], 0.0)

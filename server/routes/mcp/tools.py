@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from sql_env.errors import NotFoundError, UsageError, validated
 from sql_env.models import SQLAction, SQLObservation
 from sql_env.options import Name
+from sql_env.server.actions.reading import typed_text
 from sql_env.server.actions.table import Action, ToolText, offered_actions
 from sql_env.server.engines.registry import DEFAULT_ENGINE, ENGINES
 from sql_env.server.episode.resources import Resources
@@ -218,7 +219,9 @@ class EpisodeTools:
 
     async def _perform(self, name: str, arguments: _Arguments) -> CallToolResult:
         [text] = arguments.model_dump().values()
-        action = validated(SQLAction, {"action_type": name, "action_description": text})
+        action = validated(
+            SQLAction, {"action_type": name, "action_description": typed_text(name, text)}
+        )
         observation = await self._episode.step(action)
         last = observation.messages[-1]
         # Past `max_tokens` there is no room for the environment's turn.

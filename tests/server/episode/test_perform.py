@@ -105,6 +105,12 @@ def test_an_empty_answer_is_one_as_a_message_and_as_tokens(env, words):
         assert env.step(env.message_to_action({"role": "assistant", "content": words})) == expected
 
 
+def test_a_typed_answer_with_no_text_submits_the_last_query_or_else_scores_nothing(env):
+    for before, score in ([OLD_PETS], 1), ([], 0):
+        play(env, *before)
+        assert env.step(SQLAction(action_type="answer")).final_score == score
+
+
 def test_a_single_turn_has_nothing_to_submit(env):
     seen = play(env, "ANSWER", style="single_turn", unanswered="last_query")
     assert (seen.final_score, seen.error.kind) == (0, "no_action") and "ANSWER" not in said(seen)
