@@ -70,7 +70,8 @@ def nearest_column(name: str, tables: Collection[Table]) -> tuple[Table, Column]
     if found := by_key.get(wanted) or next(with_table, None):
         return found
     close = get_close_matches(wanted, by_key, n=1, cutoff=0.7)
-    close += [key for key in sorted(by_key, key=len) if len(wanted) > 2 and wanted in key]
+    words = name_words(name[:_MAX_SEARCH_CHARS]) if len(wanted) > 2 else None
+    close += [key for key in sorted(by_key, key=len) if words and all(w in key for w in words)]
     return by_key[close[0]] if close else None
 
 

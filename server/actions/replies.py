@@ -102,6 +102,7 @@ _IN_PARENTHESES = re.compile(r"\((.*)\)\s*+")
 _DOES_SOMETHING = re.compile(
     rf"(?i:\bfrom\b) | \A\w++\s++(?:[\d'(]|\w++\() | \A{STARTS_WRITE}", re.VERBOSE
 )
+_ABOUT_SELECT = re.compile(r"(?:(?<=\b[Tt]he )|(?<=\b[Aa] ))SELECT (?:statement|query|clause)\b")
 _NOT_YET = re.compile(r"(?i:\b(?:before|until|not|towards?)\b)[^.:\n]*+\Z")
 _MARKUP = re.compile(r"<[^<>]*+>?|\[[A-Z_]++\]")
 _SQL_ENDS = {
@@ -368,7 +369,9 @@ class Reply:
 
     def _bare_sql(self, opener: re.Match[str]) -> int:
         start = opener.end()
-        if not starts_sql(self._text, start, glance=start > 0):
+        if _ABOUT_SELECT.match(self._text, start) or not starts_sql(
+            self._text, start, glance=start > 0
+        ):
             return start
         before = self._text[start - 1 : start]
         sql, end = self._sql(start, before if before in ("`", '"') else "")

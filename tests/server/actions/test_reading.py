@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from sql_env.server.actions.names import asks_for_all, find_table, nearest_table
+from sql_env.server.actions.names import asks_for_all, find_table, nearest_column, nearest_table
 from sql_env.server.actions.reading import as_reply, parse_reply, typed_command
 from sql_env.server.actions.table import Command
+from sql_env.server.engines.schema import Column, Table
 
 SQL = "SELECT count(*) FROM t"
 TABLES = ["Students", "Courses", "Student_Course_Registrations", "People", "Addresses", "city"]
@@ -322,6 +323,7 @@ def test_plain_language_about_a_table_falls_to_keywords(text, action_type, table
         "Let me know if you need more rows.",
         "I see 6 rows in city.",
         "No rows were returned.",
+        "Use the SELECT statement to retrieve the names from the city table.",
         "Sample rows are shown above.",
         "I used DESCRIBE to see the columns.",
     ],
@@ -375,6 +377,12 @@ def test_a_typed_action_reads_as_a_model_would_write_it():
 )
 def test_a_table_is_found_by_its_own_name_only(text, table):
     assert find_table(text, TABLES) == table
+
+
+def test_a_column_is_suggested_for_its_words_in_another_order():
+    table = Table("visitor", (Column("age", "INT"), Column("Level_of_membership", "INT")))
+    assert nearest_column("membership_level", [table]) == (table, table.columns[1])
+    assert nearest_column("height", [table]) is None
 
 
 def test_the_closest_spelling_wins_between_similar_tables():
