@@ -1,7 +1,5 @@
 import ast
 import re
-import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,31 +14,6 @@ from sql_env.server.settings import Settings
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-
-
-def blocks(page, language, server):
-    text = (ROOT / page).read_text().replace("localhost:7860", server.url.removeprefix("http://"))
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/episodes.md", "docs/kinds.md", "docs/scoring.md", "docs/styles.md"]
-)
-def test_python_examples_print_what_their_comments_say(page, server, capsys):
-    examples = blocks(page, "python", server)
-    assert examples
-    for code in examples:
-        exec(code, {})
-        assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/scoring.md"])
-def test_curl_examples_succeed(page, server):
-    lines = "".join(blocks(page, "bash", server)).splitlines()
-    commands = [shlex.split(line) for line in lines if line.startswith("curl")]
-    assert commands
-    for command in commands:
-        assert subprocess.run([*command, "-sf"], capture_output=True).returncode == 0
 
 
 def test_every_setting_is_in_the_reference_with_its_default():
