@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from sql_env.agents.runs.run_file import read_run
+
 
 @pytest.mark.full
 def test_under_use_vllm_two_processes_sample_from_vllm_for_unequal_turns(
@@ -53,5 +55,8 @@ def test_under_use_vllm_two_processes_sample_from_vllm_for_unequal_turns(
     assert short["completion_ids"] == [look] * 2
     assert math.isnan(short["logprobs"][0][0]) and set(short["logprobs"][0][1:]) == {-9.0}
     assert (short["final_score"], long["final_score"], long["reward"]) == ([0, 0], [1, 1], 0.5)
+    assert (long["sql_env/accuracy"], long["sql_env/steps"]) == (0.5, 1.5)
+    episodes = read_run(tmp_path / "run.jsonl").episodes.values()
+    assert sorted(episode.outcome for episode in episodes) == ["correct"] * 2 + ["no_answer"] * 2
     assert math.isfinite(long["grad_norm"])
     assert "vllm_importance_sampling_correction=False" in long["refusal"]

@@ -34,7 +34,7 @@ client.get_server_info = Mock(
 vllm_generation.VLLMGeneration.sync_weights = Mock()
 
 # The first process's episodes end after one turn, and the second's after two.
-play = make_rollout_func(data=tasks, max_steps=rank + 1)
+play = make_rollout_func(data=tasks, max_steps=rank + 1, record=f"{folder}/run.jsonl")
 played = []
 trainer = GRPOTrainer(
     f"{folder}/model",
@@ -65,5 +65,6 @@ try:
     play([trainer.train_dataset[0]["prompt"]], trainer)
 except UsageError as error:
     played[0]["refusal"] = str(error)
+del played[0]["episode_record"]
 Path(folder, f"{rank}.json").write_text(json.dumps(played[0] | trainer.state.log_history[0]))
 torch.distributed.destroy_process_group()
