@@ -2,7 +2,7 @@
 
     uv run python benchmarks/kinds.py $SQL_ENV_TEST_DATA
 
-Repairs are generated from Spider dev, and writes for each of its databases. docs/kinds.md explains
+Repairs are generated from Spider dev, and writes for each of its databases. docs/benchmarks.md has
 each figure. The cost of a step is the `kinds` section of speed.py.
 """
 

@@ -122,7 +122,7 @@ def _runs(task: Task) -> bool:
 
 
 def verdicts(folder: Path) -> None:
-    """The model-labelled answers of docs/reward.md, translated as a gold is.
+    """The model-labelled answers of docs/benchmarks.md, translated as a gold is.
 
     Only those count that are right on the real database in both engines, so that the hidden
     variants decide.

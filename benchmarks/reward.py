@@ -2,7 +2,7 @@
 
     uv run python benchmarks/reward.py $SQL_ENV_TEST_DATA [SECTION ...] [--seeds N]
 
-docs/testing.md describes the folder, and docs/reward.md explains each figure. `unseen/` and
+docs/testing.md describes the folder, and docs/benchmarks.md has each figure. `unseen/` and
 `development/`, beside this file, hold model-written questions with model-labelled answers.
 """
 

@@ -1,4 +1,8 @@
-"""What a gold query leaves open: the order of tied rows, and choices that the engine makes."""
+"""What a gold query leaves open: the order of tied rows, and choices that the engine makes.
+
+Under a window, any order of tied rows is right. So on the real database only the row count, row
+numbers and what no order changes are checked, and hidden databases have no such ties.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,6 +1,10 @@
 """Whether the gold's result on some rows is definite, or another right query could differ.
 
 A draft is fair if the result is definite. Only fair drafts become variants.
+
+It must not hang on a tie, a bare column, a NULL sort key, the order of a scan or the rounding of an
+exact half. A gold that is ambiguous on every draft keeps some, on which only the row count and the
+columns that never depend on the choice are checked.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

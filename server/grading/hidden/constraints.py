@@ -1,6 +1,13 @@
 """Keys, links and anchors, and the plan of which constraints one task's variants keep.
 
 What is unique is decided here alone: by `looks_unique` for a column, and by `Unique` for a task.
+
+- Links are the declared foreign keys, the gold's joins, and columns whose values all occur in
+  another table's unique column. Orphans occur only where 5% to 95% of the real rows are orphans,
+  or where some are and the gold looks for them.
+- A column that the gold reads gets NULLs only if the gold expects them: `age` may be NULL for
+  `avg(age)`, `age IS NULL` or an outer join, but not for `ORDER BY age`.
+- If the gold's result never varies, the columns that it reads lose all their rules.
 """
 
 import re

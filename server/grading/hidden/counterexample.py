@@ -2,6 +2,10 @@
 
 Variants are made from the gold alone. So they miss what an answer adds, and may break a fact that
 it relies on. This search knows both queries. Its random choices never depend on the answer's text.
+
+It invents numbers and dates, but no zero, negative or NULL where the column has none, and never
+another spelling of a real value. So `AND price > 0` and `IN ('USA', 'U.S.')` are not punished.
+An answer that is too large or deep to parse meets drafts that are not aimed, and is not excused.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""What must be tested in a query: each SQL construct yields mutants, and the rows that it needs."""
+"""What must be tested in a query: each SQL construct yields mutants, and the rows that it needs.
+
+Each condition and IN member needs a row that only it keeps in, and one that only it keeps out. A
+constant or threshold needs rows on it and on either side, and a LIKE pattern its text at the start,
+middle and end. A shown rank or second sort key needs a tie, and a LIMIT of up to 120 more rows.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass

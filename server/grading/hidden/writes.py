@@ -1,6 +1,9 @@
 """Hidden databases for a write, made from queries that select the rows which it changes.
 
 Such a query is called a probe. Rows that test a probe also test the write that it stands for.
+
+A variant is kept only if the gold runs on it, changes something, does not depend on the order of
+rows, and writes NULL in no column where it writes none in the real data.
 """
 
 import re

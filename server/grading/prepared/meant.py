@@ -2,6 +2,9 @@
 
 A gold may compare numbers that are stored as text, spell a value otherwise than the data does, or
 take a NULL for the least value. Each of these has one evident repair.
+
+There is none for a column with codes such as `007` or `12A`, for a value that the data spells in
+two other ways, or where the gold says NULLS FIRST.
 """
 
 import re
