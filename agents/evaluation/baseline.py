@@ -79,7 +79,7 @@ def main() -> int:
         "format": "sql-env-results",
         "version": RESULTS_VERSION,
         "policy": policy.info(),
-        "options": options,
+        "options": options.model_copy(update={"hints": options.shows_hints}),
         "summary": summary,
         "episodes": log.episodes,
     }
