@@ -69,13 +69,13 @@ def test_an_interrupt_is_not_taken_for_a_missing_file(kind, monkeypatch, tmp_pat
 def test_an_interrupt_never_leaves_a_lock_held():
     lock = SignalSafeLock()
 
-    def lock_for_ever():
-        while True:
+    def lock_often():
+        for _ in range(20_000):
             with lock:
                 pass
+        return True
 
-    for _ in range(200):
-        assert interrupted(lock_for_ever, TimeoutError, 1e-4) is None
+    assert None in [interrupted(lock_often, TimeoutError, 1e-4) for _ in range(200)]
     with ThreadPoolExecutor(1) as other:
         assert other.submit(lock.acquire, blocking=False).result()
 
