@@ -57,24 +57,27 @@ export function choose(findChoice) {
 export function follow() {
   const { hash } = location;
   return inTurn(async () => {
+    let fault;
     try {
-      if (hash) await openAddress(hash);
+      if (hash) fault = await openAddress(hash);
     } catch (error) {
       return showOutage(error, follow);
     }
     if (!own) await openFirstTask();
     showGame();
+    // A notice fades, so it waits for the task that is shown instead.
+    if (fault && own) notify(fault);
     if (own && waiting === 1) history.replaceState(null, "", addressOf(own));
   });
 }
 
-/** A link that names no task gets a notice. Only an error that may pass is thrown. */
+/** Returns why a link names no task, if it names none. Only an error that may pass is thrown. */
 async function openAddress(hash) {
   try {
     await open(readAddress(hash));
   } catch (error) {
     if (error.mayPass) throw error;
-    notify(error.message);
+    return error.message;
   }
 }
 
