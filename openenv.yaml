@@ -41,6 +41,7 @@ tasks:
     graders: [robust, spider, bird]
     score_range: [0.0, 1.0]
 
+# No `execution` is declared: OpenEnv would look for the server on port 8000, and cannot set PORT.
 validation:
   reward:
     range: [0.0, 1.0]

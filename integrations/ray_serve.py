@@ -1,4 +1,8 @@
-"""The server as a Ray Serve application. docs/ray.md says how to run and size it."""
+"""The server as a Ray Serve application. docs/integrations.md says how to run it.
+
+Settings such as `max_sessions` apply to each replica. Serve's proxy may log a `GeneratorExit`
+traceback as a session closes, which affects no episode.
+"""
 
 import os
 from collections.abc import Mapping

@@ -41,7 +41,7 @@ def test_every_command_is_in_the_reference():
 
 
 def test_the_cache_environment_imports_only_documented_names():
-    pages = REFERENCE + (ROOT / "docs/hosting.md").read_text()
+    pages = REFERENCE + (ROOT / "docs/deployment.md").read_text()
     files = [*ROOT.glob("envs/cache_env/*.py"), *ROOT.glob("envs/cache_env/[!.]*/*.py")]
     imports = [
         node

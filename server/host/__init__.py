@@ -1,6 +1,6 @@
 """Sessions, HTTP episodes, the gate and metrics, for any OpenEnv environment.
 
-The names here are stable, and docs/hosting.md describes them. They load on first use, so that a
+The names here are stable, and docs/deployment.md describes them. They load on first use, so that a
 program can read its settings before it imports OpenEnv.
 """
 

@@ -1,4 +1,8 @@
-"""The web page: its files, finding it a task, and what it shows beyond an observation."""
+"""The web page: its files, finding it a task, and what it shows beyond an observation.
+
+The page is the plain files of `static/`, with no build step. It plays through `/reset` and `/step`.
+The routes under `/web/` serve only the page, and may change with it.
+"""
 
 import asyncio
 from bisect import bisect_right

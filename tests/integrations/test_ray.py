@@ -3,12 +3,14 @@
 import asyncio
 import io
 import ipaddress
+import re
 import secrets
 import socket
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack, redirect_stderr
+from contextlib import AsyncExitStack, nullcontext, redirect_stderr
+from pathlib import Path
 
 import httpx
 import pytest
@@ -52,14 +54,18 @@ def printed():
 def replicas_url(cluster, pets, printed):
     from ray import serve
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     with redirect_stderr(printed):
         replicas = application({"replicas": "2", "cpus": "0.01", "data": str(pets)})
     serve.run(replicas)
     yield f"http://127.0.0.1:{port}"
     serve.shutdown()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def our_processes(title=""):
@@ -95,6 +101,25 @@ def test_a_spread_run_equals_a_local_one_though_a_worker_is_killed(cluster, tmp_
     assert run.returncode == 0, stderr
     assert "A Ray worker died" in stderr
     assert read_run(out) == evaluate(tmp_path / "local.jsonl", *flags)
+
+
+def test_the_manuals_examples_run(cluster, tmp_path, capsys):
+    """Serve runs once in a cluster, so this comes before the tests that share their replicas."""
+    from ray import serve
+
+    page = (Path(__file__).parents[2] / "docs/integrations.md").read_text()
+    line, program = re.findall(r"test_ray.py -->\n```\w+\n(.*?)```", page, re.DOTALL)
+    flags = line.partition("sql-env")[2].replace("local", cluster).split()
+    command = [sys.executable, "-P", "-m", "sql_env.cli.main", *flags, "--limit", "2"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert len(read_run(tmp_path / "run.jsonl").episodes) == 2
+
+    program = program.replace('ray_cluster("local")', "running").replace("8000", str(free_port()))
+    try:
+        exec(program, {"running": nullcontext()})
+    finally:
+        serve.shutdown()
+    assert "ecommerce/1" in capsys.readouterr().out.splitlines()
 
 
 def test_replicas_give_the_run_that_one_process_does(replicas_url, pets, tmp_path):

@@ -153,12 +153,10 @@ def test_an_openenv_core_client_plays_an_episode(server, run, gold, tmp_path):
 
 
 @pytest.mark.full
-def test_the_mcp_pages_examples_run_and_the_first_does_on_mcp_2(server, root, run, tmp_path):
-    page = (root / "docs/mcp.md").read_text().replace("http://127.0.0.1:7860", server.url)
-    standard, openenvs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+def test_the_manuals_mcp_example_also_runs_on_mcp_2(server, root, run, tmp_path):
+    page = (root / "docs/integrations.md").read_text().replace("http://localhost:7860", server.url)
+    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
     newer = tmp_path / "venv/bin/python"
     run("uv", "venv", "--no-project", "--python", sys.executable, tmp_path / "venv")
     run("uv", "pip", "install", "--python", newer, "mcp>=2,<3", cwd=tmp_path)
-    for python in sys.executable, newer:
-        assert "(5 rows)" in run(python, "-c", standard, cwd=tmp_path)
-    assert run(sys.executable, "-c", openenvs, cwd=tmp_path).endswith("\n1.0\n")
+    assert "(5 rows)" in run(newer, "-c", example, cwd=tmp_path)

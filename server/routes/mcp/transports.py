@@ -1,6 +1,11 @@
 """`/mcp` over HTTP and WebSocket, for OpenEnv's client and for any that speaks MCP.
 
-A session is a stored episode, which any worker can pick up.
+A session is a stored episode, which any worker can pick up. Parallel calls to it take turns within
+a worker. If two workers step it at once, one call is told that it was not played.
+
+Statuses follow MCP's 2025-11-25 transport: 200 for a valid request even if it fails, 202 for a
+notification or a response, 400 for a malformed message or an unsupported revision, and 404 for an
+unknown session. The server sends no events, so `GET /mcp` is 405.
 """
 
 import asyncio
