@@ -2,7 +2,7 @@
 
     uv run --extra postgres python benchmarks/postgres.py $SQL_ENV_TEST_DATA [SECTION ...]
 
-docs/postgres.md explains each figure.
+docs/benchmarks.md explains each figure.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Downloads Spider and installs it in the cache, whole or not at all."""
+"""Downloads Spider and installs it in the cache, whole or not at all.
+
+An interrupted download resumes on the next run. A download over 2 GB is refused. So is a zip that
+unpacks to over 8 GB or 100,000 files, or that holds a symbolic link or a path outside its folder.
+"""
 
 import hashlib
 import logging

@@ -30,6 +30,7 @@ class Reader:
         self.fixture = request.getfixturevalue
         self.names = {}
         self.url = None
+        self.replies = ["ANSWER SELECT 1"]
 
     def follow(self, note, language, code):
         kind, _, detail = note.partition(": ")
@@ -38,6 +39,9 @@ class Reader:
             Path(detail).write_text(code)
         elif kind == "tested in":
             assert (ROOT / detail).exists()
+        elif kind == "the model replies":
+            self.replies = json.loads(detail)
+            self.run(language, code, compares=True)
         elif kind == "not run":
             assert detail.startswith("needs ")
         else:
@@ -93,7 +97,7 @@ class Reader:
             code = code.replace("localhost:7860", url.removeprefix("http://"))
         if "http://localhost:8000/v1" in code:
             endpoint = self.fixture("model_server")
-            endpoint.script("ANSWER SELECT 1")
+            endpoint.script(*self.replies)
             code = code.replace("http://localhost:8000/v1", endpoint.url)
         if "path/to/" in code:
             code = code.replace("path/to/", f"{self.fixture('public_data')}/")

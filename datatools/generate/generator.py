@@ -1,4 +1,9 @@
-"""Draw each form of task in turn, and keep the good drafts. Make repairs likewise."""
+"""Draw each form of task in turn, and keep the good drafts. Make repairs likewise.
+
+A question's result has no column that is constant or mostly 0, and its filters leave over 60 rows,
+or over an eighth of a smaller table. A larger count adds tasks after the same first ones, except
+for repairs made from a database, whose questions depend on the count.
+"""
 
 import re
 from abc import ABC, abstractmethod

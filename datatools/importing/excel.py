@@ -1,4 +1,9 @@
-"""Reads an Excel workbook's sheets as rows of text, which are then typed as a CSV file's are."""
+"""Reads an Excel workbook's sheets as rows of text, which are then typed as a CSV file's are.
+
+A number in a format such as `00000` keeps its zeros, and other number formats are ignored. Text
+cells become numbers, unless the column may hold versions such as `1.10`. It then stays text until
+`--decimal` is given. A lone `Sheet1` takes the file's name.
+"""
 
 import json
 import logging

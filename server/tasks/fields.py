@@ -2,6 +2,10 @@
 
 A task may use the name of a later version's field for its own ends. So an invalid value there is
 passed over with a warning, and a task of version 1 with a `kind` of its own stays a question.
+
+In version 1, `alternatives` are also ignored if one is no query on the task's database, such as a
+paraphrase. They are tried at each loading, which version 2 saves. `engine` counts there only beside
+a dump. With no `kind`, `turns` makes a dialogue, and in version 2 `faulty_query` makes a repair.
 """
 
 import json

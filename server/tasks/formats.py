@@ -2,6 +2,16 @@
 
 To add a published set, write its few functions here and give it a row in `FORMATS`, at the end.
 If its records have a form of their own, its reader goes in `readers.py`.
+
+Where a set's databases lie, from the folder of its task file:
+
+- Spider, its rewordings and SParC: `database/<db>/<db>.sqlite`, or `test_database/` for
+  `test.json`. CoSQL's are one level up. A `dev.json` is CoSQL's if its folder's name says so.
+- BIRD: `train_databases/` or `dev_databases/`, with `<db>/database_description/*.csv`.
+- SynSQL: `databases/<db>/<db>.sqlite`. KaggleDBQA's are one level up from `examples/`.
+- BIRD-CRITIC, SIX-GYM and LiveSQLBench: `<db>/<db>_template.sqlite`, there or in `database/`.
+  `<db>_kb.jsonl` beside it gives the evidence, and `<db>_column_meaning_base.json` descriptions.
+- Spider 2.0-lite: `resource/databases/spider2-localdb/<db>.sqlite`.
 """
 
 import re

@@ -2,6 +2,9 @@
 
 Loading keeps none of those fields, so that they cost it nothing and no policy can see them. They
 are read here from the source files again.
+
+JSON's values stay exact. A CSV cell becomes text, as does a Parquet value that JSON has no type
+for. `data export` writes none of these fields, since one may hold the gold, as SynSQL's `cot` does.
 """
 
 import json

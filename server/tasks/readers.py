@@ -108,7 +108,8 @@ class CriticReader:
     """Reads one file's records, with the golds and the knowledge bases that lie beside it.
 
     In these sets `query` is the question. `test_cases` is Python, which is never run: a task is
-    graded by its `sol_sql`, or is skipped.
+    graded by its `sol_sql`, or is skipped. A gold that changes rows makes a write, and otherwise an
+    `issue_sql` or `error_sql` makes a repair. `conditions.distinct` is not read: the gold decides.
     """
 
     def __init__(self, path: Path, companions: Sequence[Path]) -> None:
@@ -286,7 +287,11 @@ def fill_ehrsql(values: Values) -> Values:
 
 
 class Spider2Reader:
-    """Joins a task to its document and its golds, in the form that NeMo Gym's copy has."""
+    """Joins a task to its document and its golds, in the form that NeMo Gym's copy has.
+
+    A gold that is a query is compared at two decimals, with extra columns allowed. If a task has
+    only results, any one of them will do, and the task is rated expert.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._golds = path, path.parent / SPIDER_2_GOLDS

@@ -3,6 +3,8 @@
 Each task is a row of JSON with a checksum, read when it is asked for. One more row holds a summary
 by which tasks are found and filtered, and that stays in memory at 17 bytes a task. A table in the
 cache is called an index. One that is missing, stale or damaged is made again.
+
+If the cache cannot be written, each process makes its own index in the temporary folder.
 """
 
 import hashlib

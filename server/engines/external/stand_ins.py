@@ -2,6 +2,8 @@
 
 A secret may have been copied into other columns, so this module also finds flows: the pairs of a
 column and another that a formula, a view or a trigger makes from it.
+
+Stand-ins differ at each import. Short ones are remembered until it ends, which takes memory.
 """
 
 import hashlib

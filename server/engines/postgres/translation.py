@@ -1,4 +1,8 @@
-"""Translates SQLite's SQL for PostgreSQL, with the forms of a SELECT that only SQLite takes."""
+"""Translates SQLite's SQL for PostgreSQL, with the forms of a SELECT that only SQLite takes.
+
+sqlglot does most of it. We add what needs knowledge of the data: casts where SQLite mixes types,
+`ILIKE` for `LIKE`, grouping for bare columns, and the date functions.
+"""
 
 from collections.abc import Iterator
 from itertools import count

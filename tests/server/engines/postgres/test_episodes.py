@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-from pathlib import Path
 
 import httpx
 import psutil
@@ -350,13 +349,6 @@ def test_a_server_with_two_workers_plays_on_one_cluster(start_server, tmp_path, 
     [cluster] = map(Folder, clusters)
     server.stop()
     eventually(lambda: not cluster.path.exists())
-
-
-def test_the_examples_of_the_docs_print_what_their_comments_say(capsys):
-    page = (Path(__file__).parents[4] / "docs/postgres.md").read_text()
-    [code] = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    exec(code, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
 
 
 PARTS = """
