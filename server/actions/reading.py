@@ -1,4 +1,8 @@
-"""From a model's reply to the action that it asks for, and from an action back to text."""
+"""From a model's reply to the action that it asks for, and from an action back to text.
+
+SQL is never rewritten, except that a call in tags with an escape such as `&lt;` outside its quotes
+is read as XML. A reply that is cut off at an empty fence or inside a call has no action.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Text to token ids and back, where text can never spell a control token."""
+"""Text to token ids and back, where text can never spell a control token.
+
+Added tokens that are not special, such as Qwen3's `<think>`, are control tokens here too, unless
+they are only whitespace, or only letters and digits.
+"""
 
 import json
 import re

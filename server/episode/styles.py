@@ -1,4 +1,4 @@
-"""Styles: all that the environment says, and how strictly it reads. See docs/styles.md.
+"""Styles: all that the environment says, and how strictly it reads. See docs/episodes.md.
 
 Models are trained on the built-in ones, so a changed text is a changed environment.
 """

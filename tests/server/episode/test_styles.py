@@ -13,7 +13,7 @@ from sql_env.vocabulary import BUILT_IN_STYLES
 
 RIGHT = "SELECT count(*) FROM orders WHERE status = 'completed' AND order_date LIKE '2024%'"
 WRONG = "SELECT count(*) FROM orders"
-PAGE = (Path(__file__).parents[3] / "docs/styles.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/episodes.md").read_text().partition("## Styles")[2]
 [TERSE] = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
 
 
