@@ -1,7 +1,8 @@
 """The baseline policy: rules of English over the question and the schema, with no model.
 
 It knows no task and no database, and sees only what any agent sees. It is a floor for models to
-beat: it reads simple questions about a table and its neighbours, and no more.
+beat: it reads simple questions about a table and its neighbours, and no more. Its rules were
+checked against Spider's training questions, and not against the dev split. It does not read hints.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""`Scorer` as a reward function for TRL and for verl. See docs/scoring.md."""
+"""`Scorer` as a reward function for TRL and for verl. See docs/training.md."""
 
 import hashlib
 import json

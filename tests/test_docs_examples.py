@@ -20,6 +20,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 UV_RUN = re.compile(r"\buv run (?:--(?:extra|group) \S+ |--all-extras )*")
 SERVER = re.compile(r"((?:\w+=\S+ )*)server\b(.*)", re.DOTALL)
+VLLM_CHOICE = {"token_ids": [65], "logprobs": {"token_logprobs": [-1.0]}, "finish_reason": "stop"}
+SAMPLED = 200, json.dumps({"choices": [VLLM_CHOICE]}), {}
 PARSERS = {"json": json.loads, "toml": tomllib.loads, "yaml": yaml.safe_load}
 
 
@@ -97,7 +99,7 @@ class Reader:
             code = code.replace("localhost:7860", url.removeprefix("http://"))
         if "http://localhost:8000/v1" in code:
             endpoint = self.fixture("model_server")
-            endpoint.script(*self.replies)
+            endpoint.script(*([SAMPLED] if "VLLMGenerate" in code else self.replies))
             code = code.replace("http://localhost:8000/v1", endpoint.url)
         if "path/to/" in code:
             code = code.replace("path/to/", f"{self.fixture('public_data')}/")

@@ -95,3 +95,11 @@ def export(numbers, tmp_path):
         return path
 
     return run
+
+
+@pytest.fixture
+def example(request):
+    """The block of docs/training.md that says it is tested in this test's file."""
+    page = (request.config.rootpath / "docs/training.md").read_text()
+    note = f"<!-- tested in: tests/integrations/{request.path.name} -->\n```python\n"
+    return page.split(note)[1].partition("```")[0]

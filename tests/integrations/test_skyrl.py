@@ -127,3 +127,16 @@ def test_it_plays_on_a_server(make, numbers, start_server):
 def test_what_skyrl_cannot_carry_is_refused(make, numbers, settings, cause):
     with pytest.raises(UsageError, match=cause):
         make(ROW, data=numbers, **settings).init([])
+
+
+def test_the_example_of_the_docs_registers_an_environment_that_plays(example):
+    import skyrl_gym
+
+    exec(example, {})
+    try:
+        env = skyrl_gym.make("sql_env", env_config={}, extras={"task_id": "ecommerce/1"})
+    finally:
+        skyrl_gym.envs.deregister("sql_env")
+    prompt, _ = env.init([])
+    env.close()
+    assert "<solution>" in prompt[0]["content"]

@@ -111,3 +111,11 @@ def test_a_servers_key_stays_out_of_the_logged_config(
     monkeypatch.setenv("SQL_ENV_API_KEY", "key")
     group = play(build({"url": server.url})[0], script(replies["commands"]))
     assert group.get_total_rewards() == [1, 1]
+
+
+def test_the_example_of_the_docs_builds_a_data_set(example, model_folder, numbers, monkeypatch):
+    monkeypatch.setenv("SQL_ENV_DATA", str(numbers))
+    code = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder))
+    exec(code.replace("ecommerce", "own"), names := {})
+    train, test = asyncio.run(names["builder"]())
+    assert (len(train), test) == (1, None)
