@@ -1,4 +1,4 @@
-"""The table at the top of docs/performance.md: each way in, against a baseline in the same run.
+"""The table of speeds in docs/benchmarks.md: each way in, against a baseline in the same run.
 
 All times are CPU time, child processes included. The two sides of a row take short turns.
 """

@@ -2,7 +2,7 @@
 
     uv run --group bench python benchmarks/speed.py $SQL_ENV_TEST_DATA/spider [SECTION ...]
 
-With no section it prints the table of docs/performance.md, which explains each figure. Everything
+With no section it prints the speeds of docs/benchmarks.md, which explains each figure. Everything
 stays on loopback and ends by itself.
 """
 
