@@ -119,6 +119,7 @@ def test_the_examples_do_what_the_page_shows(page, request, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Beside other tests, torch's threads would spin.
     for name in ("examples", "inference.py"):
         (tmp_path / name).symlink_to(ROOT / name)
     text = (ROOT / page).read_text()
