@@ -62,13 +62,14 @@ class SQLAction(Action):
     """A typed action, a model's reply as text, or the ids that the model sampled."""
 
     action_type: ActionType | None = Field(
-        default=None, description="Leave out to have the text parsed"
+        default=None, description="Leave this out to have the action parsed from the model's reply"
     )
     action_description: str = Field(
         default="", max_length=1_000_000, description="A table, SQL, or the model's whole reply"
     )
     tokens: SampledIds | None = Field(
-        default=None, description="Ids that enter the transcript untouched"
+        default=None,
+        description="The token ids that the model sampled, which join the transcript unchanged",
     )
 
 
@@ -88,9 +89,13 @@ class SQLObservation(_ComparedAsLists, Observation):
 
     messages: list[Message] = Field(default_factory=list)
     tokens: Ids = Field(
-        default=None, description="The transcript; until done it ends ready for a reply"
+        default=None,
+        description="The transcript's token ids. Until the episode is done, they end with the "
+        "prompt for the next reply",
     )
-    loss_mask: Ids = Field(default=None, description="1 on the agent's own tokens")
+    loss_mask: Ids = Field(
+        default=None, description="1 for each token that the agent wrote, and 0 for the others"
+    )
     token_offset: int = Field(
         default=0, description="Where `tokens` starts; above 0 only in delta view"
     )
@@ -115,8 +120,10 @@ class SQLObservation(_ComparedAsLists, Observation):
         description="Where the SQL runs. It is sent only if it is not the default",
     )
     task_description: str = Field(default="", description="The question that is being asked")
-    faulty_query: str | None = Field(default=None, description="What is to be repaired")
-    faulty_result: str | None = Field(default=None, description="What that gives, as text")
+    faulty_query: str | None = Field(default=None, description="In a repair, the query to fix")
+    faulty_result: str | None = Field(
+        default=None, description="The faulty query's result, as text"
+    )
     turn: int = Field(default=0, description="Which question of a dialogue is asked, from 0")
     turn_count: int = 1
     schema: str = ""  # type: ignore[assignment]
@@ -125,18 +132,20 @@ class SQLObservation(_ComparedAsLists, Observation):
     # Only the observation that brings a question has these.
     evidence: str | None = _sent_if_set("The knowledge that comes with the question")
     now: str | None = _sent_if_set("The date or time that the question states")
-    prompt: str | None = _sent_if_set("The text that asks, unless that is just the last message")
+    prompt: str | None = _sent_if_set("The question's whole prompt, if the last message differs")
     feedback: str | None = _sent_if_set("In a dialogue, the response to the step before `prompt`")
 
     submitted_query: str | None = _sent_if_set("An earlier query, if this step graded that one")
     result_columns: list[str] | None = None
     result_preview: list[dict[str, Any]] | None = Field(
-        default=None, description="The first 5 rows"
+        default=None, description="The first 5 rows of the query's result"
     )
     result_row_count: int | None = None
     error: StepError | None = None
-    reward_breakdown: RewardBreakdown | None = Field(default=None, description="On a graded step")
-    correct: bool | None = Field(default=None, description="On a graded step")
+    reward_breakdown: RewardBreakdown | None = Field(
+        default=None, description="The parts of the score, on a graded step"
+    )
+    correct: bool | None = Field(default=None, description="Whether a graded query is right")
     miss: Miss | None = Field(default=None, description="Why a graded query that ran is wrong")
     overlap: tuple[float, float, float] | None = _sent_if_set(
         "The shares of the columns, rows and values that earned a wrong query its score"

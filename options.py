@@ -59,8 +59,15 @@ class Grading(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    verifier: Rule = Field(default="robust", description="The rule by which a query is correct")
-    reward: RewardKind = Field(default="shaped", description="Binary gives no partial credit")
+    verifier: Rule = Field(
+        default="robust",
+        description="How correctness is decided: robust also runs the answer on hidden databases,"
+        " while spider and bird compare results as those benchmarks do",
+    )
+    reward: RewardKind = Field(
+        default="shaped",
+        description="With shaped, a wrong answer can earn partial credit. With binary, it earns 0",
+    )
     decimals: int | None = Field(
         default=None,
         strict=True,
@@ -69,7 +76,8 @@ class Grading(BaseModel):
         description="Compare numbers rounded to this many places",
     )
     allow_extra_columns: StrictBool = Field(
-        default=False, description="Ignore columns beside the gold's"
+        default=False,
+        description="Accept a result that has more columns than the gold (reference) query",
     )
 
 
@@ -81,7 +89,8 @@ class AnswerOptions(Grading):
     )
     now: Time | None = Field(
         default=None,
-        description="The ISO date or time that queries see, in UTC. By default the task's own",
+        description="The current time as queries see it: an ISO date or time, in UTC. By default "
+        "the task's own",
     )
 
 
@@ -97,11 +106,14 @@ class EpisodeOptions(AnswerOptions):
     """How an episode is played, whichever its task. Every episode of a run shares these."""
 
     mode: Mode = Field(
-        default="exam", description="Practice grades every query; an exam, only the answer"
+        default="exam",
+        description="In practice, every query is scored and the agent sees the score. In an exam,"
+        " only the final answer is scored",
     )
     schema: SchemaDetail = Field(  # type: ignore[assignment]
         default="full",
-        description="Show a line for each table, their names alone, or CREATE TABLE statements",
+        description="How the prompt shows the schema: a line for each table (full), table names "
+        "alone, or CREATE TABLE statements (ddl)",
     )
     hints: StrictBool | None = Field(
         default=None, description="Show the task's hint in its prompt. By default only in practice"
@@ -110,13 +122,20 @@ class EpisodeOptions(AnswerOptions):
         default=False, description="Offer SEARCH, which finds columns by their names and values"
     )
     unanswered: Unanswered = Field(
-        default="zero", description="Score an exam with no answer as 0, or by its last query"
+        default="zero",
+        description="If an exam ends with no answer, score it 0 (zero) or grade its last query "
+        "(last_query)",
     )
     max_steps: StrictInt = Field(
-        default=10, ge=1, le=1000, description="The most actions for a question"
+        default=10,
+        ge=1,
+        le=1000,
+        description="The most actions that the agent may take for a question",
     )
     style: Name = Field(
-        default="commands", description="What the environment says, and what it expects"
+        default="commands",
+        description="The format of prompts and replies: commands, tags, tools, single_turn, or "
+        "your own style's name",
     )
     example_values: Natural = Field(
         default=0, le=MAX_EXAMPLE_VALUES, description="Show this many real values of each column"
@@ -124,13 +143,15 @@ class EpisodeOptions(AnswerOptions):
     max_schema_chars: StrictInt = Field(
         default=DEFAULT_SCHEMA_CHARS,
         ge=MIN_SCHEMA_CHARS,
-        description="Show only part of a schema that is longer than this",
+        description="Cut a schema with more characters than this to the tables that best match "
+        "the question",
     )
     format_penalty: Penalty = Field(
-        default=0.0, description="Take this off for each reply that breaks the style's form"
+        default=0.0,
+        description="Subtract this from the score for each reply that breaks the style's format",
     )
     step_penalty: Penalty = Field(
-        default=0.0, description="Take this off for each step before the last"
+        default=0.0, description="Subtract this from the score for each step before the last"
     )
 
     @property
@@ -176,27 +197,34 @@ class ResetOptions(EpisodeOptions):
     """Which task to play, and how."""
 
     mode: Mode | None = Field(  # type: ignore[assignment]
-        default=None, description="Practice grades every query; an exam, only the answer"
+        default=None,
+        description="In practice, every query is scored and the agent sees the score. In an exam,"
+        " only the final answer is scored",
     )
     task_id: Name | StrictInt | None = Field(
-        default=None, description="A task's id, or a difficulty"
+        default=None, description="A task's id, such as ecommerce/1, or a difficulty to sample from"
     )
     task_name: Name | StrictInt | None = Field(default=None, description="Another name for task_id")
     split: Splits | None = Field(
-        default=None, description="Draw from a split, a list, or by weights"
+        default=None,
+        description="Sample from this split, list of splits, or mapping of splits to weights",
     )
     index: Natural | None = Field(
-        default=None, description="The task at this position in the split"
+        default=None, description="The task at this position in the split, from 0"
     )
     difficulty: Difficulty | None = Field(
-        default=None, description="Draw a task of this difficulty"
+        default=None, description="Sample a task of this difficulty"
     )
-    db_id: Name | None = Field(default=None, description="Draw a task on this database")
-    seed: Natural | None = Field(default=None, description="The same seed draws the same task")
+    db_id: Name | None = Field(default=None, description="Sample a task on this database")
+    seed: Natural | None = Field(default=None, description="The same seed samples the same task")
     episode_id: Name | None = Field(
         default=None, description="Names the episode. Random by default"
     )
-    max_tokens: Count | None = Field(default=None, description="The most tokens in the transcript")
+    max_tokens: Count | None = Field(
+        default=None, description="End the episode before its transcript exceeds this many tokens"
+    )
     view: View = Field(
-        default="full", description="How much of the transcript an observation carries"
+        default="full",
+        description="What an observation holds: the whole transcript (full), the same without "
+        "tokens (text), or only what this step added (delta)",
     )

@@ -25,7 +25,15 @@ _NOT_KEPT = (
 
 
 def data_list(data: DataOption = None) -> None:
-    """Show the splits, with their counts, difficulties and kinds of task."""
+    """List the splits, with their counts of tasks.
+
+    A split is a named set of tasks. Some are built in, and each task file in --data is one more,
+    named after the file: tasks.jsonl is the split `tasks`.
+
+    \b
+    Example:
+      sql-env data list --data tasks.jsonl
+    """
     from rich.table import Column, Table
 
     from sql_env.server.tasks.catalogue import load_catalogue
@@ -71,7 +79,14 @@ def data_fetch(
     ] = None,
     force: ForceOption = False,
 ) -> None:
-    """Download Spider into the cache, where every command finds it."""
+    """Download the Spider data set.
+
+    It goes into the cache folder (SQL_ENV_CACHE), where every command finds it without --data.
+
+    \b
+    Example:
+      sql-env data fetch spider
+    """
     from sql_env.datatools.fetch import CREDIT, fetch_spider
     from sql_env.server.files import spider_folder
 
@@ -107,12 +122,22 @@ def data_check(
     run: Annotated[
         list[Path] | None,
         typer.Option(
-            metavar="FILE", help="Find golds that this run's samples outvote. May be repeated."
+            metavar="FILE",
+            help="Flag a gold as `outvoted` if most of this run file's answers agree on "
+            "another result. May be repeated.",
         ),
     ] = None,
     against: AgainstOption = None,
 ) -> None:
-    """Find golds that are broken, ambiguous or likely wrong, and repeated or leaked tasks."""
+    """Find faulty, repeated or leaked tasks.
+
+    It runs each task's gold (its reference query), and reports those that are broken, ambiguous or
+    likely wrong. It changes no file: `data select --drop` writes a copy without them.
+
+    \b
+    Example:
+      sql-env data check --data tasks.jsonl --split tasks
+    """
     from sql_env.datatools.checking import Duplicates, Leaks, outvoted, read_samples
     from sql_env.server.episode.resources import load_resources, settings_for
     from sql_env.server.kinds import kind_of
@@ -121,7 +146,10 @@ def data_check(
     catalogue = resources.catalogue
     samples = read_samples(run or (), resources)
     if run and max(map(len, samples.values())) < 2:
-        raise UsageError("A vote needs several answers to a task: use --samples, or several --run")
+        raise UsageError(
+            "--run needs several answers to a task, to compare them. "
+            "Make the run with `sql-env eval --samples 8`, or give several --run files"
+        )
     others = [
         name for name, tasks in catalogue.splits.items() if tasks and name not in (against or ())
     ]
@@ -179,13 +207,18 @@ def data_prepare(
     data: DataOption = None,
     jobs: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="How many processes work. Default: one a core."),
+        typer.Option(min=1, metavar="N", help="Worker processes. Default: one per core."),
     ] = None,
     engine: EngineOption = None,
 ) -> None:
-    """Make tasks' hidden variants ahead of time, so that each one's first episode is fast.
+    """Prepare tasks, so that their first episodes are fast.
 
-    They are kept under SQL_ENV_CACHE. If it is stopped, the next run goes on from there.
+    Grading needs each task's gold result and hidden databases, which are otherwise made on first
+    use. They are stored under SQL_ENV_CACHE. An interrupted run continues where it stopped.
+
+    \b
+    Example:
+      sql-env data prepare --split ecommerce
     """
     from rich.filesize import decimal
 

@@ -45,11 +45,17 @@ def data_generate(
         Path | None,
         typer.Argument(
             metavar="SOURCE",
-            help="A SQLite file or a PostgreSQL dump. For repairs, also tasks or a data set.",
+            help="A SQLite file or a PostgreSQL dump. With --kind repair, it may be a task "
+            "file or a folder of tasks instead.",
         ),
     ] = None,
     kind: Annotated[
-        TaskKind, typer.Option(metavar="question|repair|write", help="The kind of task to write.")
+        TaskKind,
+        typer.Option(
+            metavar="question|repair|write",
+            help="What the agent must do: answer a question, repair a faulty query, or write "
+            "(insert, update or delete) rows.",
+        ),
     ] = "question",
     out: Annotated[Path, typer.Option(metavar="FILE", help="The task file to write.")] = Path(
         "tasks.jsonl"
@@ -70,7 +76,7 @@ def data_generate(
     data: DataOption = None,
     force: ForceOption = False,
     table: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Keep to this table. May be repeated.")
+        list[str] | None, typer.Option(metavar="NAME", help="Use only this table. May be repeated.")
     ] = None,
     exclude: Annotated[
         list[str] | None,
@@ -78,7 +84,11 @@ def data_generate(
     ] = None,
     notes: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Your measures and terms, as lines like `name = SQL`."),
+        typer.Option(
+            metavar="FILE",
+            help="A file that defines your business terms for tasks to use, in lines like "
+            "`name = SQL`.",
+        ),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Have this served model write the tasks.")
@@ -89,7 +99,11 @@ def data_generate(
     ] = None,
     from_queries: Annotated[
         Path | None,
-        typer.Option(metavar="LOG", help="Have the model write only questions, for these queries."),
+        typer.Option(
+            metavar="LOG",
+            help="Take the gold queries from this query log, so that --model writes only their"
+            " questions.",
+        ),
     ] = None,
     concurrency: Annotated[
         int, typer.Option(min=1, max=256, metavar="N", help="How many requests run at once.")
@@ -98,7 +112,15 @@ def data_generate(
     timeout: Timeout = 300,
     retries: Retries = 4,
 ) -> None:
-    """Write questions or writes for a database, or repairs from any tasks."""
+    """Generate tasks for a database.
+
+    Each task has a question and a gold (its reference query). They come from templates, unless
+    --model names a model to write them.
+
+    \b
+    Example:
+      sql-env data generate shop.sqlite --count 50 --out tasks.jsonl
+    """
     from sql_env.datatools.generate.notes import read_notes
     from sql_env.datatools.generate.survey import Subset
 
@@ -184,7 +206,7 @@ def _generated(database: "DatabaseRef", kind: TaskKind, job: _Job) -> tuple[list
     tasks, was_stopped = _take(stream, job.wanted, "Writing tasks")
     if tasks:
         return tasks, was_stopped
-    lack = "rows that a write could change a part of" if kind == "write" else "rows to ask about"
+    lack = "enough rows for a write to change only some" if kind == "write" else "rows to ask about"
     raise DataError(f"{database.location} gives no tasks: it has no table with {lack}")
 
 
@@ -331,7 +353,7 @@ def _write_repairs(
         repairs, was_stopped = _take(writer.repairs(), job.wanted, "Writing repairs")
         if not repairs:
             raise DataError(
-                "These tasks give no repairs: none has a gold that a draw would give. "
+                "No repairs can be made, since none of these tasks has a usable gold query. "
                 "`sql-env data check` says why"
             )
         records = (
@@ -347,9 +369,9 @@ def _write_repairs(
     faults = Counter(each.fault for each in repairs)
     typer.echo(f"Faults: {', '.join(f'{count} {name}' for name, count in faults.most_common())}")
     if writer.unfair:
-        typer.echo(f"Passed over {counted(len(writer.unfair), 'task')} that no draw would give")
+        typer.echo(f"Skipped {counted(len(writer.unfair), 'task')} with no usable gold query")
     if turns := sum(writer.later_turns.values()):
-        typer.echo(f"Passed over {counted(turns, 'later turn')} of dialogues")
+        typer.echo(f"Skipped {counted(turns, 'later turn')} of dialogues")
     if was_stopped:
         raise typer.Exit(_INTERRUPTED)
     if len(repairs) < job.wanted:

@@ -25,11 +25,16 @@ def data_import(
             "a DuckDB file; or a SQLAlchemy URL.",
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The snapshot to write, such as shop.sqlite.")
+    ],
     force: ForceOption = False,
     engine: Annotated[
         EngineName,
-        typer.Option(help="The snapshot's engine. With postgres, it is a server's dump, as .sql."),
+        typer.Option(
+            help="The snapshot's format. With postgres, the source is a PostgreSQL URL, and "
+            "--out is a .sql dump."
+        ),
     ] = ENGINE_NAMES[0],
     table: Annotated[
         list[str] | None,
@@ -50,22 +55,36 @@ def data_import(
     hide: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="COLUMN", help="Replace this column's values by stand-ins. May be repeated."
+            metavar="COLUMN",
+            help="Give this column made-up values, as for a secret. Takes COLUMN or "
+            "TABLE.COLUMN. May be repeated.",
         ),
     ] = None,
     delimiter: Annotated[
         str | None,
-        typer.Option(metavar="CHAR", help="What separates CSV cells, such as ; or `tab`."),
+        typer.Option(
+            metavar="CHAR", help="The CSV delimiter, such as ; or `tab`. Default: detected."
+        ),
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The CSV files' encoding, such as cp1251.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The CSV files' encoding, such as cp1251. Default: UTF-8 or UTF-16, or else "
+            "Windows-1252.",
+        ),
     ] = None,
     decimal: Annotated[
-        Literal[".", ","] | None, typer.Option(help="The decimal mark in the CSV files' numbers.")
+        Literal[".", ","] | None,
+        typer.Option(help="The decimal mark in the CSV files' numbers. Default: detected."),
     ] = None,
     date_format: Annotated[
         list[str] | None,
-        typer.Option(metavar="FORMAT", help="How CSV dates look, as %d/%m/%Y. May be repeated."),
+        typer.Option(
+            metavar="FORMAT",
+            help="The strptime format of CSV dates, such as %d/%m/%Y. May be repeated. "
+            "Default: detected.",
+        ),
     ] = None,
     text: Annotated[
         list[str] | None,
@@ -77,30 +96,52 @@ def data_import(
     ] = None,
     latest_year: Annotated[
         int | None,
-        typer.Option(metavar="YEAR", min=100, max=9999, help="The latest year that %y may mean."),
+        typer.Option(
+            metavar="YEAR",
+            min=100,
+            max=9999,
+            help="The latest year that a two-digit year (%y) may mean. Needed if some would "
+            "otherwise lie in the future.",
+        ),
     ] = None,
     quotes: Annotated[
         Literal["double", "backslash", "none"] | None,
         typer.Option(
-            help='How a quoted CSV value holds a quote: as "", as \\", or none is quoted.'
+            help='How CSV escapes a quote: double ("", the default), backslash (\\"), or none '
+            "if quotes are ordinary characters."
         ),
     ] = None,
     skip_lines: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, max=10**9, help="How many lines stand above the table."),
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=10**9,
+            help="Skip this many lines above the header. Default: detected.",
+        ),
     ] = None,
     no_header: Annotated[
         bool, typer.Option("--no-header", help="The first row holds values, not names.")
     ] = False,
     header_rows: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=10, help="How many rows the names are joined from."),
+        typer.Option(
+            metavar="N", min=1, max=10, help="Join the column names from this many header rows."
+        ),
     ] = None,
     drop_nul: Annotated[
         bool, typer.Option("--drop-nul", help="Leave out the NUL bytes in CSV files.")
     ] = False,
 ) -> None:
-    """Make a snapshot of files or of another database, with stand-ins for its secrets."""
+    """Copy files or a database into one SQLite file.
+
+    Tasks run on this snapshot, and the source is only read. Columns named like secrets, such as
+    password_hash, get made-up values. Use --hide for any other secret.
+
+    \b
+    Example:
+      sql-env data import customers.csv orders.csv --out shop.sqlite
+    """
     from sql_env.datatools.importing.from_sql import TableChoice, import_as_dump
     from sql_env.datatools.importing.secrets import Secrets
     from sql_env.datatools.importing.sources import import_data

@@ -22,7 +22,10 @@ _REPLY_SECONDS = 600.0
 def data_rules(
     database: Annotated[
         Path,
-        typer.Argument(metavar="DB", help="A SQLite file, a PostgreSQL dump or a built-in's name."),
+        typer.Argument(
+            metavar="DB",
+            help="A SQLite file, a PostgreSQL dump, or a built-in database such as ecommerce.",
+        ),
     ],
     model: Annotated[
         str | None,
@@ -36,7 +39,16 @@ def data_rules(
     ] = None,
     engine: EngineOption = None,
 ) -> None:
-    """Show what a database's hidden variants keep, or have a model propose more rules."""
+    """Show the rules that hidden databases obey.
+
+    Answers are also graded on hidden databases, which have the same schema and other rows. A rule,
+    such as "price is positive", keeps those rows realistic. Declare your own in NAME.rules.toml
+    beside the database, or have --model propose some.
+
+    \b
+    Example:
+      sql-env data rules ecommerce
+    """
     from sql_env.datatools.rules import described
     from sql_env.server.engines.registry import ENGINES
 

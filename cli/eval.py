@@ -129,11 +129,16 @@ def evaluate(
         Path,
         typer.Option(
             metavar="FILE",
-            help="The run's file. If it exists, its answers are graded again and the run resumes.",
+            help="The run file to write. If it exists, its answers are graded again and the "
+            "run resumes.",
         ),
     ] = Path("run.jsonl"),
     policy: Annotated[
-        PolicyKind, typer.Option(help="Who plays: fixed rules, a served model, or a local model.")
+        PolicyKind,
+        typer.Option(
+            help="Who plays: a baseline with no model (heuristic), a model behind an "
+            "OpenAI-compatible API (endpoint), or a local model (transformers)."
+        ),
     ] = "heuristic",
     model: Annotated[
         str | None,
@@ -149,12 +154,15 @@ def evaluate(
     temperature: Annotated[
         float | None,
         typer.Option(
-            min=0, max=100, metavar="T", help="For sampling. Default: 0, or 1 with --samples."
+            min=0,
+            max=100,
+            metavar="T",
+            help="The sampling temperature. Default: 0, or 1 with --samples.",
         ),
     ] = None,
     top_p: Annotated[
         float | None,
-        typer.Option(min=0, max=1, metavar="P", help="Sample only from this top share of tokens."),
+        typer.Option(min=0, max=1, metavar="P", help="The top-p of nucleus sampling."),
     ] = None,
     seed: Annotated[
         int | None,
@@ -173,7 +181,10 @@ def evaluate(
     samples: Annotated[
         int,
         typer.Option(
-            min=1, max=10_000, metavar="K", help="Play each task K times, for pass@k and a vote."
+            min=1,
+            max=10_000,
+            metavar="K",
+            help="Play each task K times, for pass@k and majority voting.",
         ),
     ] = 1,
     task: Annotated[
@@ -184,7 +195,10 @@ def evaluate(
     ] = None,
     tasks_from: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Play only these tasks: an id a line. May be repeated."),
+        typer.Option(
+            metavar="FILE",
+            help="Play only the tasks in this file, which has one id per line. May be repeated.",
+        ),
     ] = None,
     difficulty: options.DifficultyOption = None,
     limit: Annotated[
@@ -199,12 +213,27 @@ def evaluate(
     ] = 8,
     ray: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help='Spread episodes over a Ray cluster, or "local".'),
+        typer.Option(
+            metavar="ADDRESS",
+            help='Spread episodes over the Ray cluster at this address. "local" starts one on '
+            "this machine.",
+        ),
     ] = None,
     as_json: options.JsonOption = False,
-    force: Annotated[bool, typer.Option("--force", help="Discard the run in --out.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Discard the run in --out, and start again.")
+    ] = False,
 ) -> None:
-    """Run a policy on a split, and report its accuracy."""
+    """Run a policy on a split, and report its accuracy.
+
+    Every episode is saved in a run file, which `sql-env report` turns into a page. The default
+    policy needs no model. For a served model, add --policy endpoint, --base-url and --model, and
+    put its key, if any, in OPENAI_API_KEY or HF_TOKEN.
+
+    \b
+    Example:
+      sql-env eval --split ecommerce --limit 10 --out run.jsonl
+    """
     import asyncio
     from functools import partial
 

@@ -66,7 +66,7 @@ _HELP = {
     "/transcript": "Show what the model sees",
     "/baseline": "Watch a rule-based agent play this task",
     "/retry": "Start this task again",
-    "/next [ID]": "Draw another task, or go to this one",
+    "/next [ID]": "Go to a random task, or to this one",
     "/quit": "Leave, as Ctrl+D does",
 }
 # A line that starts with a verb is sent as a typed action, as the web page's buttons are.

@@ -31,7 +31,11 @@ _REPORT = Path("report.html")
 
 def grade(
     predictions: Annotated[
-        Path, typer.Argument(help="An answer a line, BIRD's predictions, JSON Lines, or a folder.")
+        Path,
+        typer.Argument(
+            help="A file with one query per line, BIRD's predictions JSON, JSON Lines, or a "
+            "folder of <id>.sql files."
+        ),
     ],
     split: Annotated[str, typer.Option(help="The split that the file answers.")] = "spider-dev",
     data: DataOption = None,
@@ -41,11 +45,23 @@ def grade(
         typer.Option(metavar="N", help="Show why the answer at position N, from 0, fails."),
     ] = None,
     field: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The field of a record that is its answer.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="In JSON records, the field that holds the SQL. Default: detected."
+        ),
     ] = None,
     engine: EngineOption = None,
 ) -> None:
-    """Grade a file of answers under the robust, spider and bird rules."""
+    """Grade a file of SQL answers, with no episodes.
+
+    It reports accuracy under three verifiers: robust, which also runs each answer on hidden
+    databases, and spider and bird, which compare results as those benchmarks do. Give one answer
+    for each task, in the split's order, or give each its task_id.
+
+    \b
+    Example:
+      sql-env grade answers.sql --data tasks.jsonl --split tasks
+    """
     from sql_env.datatools.answers import grade_answers, read_answers
     from sql_env.server import explanation
     from sql_env.server.engines.result import QueryError
@@ -177,7 +193,9 @@ def _print(
 
 def explain(
     context: typer.Context,
-    task_id: Annotated[str, typer.Argument(metavar="TASK", help="Its id, such as ecommerce/1.")],
+    task_id: Annotated[
+        str, typer.Argument(metavar="TASK", help="The task's id, such as ecommerce/1.")
+    ],
     sql: Annotated[
         str,
         typer.Argument(metavar="SQL", help="The SQL, or a model's whole reply. - reads stdin."),
@@ -189,7 +207,14 @@ def explain(
     data: DataOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Say why an answer is wrong, with the gold and the rows that show it."""
+    """Show why an answer to a task is wrong.
+
+    It prints the task's gold (its reference query), and the rows on which the two differ.
+
+    \b
+    Example:
+      sql-env explain ecommerce/1 "SELECT count(*) FROM orders"
+    """
     from sql_env.server import explanation
     from sql_env.server.actions.reading import typed_command
     from sql_env.server.episode.resources import load_resources, settings_for
@@ -243,11 +268,23 @@ def report(
     ] = None,
     gold: Annotated[
         bool,
-        typer.Option("--gold", help="As --data, for built-in or fetched tasks and SQL_ENV_DATA."),
+        typer.Option(
+            "--gold",
+            help="Show each gold and why an answer fails, using the tasks that are built in, "
+            "fetched or in SQL_ENV_DATA.",
+        ),
     ] = False,
     force: ForceOption = False,
 ) -> None:
-    """Write a run, or a comparison of two, as one HTML page with charts and episodes."""
+    """Show a run, or compare two, as an HTML page.
+
+    The page is one file, with charts and episodes. It holds no gold query unless you give --gold or
+    --data.
+
+    \b
+    Example:
+      sql-env report run.jsonl --gold --out report.html
+    """
     from sql_env.agents.evaluation.comparison import compare
     from sql_env.agents.evaluation.course import course_text
     from sql_env.agents.evaluation.html_report import NotedRun, judged_by, report_html

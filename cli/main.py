@@ -31,6 +31,10 @@ _EXPLAIN_OPTIONS = ("verifier", "decimals", "allow_extra_columns", "engine", "no
 class _Commands(TyperGroup):
     """Shows a user's mistake as one line. A fault of ours keeps its traceback."""
 
+    def list_commands(self, ctx: Any) -> list[str]:
+        """List `data` first, as it is used first. Typer would put a group last."""
+        return sorted(self.commands, key=lambda name: name != "data")
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
@@ -51,32 +55,35 @@ app = typer.Typer(
     cls=_Commands,
     name="sql-env",
     help="SQLEnv: an RL environment in which a model answers questions by exploring a database.",
+    epilog="To try it on built-in tasks, run `sql-env play` or `sql-env eval`. For your own "
+    "database, start with `sql-env data`. Each command's --help has an example.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-data_app = typer.Typer(help="Get, make and inspect tasks and databases.", no_args_is_help=True)
+data_app = typer.Typer(help="Import databases, and make and check tasks.", no_args_is_help=True)
 app.add_typer(data_app, name="data")
 
-app.command(cls=with_episode_flags(mode="practice"))(play)
-app.command(cls=with_episode_flags())(mcp)
-data_app.command("list")(data_list)
-data_app.command("check")(data_check)
-data_app.command("prepare")(data_prepare)
-data_app.command("rules")(data_rules)
-app.command()(grade)
-app.command(cls=with_episode_flags(only=_EXPLAIN_OPTIONS))(explain)
-data_app.command("fetch")(data_fetch)
+# The help lists commands in this order, which is the order of use.
 data_app.command("import")(data_import)
 data_app.command("generate")(data_generate)
-data_app.command("select")(data_select)
+data_app.command("fetch")(data_fetch)
+data_app.command("list")(data_list)
+data_app.command("check")(data_check)
+data_app.command("rules")(data_rules)
 data_app.command("split")(data_split)
+data_app.command("select")(data_select)
+data_app.command("prepare")(data_prepare)
 data_app.command("export", cls=with_episode_flags())(data_export)
-app.command("demos", cls=with_episode_flags(without=["mode"]))(demos)
+app.command(cls=with_episode_flags(mode="practice"))(play)
 app.command("eval", cls=with_episode_flags())(evaluate)
 app.command()(report)
+app.command(cls=with_episode_flags(only=_EXPLAIN_OPTIONS))(explain)
+app.command()(grade)
+app.command("demos", cls=with_episode_flags(without=["mode"]))(demos)
+app.command(cls=with_episode_flags())(mcp)
 
 
 def _show_version(wanted: bool) -> None:

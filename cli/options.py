@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from sql_env.options import EpisodeOptions
 
 _STYLE_HELP = (
-    "How the agent writes: commands, tags, tools, single_turn, or your own style's name or "
-    ".toml file."
+    "The format of prompts and replies: commands (QUERY ...), tags (<sql>...</sql>), tools (tool "
+    "calls), single_turn (one reply), or your own style's name or .toml file."
 )
 
 
@@ -45,7 +45,8 @@ DataOption = Annotated[
         metavar="PATH",
         # The loader names a path's problem better than a check here could.
         readable=False,
-        help="A Spider or BIRD folder, or a task file. May be repeated. Default: SQL_ENV_DATA.",
+        help="Load tasks besides the built-in ones, from a task file or a folder such as "
+        "Spider or BIRD. May be repeated. Default: SQL_ENV_DATA.",
     ),
 ]
 """Declare as `data: DataOption = None`, and pass on as `load_catalogue(data or ())`."""
@@ -56,22 +57,31 @@ EngineOption = Annotated[
 ]
 AgainstOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="SPLIT", help="Look for leaks from this split. May be repeated."),
+    typer.Option(
+        metavar="SPLIT",
+        help="Treat tasks that are too like one in this split as leaked. May be repeated.",
+    ),
 ]
-ForceOption = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Overwrite the output if it exists.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 TaskOption = Annotated[
     str | None, typer.Option(metavar="ID", help="Start with this task, such as ecommerce/1.")
 ]
 DrawSplitOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Draw tasks from this split, such as school.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Sample tasks from this split, such as school. Default: your data's training "
+        "split, or else the built-in tasks.",
+    ),
 ]
 DifficultyOption = Annotated[
     Difficulty | None, typer.Option(help="Take only the tasks of this difficulty.")
 ]
 SeedOption = Annotated[
-    int | None, typer.Option(min=0, metavar="N", help="The same seed draws the same tasks.")
+    int | None,
+    typer.Option(min=0, metavar="N", help="The same seed samples the same tasks. Default: random."),
 ]
 UrlOption = Annotated[
     str | None,
@@ -85,10 +95,13 @@ MaxNewTokens = Annotated[
     int, typer.Option(min=1, metavar="N", help="Cut the model's reply after this many tokens.")
 ]
 Timeout = Annotated[
-    float, typer.Option(min=0.001, metavar="SECONDS", help="How long to wait for each reply.")
+    float,
+    typer.Option(
+        min=0.001, metavar="SECONDS", help="How long to wait for each of the model's replies."
+    ),
 ]
 Retries = Annotated[
-    int, typer.Option(min=0, max=100, metavar="N", help="How often to repeat a failed request.")
+    int, typer.Option(min=0, max=100, metavar="N", help="How many times to retry a failed request.")
 ]
 
 

@@ -15,7 +15,15 @@ def play(
     data: options.DataOption = None,
     url: options.UrlOption = None,
 ) -> None:
-    """Play episodes yourself, in the terminal."""
+    """Play episodes yourself, in the terminal.
+
+    You get a question about a database, and type SQL to answer it. /help lists what else you can
+    type.
+
+    \b
+    Example:
+      sql-env play --task ecommerce/1
+    """
     import asyncio
 
     from sql_env.cli.game import Game
@@ -39,7 +47,15 @@ def mcp(
     data: options.DataOption = None,
     url: options.UrlOption = None,
 ) -> None:
-    """Serve the actions as MCP tools, over stdio."""
+    """Let an MCP client play episodes, over stdio.
+
+    Each action, such as query or answer, is an MCP tool. Put this command in your client's
+    settings, and the client starts it.
+
+    \b
+    Example:
+      sql-env mcp --split school --mode exam
+    """
     import asyncio
 
     from sql_env.server.routes.mcp.stdio import serve_stdio

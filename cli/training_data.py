@@ -39,15 +39,28 @@ DbIdOption = Annotated[
 ]
 RunOption = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Take tasks by their pass rate in this run file."),
+    typer.Option(
+        metavar="FILE",
+        help="Choose tasks by their pass rate in this run file, from `sql-env eval --samples`.",
+    ),
 ]
 MinPassRateOption = Annotated[
     float | None,
-    typer.Option(min=0, max=1, metavar="R", help="The lowest rate to keep. Default: any above 0."),
+    typer.Option(
+        min=0,
+        max=1,
+        metavar="R",
+        help="With --run: the lowest pass rate to keep. Default: any above 0.",
+    ),
 ]
 MaxPassRateOption = Annotated[
     float | None,
-    typer.Option(min=0, max=1, metavar="R", help="The highest rate to keep. Default: any below 1."),
+    typer.Option(
+        min=0,
+        max=1,
+        metavar="R",
+        help="With --run: the highest pass rate to keep. Default: any below 1.",
+    ),
 ]
 LimitOption = Annotated[
     int | None, typer.Option(min=1, max=10**9, metavar="N", help="Take at most N tasks.")
@@ -60,14 +73,15 @@ DropOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="FAULT",
-        help="Leave out tasks with this fault of `data check`, or with any: all. May be repeated.",
+        help="Leave out tasks for which `data check` reports this fault, such as "
+        "duplicate. `all` means any fault. May be repeated.",
     ),
 ]
 QuickOption = Annotated[
     bool,
     typer.Option(
         "--quick",
-        help="Check only that each gold runs. This keeps golds that the audit finds wrong.",
+        help="Check only that each gold runs. This is much faster, but keeps some wrong golds.",
     ),
 ]
 
@@ -96,7 +110,9 @@ def reported(selection: "Selection", out: Path) -> Iterator[Iterator["Task"]]:
 def data_select(
     out: Annotated[
         Path,
-        typer.Option(metavar="FILE", help="The task file to write. Its stem names the new split."),
+        typer.Option(
+            metavar="FILE", help="The task file to write. easy.jsonl becomes the split `easy`."
+        ),
     ],
     run: RunOption = None,
     min_pass_rate: MinPassRateOption = None,
@@ -112,7 +128,15 @@ def data_select(
     against: options.AgainstOption = None,
     force: options.ForceOption = False,
 ) -> None:
-    """Write some tasks as a new task file, such as those that a run solved only sometimes."""
+    """Copy chosen tasks into a new task file.
+
+    Choose them by split, difficulty, database or fault. With --run, it keeps the tasks that the run
+    solved only sometimes, which are those that GRPO learns from.
+
+    \b
+    Example:
+      sql-env data select --split school --difficulty easy --out easy.jsonl
+    """
     from sql_env.datatools.selection import Criteria, Selection
     from sql_env.server.episode.resources import load_resources, settings_for
     from sql_env.server.files import new_file
@@ -145,13 +169,26 @@ def data_split(
     ] = 0.2,
     by: Annotated[
         Literal["shape", "db"],
-        typer.Option(help="What stays together: golds of one shape, or tasks on one database."),
+        typer.Option(
+            help="What stays on one side: tasks whose gold queries are alike (shape), or all "
+            "tasks of a database (db)."
+        ),
     ] = "shape",
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Varies the choice.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The same seed gives the same two sets.")
+    ] = 0,
     data: DataOption = None,
     force: ForceOption = False,
 ) -> None:
-    """Divide tasks into a training set and a test set, with no leak between them."""
+    """Divide tasks into a training set and a test set.
+
+    Similar tasks, such as two that differ only in a year, stay on the same side, so the test set's
+    share is approximate.
+
+    \b
+    Example:
+      sql-env data split --data tasks.jsonl --split tasks --out parts
+    """
     from sql_env.datatools.splitting import hold_out
     from sql_env.server.engines.render import counted
     from sql_env.server.episode.resources import load_resources, settings_for
@@ -168,7 +205,7 @@ def data_split(
     chosen = catalogue.select(dict.fromkeys(split))
     tasks = partial(filter, lambda task: not task.has_only_result, chosen)
     if not (count := sum(1 for _ in tasks())):
-        raise UsageError("No task has a gold query, and one with only a result is never written")
+        raise UsageError("These tasks have only gold results, and splitting needs gold queries")
     sources = [catalogue.split(name).file.path for name in split]
     write = partial(new_file, force=force, sources=sources)
     with write(out / "train.jsonl") as train, write(out / "test.jsonl") as held_out:
@@ -220,7 +257,15 @@ def data_export(
     against: options.AgainstOption = None,
     force: options.ForceOption = False,
 ) -> None:
-    """Write tasks as the Parquet file that verl and SkyRL train on. It holds no gold query."""
+    """Write tasks as Parquet, for verl or SkyRL.
+
+    Each row holds a task's prompt, id and episode options, but never its gold query. This needs the
+    `parquet` extra.
+
+    \b
+    Example:
+      sql-env data export --split school --style tags --out train.parquet
+    """
     from sql_env.datatools.export import require_pyarrow, trainer_rows, write_parquet
     from sql_env.datatools.selection import Criteria, Selection
     from sql_env.server.episode.resources import load_resources, settings_for
@@ -240,7 +285,7 @@ def data_export(
     selection, unchecked = Selection(resources, criteria), None
     if selection.is_unchecked:
         unchecked = {"difficulty": difficulty or "", "db_id": db_id or ""}
-        typer.echo("These are too many to check now: the trainer passes over unfit ones", err=True)
+        typer.echo("Too many tasks to check now. Training will skip the faulty ones", err=True)
     with (
         reported(selection, out) as tasks,
         new_file(out, force=force, suffix=".parquet", sources=selection.sources) as draft,
@@ -277,14 +322,19 @@ def demos(
         typer.Option(min=1, max=10**9, metavar="N", help="Write at most N demonstrations."),
     ] = None,
     system_prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A system prompt to use in place of ours.")
+        str | None,
+        typer.Option(metavar="TEXT", help="A system prompt to use in place of the style's."),
     ] = None,
     force: ForceOption = False,
 ) -> None:
-    """Write demonstration episodes as chat JSON Lines, for a supervised warm start.
+    """Write example episodes for supervised fine-tuning.
 
-    They are built from the gold queries, or taken from a run. Never evaluate on a split that you
-    demonstrate.
+    They are chats in JSON Lines, built from the gold queries, or taken from a run with --run. Never
+    evaluate on a split that you fine-tuned on.
+
+    \b
+    Example:
+      sql-env demos --split ecommerce --difficulty easy --out demos.jsonl
     """
     from sql_env.datatools.export import FORMAT_VERSION, Demonstrator
     from sql_env.errors import validated

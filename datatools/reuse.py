@@ -30,8 +30,8 @@ class Reuse:
                 continue
             if run.options_of(episode).style == "tools" and not episode.tools:
                 raise UsageError(
-                    "The run does not hold its tools' declarations. Its own `sql-env eval` "
-                    "command adds them, and asks the model nothing"
+                    "The run file lacks its tools' declarations. To add them, repeat the "
+                    "`sql-env eval` command that made it. Finished episodes are not played again"
                 )
             is_right = episode.is_correct(run.config.options.verifier)
             transcript = _opening(episode), tuple(step.reply for step in episode.steps)

@@ -157,7 +157,11 @@ def hold_out(
         for task in tasks
     )
     if len(groups) < 2:
-        cause = "are on one database" if by == "db" else "share a shape or a question"
+        cause = (
+            "are on one database. Use --by shape"
+            if by == "db"
+            else "share a question or a similar gold query. Add more varied tasks"
+        )
         raise DataError(f"These tasks cannot be split without a leak: all of them {cause}")
     wanted = share * sum(map(len, groups))
     held: set[int] = set()

@@ -17,11 +17,13 @@ from sql_env.integrations.trl import episode_reward, make_rollout_func, task_dat
 parser = TrlParser(GRPOConfig, usage=__doc__)
 parser.add_argument("model", help="A Hugging Face name or folder")
 parser.add_argument("--data", action="append", help="A task file or data set. May be repeated")
-parser.add_argument("--split", default="ecommerce", help="The tasks to train on")
+parser.add_argument(
+    "--split", default="ecommerce", help="The split to train on. Default: ecommerce"
+)
 parser.add_argument("--test", metavar="SPLIT", help="The held-out tasks. Default: no evaluation")
-parser.add_argument("--style", default="commands", help="A style's name, or its .toml file")
+parser.add_argument("--style", default="commands", help="A style or .toml file. Default: commands")
 parser.add_argument("--engine", help="sqlite or postgres. Default: each task's own")
-parser.add_argument("--turns", type=int, default=4, help="Steps in an episode")
+parser.add_argument("--turns", type=int, default=4, help="The most steps in an episode. Default: 4")
 config, args = parser.parse_args_into_dataclasses()
 if args.test == args.split:
     parser.error("--test must not be the split that is trained on. See `sql-env data split`")

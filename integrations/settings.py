@@ -154,7 +154,9 @@ def trainable_tasks(target: Target, wanted: TaskFilter) -> "list[ListedTask] | F
     if count > MOST_CHECKED_AHEAD:
         return FitTasks(target, wanted, count)
     if not (kept := target.drawn_tasks(wanted, 0, count)):
-        raise NotFoundError(f"No matching task in {split} has a sound gold query")
+        raise NotFoundError(
+            f"No matching task in {split} has a sound gold query. `sql-env data check` says why"
+        )
     if left_out := count - len(kept):
         logger.warning("Left out %d of %d tasks for an unsound gold query", left_out, count)
     return kept
@@ -202,4 +204,4 @@ def _count_passed_over(wanted: TaskFilter, position: int) -> None:
     if (wanted, position) not in _passed_over:
         _passed_over.add((wanted, position))
         if (count := len(_passed_over)).bit_count() == 1:
-            logger.warning("Tasks passed over so far for an unsound gold query: %d", count)
+            logger.warning("Tasks skipped so far for an unsound gold query: %d", count)

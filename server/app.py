@@ -93,12 +93,18 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="server",
         description="Serve SQLEnv's episodes over WebSocket, HTTP and MCP, and its web page.",
-        epilog="Defaults are in parentheses. docs/reference.md lists every other setting.",
+        epilog="Example:\n  server --port 8000 --data tasks.jsonl\n\n"
+        "The web page is at /web, and the API's description at /docs.\n"
+        "Other settings are environment variables: see docs/reference.md.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--host", help="the address to listen on; 0.0.0.0 admits other machines (127.0.0.1)")
-    add("--port", help="the port to listen on (7860)")
-    add("--workers", help="how many server processes to run; each can keep one core busy (1)")
+    add(
+        "--host",
+        help="the address to listen on; 0.0.0.0 admits other machines (default: 127.0.0.1)",
+    )
+    add("--port", help="the port to listen on (default: 7860)")
+    add("--workers", help="how many server processes to run, each using one core (default: 1)")
     add(
         "--data",
         action="append",
@@ -109,24 +115,25 @@ def _parser() -> argparse.ArgumentParser:
         "--public",
         action="store_const",
         const="1",
-        help="let other machines query that data with no API key (the server makes and prints one)",
+        help="let other machines query your --data with no API key "
+        "(default: the server makes a key and prints it)",
     )
     add(
         "--styles",
         action="append",
         metavar="PATH",
-        help="more styles to offer: a TOML file of templates, or a folder of them; may be repeated",
+        help="more formats of prompts and replies: a .toml style file or folder; may be repeated",
     )
     add(
         "--engine",
         choices=ENGINE_NAMES,
-        help="where SQL runs, unless a reset names an engine (each task's own)",
+        help="where SQL runs, unless a reset names an engine (default: each task's own)",
     )
     add(
         "--tokenizer",
         metavar="NAME",
         help="the Hugging Face name or folder of the tokenizer whose ids observations hold "
-        "(a built-in byte-level one)",
+        "(default: a built-in byte-level one)",
     )
     return parser
 

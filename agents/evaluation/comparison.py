@@ -90,7 +90,7 @@ def compare(a: RunRecord, b: RunRecord) -> Comparison:
     """Compare two runs on the tasks that both graded and that ask the same in each."""
     rule = a.config.options.verifier
     if rule not in b.config.rules:
-        raise UsageError(f"{b.title} has no verdicts under {rule}, the first run's rule")
+        raise UsageError(f"{b.title} was not graded by {rule}, the first run's verifier")
     first, second = (by_task(e for e in run.in_order() if not e.failure) for run in (a, b))
     shared = [task for task in first if task in second]
     same = {task: first[task][0].asks_as(second[task][0]) for task in shared}

@@ -46,7 +46,7 @@ def _read_ids(path: Path) -> list[str]:
     lines = (line.strip().rstrip(",;") for line in read_lines(path))
     if ids := [name for line in lines if (name := line.strip('"').strip())]:
         return ids
-    raise DataError(f"{path} names no task. Give an id a line, such as ecommerce/1")
+    raise DataError(f"{path} names no task. Give one id per line, such as ecommerce/1")
 
 
 def digest_of(tasks: Sequence[ListedTask]) -> str:

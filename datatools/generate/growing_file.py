@@ -69,7 +69,7 @@ def growing_file(path: Path, db: str, model: str, *, force: bool) -> Iterator[Gr
         tasks = GrowingFile(file, db, model)
         if not force and not tasks.resume():
             raise UsageError(
-                f"{path} already exists, and holds other than a model's tasks for {db}. "
+                f"{path} already exists, and is not a file of model-written tasks for {db}. "
                 "Choose another --out, or add --force to replace it"
             )
         try:

@@ -153,7 +153,7 @@ class TextTable:
         if options.has_header and options.skip_lines is None and (made := unnamed - unused - {0}):
             logger.warning(
                 "%s has no name for the column that is now %r. If the header is further down, "
-                "give the --skip-lines above it. If it has two rows, add --header-rows 2",
+                "skip to it with --skip-lines. If it has two rows, add --header-rows 2",
                 self._at(self._source.header.line),
                 self.columns[min(made)],
             )

@@ -95,7 +95,7 @@ def _first_drawable(prepared: PreparedTasks, tasks: Iterator[Task], options: Res
         raise NotFoundError(
             "No matching task has a sound gold query. `sql-env data check` says why"
         )
-    logger.warning("A constant passes every matching task, as `sql-env data check` explains")
+    logger.warning("Every matching task can be passed by a constant. `sql-env data check` says why")
     return weak
 
 

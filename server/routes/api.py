@@ -94,8 +94,8 @@ def discovery_routes(service: SQLService) -> APIRouter:
         offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
         first: Annotated[str | None, Query(description="A task's id, in place of `offset`")] = None,
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-        drawn: Annotated[bool, Query(description="Only those that a draw may give")] = False,
-        engine: Annotated[EngineName | None, Query(description="On which `drawn` holds")] = None,
+        drawn: Annotated[bool, Query(description="Omit tasks that are never sampled")] = False,
+        engine: Annotated[EngineName | None, Query(description="The engine for `drawn`")] = None,
     ) -> TaskPage:
         """List the tasks that can be played, a page at a time."""
         if split is not None and split not in splits:

@@ -235,7 +235,7 @@ def _read_extra(file: TaskFile, sources: Watch, taken: Mapping[str, Split]) -> S
         split = _read(file, sources)
         _require_a_task(file.path, [split])
     except DataError as error:
-        logger.warning("Passed over a file: %s", error)
+        logger.warning("Skipped a file: %s", error)
         return None
     return split
 

@@ -302,7 +302,7 @@ class Fields:
         cause = (
             str(error).removeprefix(str(self._source.path)).replace(",", ", as on", bool(self.line))
         )
-        self._source.warn(f"passed over {field!r} where it is not valid{cause}", field)
+        self._source.warn(f"ignored {field!r} where it is not valid{cause}", field)
 
     def error(self, cause: str) -> DataError:
         path, turn = self._source.path, f", turn {self._turn}" if self._turn else ""
@@ -410,9 +410,11 @@ class KindReader:
             return "question"
         if self._keeps_its_meaning(fields, label):
             if fields.has("faulty_query"):
-                self._warn('passed over \'faulty_query\'. For a repair, add "kind": "repair"')
+                self._warn('ignored \'faulty_query\'. For a repair, add "kind": "repair"')
             if fields.has("turns"):
-                self._warn("passed over 'turns'. A dialogue has no question or query beside them")
+                self._warn(
+                    "ignored 'turns'. For a dialogue, remove the task's 'question' and 'query'"
+                )
             return "question"
         kind = _KINDS.get(label) if label else implied
         if kind is None:
@@ -433,8 +435,8 @@ class KindReader:
             return True
         if own := self._own_label if _nearest(label) else label:
             self._warn(
-                f"passed over 'kind', since {own[:40]!r} is no kind of task. "
-                "It counts in a task that has version 2",
+                f"ignored 'kind', since {own[:40]!r} is no kind of task. "
+                'It is always read in a task with "version": 2',
                 "kind",
             )
         return bool(own)

@@ -41,7 +41,9 @@ def find_task_files(path: Path, watch: Watch | None = None) -> list[TaskFile]:
     watch.add(path)
     if path.is_file():
         if holds_only_golds(path):
-            raise DataError(f"{path} holds only golds. Put it beside their tasks, and give those")
+            raise DataError(
+                f"{path} holds only golds. Keep it beside its task file, and give that file"
+            )
         file = as_published(path) or as_own(path)
         if file.format.has_companions:
             watch.add(path.parent)  # Its golds may yet be put there.
@@ -124,10 +126,10 @@ def _find_own_files(folder: Path, watch: Watch, beside: Sequence[TaskFile]) -> l
             except DataError as error:
                 if not texts:
                     raise
-                logger.warning("Passed over a file: %s", error)
+                logger.warning("Skipped a file: %s", error)
     if others and not (beside or renamed):
         names = ", ".join(file.name for file in others)
-        logger.warning("%s: passed over files that have no question field: %s", folder, names)
+        logger.warning("%s: skipped files that have no question field: %s", folder, names)
     return renamed + [as_own(file) for file in sorted(found)]
 
 
@@ -135,7 +137,7 @@ def _find_extra_files(folder: Path, watch: Watch, beside: Sequence[TaskFile]) ->
     try:
         files = _find_own_files(folder, watch, beside)
     except (DataError, OSError) as error:
-        logger.warning("Passed over the other files in %s: %s", folder, error)
+        logger.warning("Skipped the other files in %s: %s", folder, error)
         return []
     return [
         replace(file, is_extra=True) for file in files if not _BIRD_COPIES.fullmatch(file.path.name)

@@ -178,7 +178,7 @@ class Split:
             if fault := _first_fault(opened(database), fields["alternatives"]):
                 if not found:
                     logger.warning(
-                        "%s: passed over 'alternatives' where one is no query, as on %s: %s",
+                        "%s: ignored 'alternatives' where one is not a valid query, as on %s: %s",
                         self.file.path,
                         place(self.file.path, line),
                         fault,
@@ -260,7 +260,7 @@ def find_databases(
         found.append(one)
     if is_any_ignored:
         logger.warning(
-            "%s: passed over 'engine' beside a %s database. It counts in a task that has version 2",
+            "%s: ignored 'engine' on a %s database. To apply it, give the task \"version\": 2",
             file.path,
             DEFAULT_ENGINE.name,
         )

@@ -198,8 +198,8 @@ def test_what_gives_no_repair_is_counted_and_a_source_is_never_replaced(tmp_path
     source = tmp_path / "mine.jsonl"
     source.write_text("\n".join(json.dumps({"db": "ecommerce", **line}) for line in lines))
     result = generate(source, "--kind", "repair", "--out", tmp_path / "out.jsonl")
-    assert "Passed over 1 task that" in result.stdout
-    assert "Passed over 2 later turns" in result.stdout
+    assert "Skipped 1 task with" in result.stdout
+    assert "Skipped 2 later turns" in result.stdout
     assert "of the 500 repairs asked for" in result.stderr
     assert "is a source" in generate(source, "--kind", "repair", "--out", source, "--force").stderr
 

@@ -106,7 +106,7 @@ def test_an_evaluation_gives_its_tools_and_an_older_one_can_be_given_them(
     expected = demos()
     assert expected[0]["messages"][-1]["tool_calls"] and expected[0]["tools"]
     play.run.write_text(play.run.read_text().replace('"tools":[', '"unknown":['))
-    assert demos() == [] and "`sql-env eval` command adds them" in demos.said
+    assert demos() == [] and "repeat the `sql-env eval` command" in demos.said
     CliRunner().invoke(app, command)
     assert demos() == expected
 

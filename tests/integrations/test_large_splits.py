@@ -44,7 +44,7 @@ def target(request, numbers):
 
 def test_an_unfit_task_gives_way_to_the_next_and_is_counted(target, caplog):
     tasks = trainable_tasks(target, TaskFilter("own"))
-    assert "passed over" not in caplog.text
+    assert "skipped so far" not in caplog.text
     assert [tasks[n].task_id for n in range(len(tasks))] == PLAYED
     assert "so far for an unsound gold query: 2" in caplog.text
     assert [fit_task_id(target, f"own/{n}", UNCHECKED, None) for n in range(6)] == PLAYED

@@ -146,7 +146,7 @@ function showTask() {
   const named = tasks.find(({ id }) => id === chosen.task);
   const match = matches[at] ?? (named && { task: named, episodes: [] });
   const notices = [
-    ...ignored.map((name) => `This report has no ${name}, so that part of the address is passed over.`),
+    ...ignored.map((name) => `This report has no ${name}, so that part of the address is ignored.`),
     at < 0 && (named ? "The filters leave this task out of the list." : `This report has no task ${chosen.task}. Choose one from the list.`),
   ];
   const back = button("back", () => (byId("episodes").scrollIntoView(), row.focus()), "↑ The list");

@@ -76,7 +76,7 @@ _ALL_TRIGGERS = re.compile(r"alter table .* (disable|enable) trigger all")
 _ADDS_FOREIGN_KEY = re.compile(r"alter table .* add constraint \S+ foreign key")
 _AUTHORIZATION = re.compile(r"""\s+AUTHORIZATION\s+("[^"]*"|\w+)""", re.IGNORECASE)
 _OF_ROWS = ("copy", "insert", "update", "delete", "merge", "refresh")
-_NO_RIGHT = "A dump may not touch files, run programs, draw random bytes or act as a superuser"
+_NO_RIGHT = "A dump may not touch files, run programs, make random bytes or act as a superuser"
 _OF_TRANSACTIONS = ("begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release")
 _LEFT_OUT = (errors.UndefinedTable, errors.InvalidSchemaName)
 _NOT_THERE = (*_LEFT_OUT, errors.UndefinedObject, errors.UndefinedFunction)
@@ -167,7 +167,7 @@ class Dump:
             elif lost := [what for what, start in _NOT_KEPT.items() if start.match(statement.code)]:
                 if statement.verb != "select":  # Nothing depends on a large object.
                     self._missing[lost[0]] = None
-                self._warn(statement, f"passed over {lost[0]}, and any other")
+                self._warn(statement, f"skipped {lost[0]}, and any others like it")
             elif not _OF_ANOTHER_SERVER.match(statement.code):
                 if verb.startswith("\\"):
                     raise self._error(statement, f"{verb} is a command of psql. {_NO_RIGHT}")
@@ -252,7 +252,7 @@ class Dump:
             return  # Each column that has it gets a warning.
         elif not (is_absent and (_ADDS_FOREIGN_KEY.match(code) or self._is_dependent(code, error))):
             raise self._error(statement, self._cause(owner, error)) from None
-        self._warn(statement, f"passed over ({_start_of(statement)}), as {cause}")
+        self._warn(statement, f"skipped ({_start_of(statement)}), as {cause}")
 
     def _is_dependent(self, code: str, error: psycopg.Error) -> bool:
         """Tell whether a statement may go with what is missing, and take no table's rows along."""
@@ -268,7 +268,7 @@ class Dump:
         elif isinstance(error, errors.InsufficientPrivilege):
             parts.append(_NO_RIGHT)
         elif isinstance(error, _NOT_THERE) and self._missing:
-            parts.append(f"It may need what was passed over: {', '.join(self._missing)}")
+            parts.append(f"It may need what was skipped: {', '.join(self._missing)}")
         elif isinstance(error, _LEFT_OUT) or (isinstance(error, _NOT_THERE) and _is_own(error)):
             parts.append("If this is a dump of some schemas or tables, it needs more of them")
         return ". ".join(filter(None, [*parts, self._version_advice(owner, error)]))

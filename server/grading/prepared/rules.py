@@ -141,7 +141,7 @@ def proven_rules(
         except ValueError as error:
             if not is_converted:
                 raise DataError(f"{name} {error}") from None
-            logger.warning("%s is not kept on %s, where it %s", name, database.engine.name, error)
+            logger.warning("%s is ignored on %s, where it %s", name, database.engine.name, error)
     return proven
 
 

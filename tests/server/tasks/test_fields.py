@@ -224,7 +224,7 @@ def test_a_dialogue_has_one_time_for_all_its_turns(read, caplog):
     dialogue = {"db": "school", "turns": [TURN, TURN | {"now": "2020-01-01"}], "now": "2025-01-31"}
     (task,) = read(dialogue | {"version": 2})
     assert [turn.now for turn in task.turns()] == [datetime(2025, 1, 31)] * 2
-    assert "passed over 'now'" in caplog.text
+    assert "ignored 'now'" in caplog.text
     with pytest.raises(DataError, match="turn 2: a turn cannot have 'now'"):
         read(dialogue | {"version": 3})
 
@@ -233,7 +233,7 @@ def test_a_dialogue_has_one_time_for_all_its_turns(read, caplog):
 def test_another_value_is_an_error_only_from_version_3(read, caplog, value):
     tasks = read(*(QUESTION | {"now": value, "version": version} for version in (1, 2)))
     assert [task.now for task in tasks] == [None, None]
-    assert caplog.text.count("passed over 'now'") == 1
+    assert caplog.text.count("ignored 'now'") == 1
     with pytest.raises(DataError, match=r"line 1: .*'now'"):
         read(QUESTION | {"now": value, "version": 3})
 
@@ -261,7 +261,7 @@ def test_a_task_for_postgres_takes_a_dump_or_a_sqlite_database(database_of, engi
 
 def test_a_version_1_task_on_a_sqlite_file_stays_on_sqlite(database_of, caplog):
     assert database_of(engine="postgres", db="shop.sqlite") == ("sqlite", "shop.sqlite")
-    assert "passed over 'engine'" in caplog.text and "version 2" in caplog.text
+    assert "ignored 'engine'" in caplog.text and '"version": 2' in caplog.text
 
 
 @pytest.mark.parametrize("engine", [None, "", "SQLite", "gpt-4", {"name": "v8"}, 6])

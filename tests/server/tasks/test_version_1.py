@@ -64,7 +64,7 @@ def test_an_own_value_is_passed_over_with_one_warning(write, caplog, own):
     expected = tasks_at(write(QUESTION, QUESTION))
     assert tasks_at(write(QUESTION | own, QUESTION | own)) == expected
     [warning] = caplog.messages
-    assert f"passed over {next(iter(own))!r}" in warning
+    assert f"ignored {next(iter(own))!r}" in warning
 
 
 @pytest.mark.parametrize("own", INVALID, ids=ascii)

@@ -289,7 +289,7 @@ def test_a_dump_loads_without_its_servers_schemas_files_and_disks(form, open_dum
         ("CREATE EXTENSION gis; CREATE TABLE t AS SELECT public.spot()", "the extension gis$"),
         (
             "CREATE EXTENSION gis; CREATE TABLE t (at spot); INSERT INTO t VALUES (make_spot(1))",
-            "make_spot.*passed over: the extension gis",
+            "make_spot.*skipped: the extension gis",
         ),
     ],
 )
