@@ -61,7 +61,7 @@ def data_list(data: DataOption = None) -> None:
     for split in catalogue.splits:
         for cause, count in catalogue.split(split).ungraded.items():
             typer.echo(f"{split}: skipped {count} because {cause}")
-    typer.echo(f"\nBy default, tasks are drawn from: {', '.join(catalogue.default_splits)}")
+    typer.echo(f"\nBy default, tasks are picked from: {', '.join(catalogue.default_splits)}")
     if catalogue.spider_hint:
         typer.echo(catalogue.spider_hint)
 
@@ -183,9 +183,9 @@ def data_check(
                 if finding.rival:
                     _show_rivals(catalogue.get(task_id), finding.rival)
             for meant in dict.fromkeys(finding.meant for finding in findings if finding.meant):
-                typer.echo(f"{task_id}  is wrong, and never drawn. It means: {meant}")
+                typer.echo(f"{task_id}  is wrong, and never sampled. It means: {meant}")
         typer.echo(
-            f"Checked {len(tasks)} tasks: {len(faulty)} with a fault, {undrawn} never drawn."
+            f"Checked {len(tasks)} tasks: {len(faulty)} with a fault, {undrawn} never sampled."
         )
         for fault, count in counts.most_common():
             typer.echo(f"{count:>7}  {fault}")

@@ -63,7 +63,7 @@ def data_rules(
         _ask(ref, database.expanduser(), model, base_url)
         return
     typer.echo("\n".join(described(_open(ref.on(ENGINES[engine]) if engine else ref))))
-    typer.echo("\nA mined rule gives way where a task asks about it. A declared one does not.")
+    typer.echo("\nA mined rule is dropped for a task that asks about it. A declared one is kept.")
     if ref.rules_file:
         typer.echo(f"Declare rules in {ref.rules_file}, or add --model to have some proposed.")
 

@@ -87,7 +87,7 @@ def explain(
         if task.has_only_result:
             where = "by its result on the real database"
         elif grading.verifier == "robust":
-            variants = render.counted(len(prepared.hidden(against)), "hidden variant")
+            variants = render.counted(len(prepared.hidden(against)), "hidden database")
             where = f"on the real database and {variants}"
             where += ", but for rows that could not be real" * bool(verdict.failed)
         return Findings(f"Correct, {where}.", correct=True, score=score, meant=meant)

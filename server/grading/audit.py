@@ -242,13 +242,13 @@ def _repeats(select: exp.Select, total: exp.Expr, rows: list[exp.Column]) -> exp
 def _weakness(prepared: PreparedTasks, task: Task) -> Iterator[Finding]:
     """Find ways in which an answer that reads nothing could pass."""
     if _is_always_empty(prepared, task):
-        of_write = "it changes no row of a hidden variant either"
-        of_query = "no hidden variant gives it a result either"
+        of_write = "it changes no row of a hidden database either"
+        of_query = "no hidden database gives it a result either"
         yield Finding("always_empty", of_write if task.kind == "write" else of_query)
     if _has_blank_variants(prepared, task):
         yield Finding("no_variants", "only the real database gives it a firm result")
     elif not prepared.is_telling(task):
-        yield Finding("constant", "it gives the same result on every hidden variant")
+        yield Finding("constant", "it gives the same result on every hidden database")
 
 
 def _is_always_empty(prepared: PreparedTasks, task: Task) -> bool:

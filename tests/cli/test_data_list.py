@@ -24,9 +24,9 @@ def test_each_split_has_its_counts(tmp_path):
 def test_data_comes_from_the_environment_unless_it_is_given(tmp_path):
     a, b, c = (write_tasks(tmp_path / f"{name}.json") for name in "abc")
     runner = CliRunner(env={"SQL_ENV_DATA": os.pathsep.join(["", a, b])})
-    assert "drawn from: a, b\n" in runner.invoke(app, ["data", "list"]).stdout
+    assert "picked from: a, b\n" in runner.invoke(app, ["data", "list"]).stdout
     given = runner.invoke(app, ["data", "list", "--data", c, "--data", a])
-    assert "drawn from: c, a\n" in given.stdout
+    assert "picked from: c, a\n" in given.stdout
 
 
 def test_kinds_and_the_causes_of_skips_are_shown(tmp_path, write_database):

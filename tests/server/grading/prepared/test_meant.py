@@ -198,7 +198,7 @@ def test_check_says_what_a_wrong_gold_means(file):
     said = CliRunner().invoke(app, ["data", "check", "--split=own", f"--data={file}"]).stdout
     assert "own/6  misspelt: cars.name has no 'panda', but has 'Panda'" in said
     assert "It means: SELECT price FROM cars WHERE name = 'Panda'" in said
-    assert f"{len(WRONG)} never drawn" in said
+    assert f"{len(WRONG)} never sampled" in said
 
 
 SPIDER = {
