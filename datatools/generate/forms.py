@@ -52,7 +52,7 @@ def figure(q: Query) -> TaskDraft:
     is_lookup = not q.star.time and len(q.draw.model.entities) > 1  # Its size tells nothing.
     q.narrow(1 if is_count and is_lookup else 0.4)
     question = f"how many {q.facts} are there{SCOPE}?" if is_count else f"what is the {measure}?"
-    return q.ask(question, q.select(measure.sql), "Filter the rows, then aggregate them.")
+    return q.ask(question, q.select(measure.sql), "Apply any filter, then aggregate the rows.")
 
 
 def top_rows(q: Query) -> TaskDraft:
