@@ -21,6 +21,10 @@ _QUICKLY_COMPARED_CHARS = 5000
 _QUOTED = re.compile(r"""['"`\u2018\u201c](.*)['"`\u2019\u201d]""", re.DOTALL)
 _STRING_OR_QUALIFIER = re.compile(r"'[^']*+'|\b\w++\.")
 _COMPARED_WITH = re.compile(r'(?i)(?:[=<>]|\blike|\bin\s*+\()\s*+"([^"]*+)"(?!\.)')
+_ALIAS = r"""(?: \bfrom | \bjoin | , ) \s*+ ["`\[]? {table} ["`\]]? \s++ (?:as\s++)?+
+    (?! (?: where|join|inner|left|right|full|cross|natural|on|using|group|having|window|order|limit
+          | offset|fetch|for|union|intersect|except|indexed|not|returning|tablesample|from ) \b )
+    (\w++)"""
 
 
 def search_text(opened: OpenDatabase, text: str) -> tuple[str, str]:
@@ -96,7 +100,10 @@ def _column_mend(opened: OpenDatabase, name: str, sql: str) -> str:
     if nearest := nearest or nearest_column(name, read) or nearest_column(name, tables):
         table, column = nearest
         join = "" if table in read else f" Select from {writer.names([table.name])}, or join it."
-        return f"The nearest name is {writer.qualified(table, column)}.{join}"
+        # A table that has an alias no longer answers to its own name.
+        alias = re.search(_ALIAS.format(table=re.escape(table.name)), sql, re.I | re.VERBOSE)
+        qualifier = alias[1] if alias else writer.names([table.name])
+        return f"The nearest name is {qualifier}.{writer.names([column.name])}.{join}"
     return " ".join(
         f"{writer.names([table.name])} has: {writer.names(c.name for c in table.columns)}."
         for table in read

@@ -205,7 +205,9 @@ def test_a_copy_of_the_prompts_lines_is_told_that_one_ran_and_ends_nothing(env, 
     ("sql", "advice"),
     [
         ("SELECT nme FROM pets", "The nearest name is pets.name."),
-        ("SELECT p.ages FROM pets AS p", "The nearest name is pets.age."),
+        ("SELECT p.ages FROM pets AS p", "The nearest name is p.age."),
+        ("SELECT T1.cost FROM pets T1 JOIN visits AS T2 ON id = pet", "name is T2.cost."),
+        ("SELECT nme FROM pets LEFT JOIN visits ON id = pet", "The nearest name is pets.name."),
         ("SELECT pet_name FROM pets", "The nearest name is pets.name."),
         ("SELECT cost FROM pets", "is visits.cost. Select from visits, or join it."),
         ("SELECT zebra FROM visits", "visits has: pet, cost."),
@@ -228,6 +230,10 @@ def test_postgresql_is_told_about_quotes_and_its_way_with_dates(env):
         ("SELECT YEAR(name) FROM pets", "EXTRACT(YEAR FROM CAST(d AS timestamp))"),
     ]:
         assert play(env, sql, engine="postgres").error.message.endswith(advice)
+
+
+def test_a_name_that_an_alias_hides_is_not_advised(env):
+    assert play(env, "SELECT pets.age FROM pets p").error.message.endswith("name is p.age.")
 
 
 def test_an_error_with_no_mend_stays_as_the_engine_gave_it(env):
