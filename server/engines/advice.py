@@ -16,6 +16,7 @@ class UnknownName(NamedTuple):
     name: str
 
 
+_LONGEST_MESSAGE = 1000  # A message quotes the query, and the next pattern's time is quadratic.
 _UNKNOWN_NAME = re.compile(
     r"""no[ ]such[ ](?P<kind>column|table|function):[ ](?P<name>.+?)(?:[ ]-[ ]should[ ]this.*)?$
       | table[ ].+[ ]has[ ]no[ ](?P<kind2>column)[ ]named[ ](?P<name2>.+)
@@ -113,7 +114,7 @@ SYNTAX: dict[EngineName, dict[str, str]] = {
 
 def unknown_name(message: str) -> UnknownName | None:
     """Read which column, table or function an error says is not there."""
-    if (found := _UNKNOWN_NAME.match(message)) is None:
+    if len(message) > _LONGEST_MESSAGE or (found := _UNKNOWN_NAME.match(message)) is None:
         return None
     kind, name = filter(None, found.groups())
     return UnknownName(kind.replace("relation", "table"), name.rpartition(".")[2].strip('"'))

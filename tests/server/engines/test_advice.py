@@ -1,6 +1,6 @@
 import pytest
 
-from sql_env.server.engines.advice import FUNCTIONS, SYNTAX, dialect_advice
+from sql_env.server.engines.advice import FUNCTIONS, SYNTAX, dialect_advice, unknown_name
 from sql_env.server.engines.registry import ENGINES
 from sql_env.server.engines.result import QueryError
 
@@ -59,3 +59,8 @@ def test_the_way_to_get_a_year_gives_the_year(database):
 def test_other_errors_and_words_in_strings_get_none(database):
     for sql in ("SELECT 'select top 5' FROM t WHERE", "SELECT frob(x) FROM t", "SELECT zzz FROM t"):
         assert advice_on(database, sql) is None
+
+
+def test_a_message_that_is_too_long_to_show_is_not_searched():
+    assert unknown_name("no such column: x - should this be text?") == ("column", "x")
+    assert unknown_name("no such column: x" + " - should this" * 3000) is None
