@@ -147,8 +147,10 @@ class TrainingRecorder(Recorder):
     """Follows an episode that a trainer plays, from the observation that these `options` gave."""
 
     def __init__(self, first: SQLObservation, options: Mapping[str, Any]) -> None:
-        given = {name: options.get(name) for name in EpisodeOptions.model_fields}
-        self._options = EpisodeOptions(**{k: v for k, v in given.items() if v is not None})
+        given = {name: options[name] for name in EpisodeOptions.model_fields if name in options}
+        # Like a reset, this takes NumPy's and torch's numbers.
+        plain = {k: v.item() if hasattr(v, "item") else v for k, v in given.items()}
+        self._options = EpisodeOptions(**{k: v for k, v in plain.items() if v is not None})
         rule = self._options.verifier
         super().__init__(first.task_id, 0, rule, [rule])
         self.begin(first)

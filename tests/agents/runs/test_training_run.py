@@ -3,6 +3,7 @@ import multiprocessing
 import pickle
 from pathlib import Path
 
+import numpy
 import pytest
 from typer.testing import CliRunner
 
@@ -131,3 +132,9 @@ def test_the_report_draws_the_course_and_lists_part_of_a_long_run(path, monkeypa
     html = Path(page).read_text()
     assert html.count('points="12.5,100.0 37.5,75.0 62.5,50.0 87.5,25.0 "') == 2
     assert html.count('"tags":') == 50 and "The list holds 50" in html and "<b>/1" not in html
+
+
+def test_options_may_be_numpys_numbers(pets, path):
+    options = {"task_id": "own/0", "max_steps": numpy.int64(2), "hints": numpy.True_}
+    rollout(saying(WRONG), None, [options], data=pets, record=path)
+    assert read_run(path).config.options.max_steps == 2
