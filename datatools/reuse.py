@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from sql_env.agents.runs.records import EpisodeRecord, Step
 from sql_env.agents.runs.run_file import RunRecord
 from sql_env.errors import NotFoundError, UsageError
+from sql_env.options import EpisodeOptions
 from sql_env.server.actions.reading import parse_reply, with_tool_calls
 
 _Line = dict[str, Any]
@@ -28,14 +29,15 @@ class Reuse:
         for episode in episodes:
             if episode.failure or not episode.steps:
                 continue
-            if run.options_of(episode).style == "tools" and not episode.tools:
+            options = run.options_of(episode)
+            if options.style == "tools" and not episode.tools:
                 raise UsageError(
                     "The run file lacks its tools' declarations. To add them, repeat the "
                     "`sql-env eval` command that made it. Finished episodes are not played again"
                 )
             is_right = episode.is_correct(run.config.options.verifier)
             transcript = _opening(episode), tuple(step.reply for step in episode.steps)
-            if flaw := _flaw(episode, is_right):
+            if flaw := _flaw(episode, is_right, options):
                 self.left_out[flaw] += 1
             elif transcript not in seen:
                 seen.add(transcript)
@@ -76,7 +78,7 @@ def episodes_of(run: RunRecord, splits: Collection[str]) -> list[EpisodeRecord]:
     return [episode for episode in run.episodes.values() if not splits or episode.split in splits]
 
 
-def _flaw(episode: EpisodeRecord, is_right: bool) -> str | None:
+def _flaw(episode: EpisodeRecord, is_right: bool, options: EpisodeOptions) -> str | None:
     """Say why an episode would teach the wrong thing, if it would."""
     if not episode.prompt or episode.prompt_cut:
         return "whose prompt is not known"
@@ -85,9 +87,15 @@ def _flaw(episode: EpisodeRecord, is_right: bool) -> str | None:
     if is_right and episode.cut_replies:
         return "with a reply that was cut off"
     has_answered = episode.stop_reason in ("answered", "solved") and episode.steps[-1].reward
-    if is_right and not has_answered:
+    if is_right and (not has_answered or (options.grades_last_query and _skips_an_answer(episode))):
         return "that never answered"
     return None
+
+
+def _skips_an_answer(episode: EpisodeRecord) -> bool:
+    """Tell whether a dialogue went on to its next question with no answer to the one before."""
+    ends = (parse_reply(a.reply) for a, b in pairwise(episode.steps) if a.turn != b.turn)
+    return not all(command and command.action.ends_episode for command in ends)
 
 
 def _opening(episode: EpisodeRecord) -> tuple[str, ...]:

@@ -31,7 +31,8 @@ def play(own, tmp_path):
         def generate(_):
             return [(ids := [*next(texts).encode(), 258], [0.0] * len(ids))]
 
-        played = rollout(generate, None, [task], data=own, record=play.run, style=style, **options)
+        options = {"data": own, "record": play.run, "style": style, **options}
+        played = rollout(generate, None, [task], **options)
         return with_tool_calls(played.observations[0].messages, json_text=False)[:-1]
 
     play.run = tmp_path / "run.jsonl"
@@ -79,6 +80,15 @@ def test_repeats_and_episodes_that_never_answered_are_left_out(play, demos):
     play(Command("query", RIGHT.argument), max_steps=1, unanswered="last_query")
     assert len(demos()) == 1
     assert demos.said == "Left out: 1 that repeat another, 1 that never answered\n"
+
+
+def test_a_dialogue_must_have_answered_each_question(play, demos, every_kind):
+    first, second = (f"SELECT {what} FROM pets WHERE age > 5" for what in ("name", "count(*)"))
+    options = {"task": "vets/chat", "data": every_kind, "max_steps": 1, "unanswered": "last_query"}
+    play(f"QUERY {first}", f"ANSWER {second}", **options)
+    answered = play(f"ANSWER {first}", f"ANSWER {second}", **options)
+    assert [demo["messages"] for demo in demos()] == [answered]
+    assert demos.said == "Left out: 1 that never answered\n"
 
 
 def test_the_filters_apply_and_flags_that_cannot_are_refused(play, demos, own):
