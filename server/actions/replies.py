@@ -90,6 +90,8 @@ _QUERY, _ANSWER = ACTIONS["query"], ACTIONS["answer"]
 _AFTER_VERB = re.compile(
     r"(?:\*\*|__|`(?=[:\s]))?[ ]?(?P<colon>[:\uff1a]|->?(?=[ ]))?(?:\*\*|__)?[ \t]*+"
 )
+# Words between a verb and its SQL, as in "ANSWER The query is SELECT ...".
+_LEAD_IN = re.compile(r"(?i)(?:the|my|here)\b[a-z' ]{0,40}?(?:\bis\b:?|:)[ ]*+(?=select\b)")
 _SPACE = re.compile(r"\s*+")
 _REST_OF_LINE = re.compile(r"[^\n<]*+")
 _NEXT_COMMAND = re.compile(rf"(?:[,;]|\band|\bthen)?[ ]++(?=(?:{NAME_VERBS}|{SQL_VERBS})[ ]\w)")
@@ -325,6 +327,8 @@ class Reply:
         if self._text.startswith(("```", "<sql>"), start):
             self._label = label
             return start
+        if lead_in := _LEAD_IN.match(self._text, start):
+            start = lead_in.end()
         opening = self._text[start : start + 1]
         if not mark and (opening == "`" or (opening == '"' and self._starts_sql(start + 1))):
             mark, start = opening, start + 1

@@ -452,3 +452,11 @@ def test_the_parser_imports_no_web_framework():
     code = "import sys, sql_env.server.actions.reading\n"
     code += "sys.exit({'fastapi', 'openenv'} & {*sys.modules} or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("words", ["The answer is", "the query is:", "Here is my final SQL:"])
+def test_words_between_a_verb_and_its_sql_are_skipped(words):
+    sql = "SELECT name FROM t"
+    reply = f"ANSWER {words} {sql}"
+    for command in (parse_reply(reply), typed_command("answer", reply)):
+        assert (command.type, command.argument) == ("answer", sql)
