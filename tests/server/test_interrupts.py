@@ -66,7 +66,7 @@ def test_an_interrupt_is_not_taken_for_a_missing_file(kind, monkeypatch, tmp_pat
         stamp(tmp_path)
 
 
-def test_an_interrupt_never_leaves_a_lock_held():
+def test_an_interrupt_never_leaves_a_lock_held(in_fork):
     lock = SignalSafeLock()
 
     def lock_often():
@@ -75,9 +75,15 @@ def test_an_interrupt_never_leaves_a_lock_held():
                 pass
         return True
 
-    assert None in [interrupted(lock_often, TimeoutError, 1e-4) for _ in range(200)]
-    with ThreadPoolExecutor(1) as other:
-        assert other.submit(lock.acquire, blocking=False).result()
+    def interrupt_often():
+        outcomes = [interrupted(lock_often, TimeoutError, 1e-4) for _ in range(200)]
+        with ThreadPoolExecutor(1) as other:
+            return outcomes, other.submit(lock.acquire, blocking=False).result()
+
+    # A fork has one thread. An alarm that another thread receives may be handled too late.
+    outcomes, is_free = in_fork(interrupt_often)
+    assert None in outcomes
+    assert is_free
 
 
 def seconds_of(work):
