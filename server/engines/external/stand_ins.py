@@ -154,6 +154,8 @@ class StandIns:
             letters = [alphabet[byte % len(alphabet)] for byte in noise[:size]]
             if alphabet is string.digits:  # A leading zero is kept, so no other number gets one.
                 letters[lower.startswith("-")] = str(1 + noise[-1] % 9)
+            elif not alphabet.isalpha():  # Digits alone have no capitals, and read as a number.
+                letters[0] = "abcdef"[noise[-1] % 6]
             for start, end in spans:
                 letters[start:end] = lower[start:end]
             return "".join(letters)

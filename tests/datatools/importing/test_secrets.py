@@ -221,6 +221,11 @@ def test_a_stand_in_has_the_form_of_its_value_and_cannot_be_drawn_again():
     assert hide(digest.hexdigest()) != StandIns([])(digest.hexdigest())
 
 
+def test_a_short_hexadecimal_secret_in_capitals_keeps_its_form():
+    hide = StandIns([])
+    assert all(re.fullmatch("[A-F][0-9A-F]{7}", hide(f"AB{n:06X}")) for n in range(1000))
+
+
 @pytest.mark.parametrize(
     "default",
     [
