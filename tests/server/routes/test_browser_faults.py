@@ -99,7 +99,8 @@ def test_an_exam_survives_a_reload_the_menus_back_and_the_baseline(play):
     assert work_of(visitor) == before
 
     page.click("#baseline")
-    page.click("#leave-baseline")
+    # The page scrolls as each of the baseline's steps lands, so a click could miss.
+    page.get_by_role("button", name="Back to mine").press("Enter")
     assert work_of(visitor.wait()) == before
     visitor.press("Start over")
     assert steps_of(visitor) == []
