@@ -30,16 +30,8 @@ from sql_env.server.grading.hidden.draft import Constraint, Draft, Key, Plan, Re
 from sql_env.server.grading.hidden.facts import ColumnFacts, Facts, TableFacts
 from sql_env.server.grading.hidden.names import Wording
 from sql_env.server.grading.hidden.needs import AbsentNull, ColumnUse, Filter, Match, Needs, Use
-from sql_env.server.grading.hidden.relations import (
-    Dependency,
-    Mirror,
-    Order,
-    RowRule,
-    RowRules,
-    Same,
-    StoredTotal,
-    TableRules,
-)
+from sql_env.server.grading.hidden.relations import Dependency, Mirror, StoredTotal, TableRules
+from sql_env.server.grading.hidden.row_rules import Order, RowRule, RowRules, Same
 
 STRAY_SHARE = 0.03
 """Real data has its errors, so columns that repeat in no more of the rows count as a key."""

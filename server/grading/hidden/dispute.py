@@ -35,7 +35,8 @@ from sql_env.server.grading.hidden.needs import (
     Threshold,
     Use,
 )
-from sql_env.server.grading.hidden.relations import Formula, RowRules, TableRules
+from sql_env.server.grading.hidden.relations import TableRules
+from sql_env.server.grading.hidden.row_rules import Formula, RowRules
 from sql_env.server.grading.hidden.terms import Term, find_terms
 
 _SHAPING = (Use.GROUPED, Use.SORTED, Use.PERIOD)
