@@ -59,7 +59,7 @@ _LOCAL_DATE = re.compile(
     r"(\d\d?[./-]\d\d?[./-](\d\d){1,2}|\d{4}[./-]\d\d?[./-]\d\d?"
     r"|(\d\d?[ -][A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?),?[ -](\d\d){1,2})(,? .*|T.*)?"
 )
-_SMALL_INT = r"-?(?:0|[1-9][0-9]{0,14})"
+_SMALL_INT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})")
 _ISO_DAY = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
 _ISO_TIME = r"\d\d:\d\d(?::\d\d(?:\.\d+)?)?"
 _SURE_DAY = r"[12]\d{3}-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])"
@@ -165,7 +165,12 @@ class ColumnSurvey:
         if self.marked is None and _MARK.search("".join(values)):
             self.marked = next(map(example, filter(_MARK.search, values)), None)
 
-        misfits = {form: form.first_misfit(values) for form in self.candidates}
+        # Every format of numbers takes small integers, so one look at them will do.
+        are_small = _list_of(_SMALL_INT).fullmatch("\0".join(values))
+        misfits = {
+            form: None if are_small and form.decimal else form.first_misfit(values)
+            for form in self.candidates
+        }
         self.candidates = [form for form, misfit in misfits.items() if misfit is None]
         if not self.candidates:
             self._misfit = example(max(filter(None, misfits.values()), key=texts.index))
@@ -265,10 +270,10 @@ def _number_formats(decimal: DecimalMark) -> tuple[CellFormat, CellFormat]:
             not is_whole(text) and Decimal(repr(value)) == Decimal(text.translate(plain))
         )
 
-    usual_int, usual_real = re.compile(_SMALL_INT), re.compile(rf"{_SMALL_INT}(?:{point}[0-9]+)?")
+    usual_real = re.compile(rf"{_SMALL_INT.pattern}(?:{point}[0-9]+)?")
     as_float = float if decimal == "." else None  # It would misread the point in 1.234,5.
     return (
-        CellFormat("INTEGER", fits_int, to_int, decimal, usual_int, built_in=int),
+        CellFormat("INTEGER", fits_int, to_int, decimal, _SMALL_INT, built_in=int),
         CellFormat("REAL", fits_float, to_float, decimal, usual_real, built_in=as_float),
     )
 

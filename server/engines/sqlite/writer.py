@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
-from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -80,7 +79,10 @@ class SnapshotWriter:
 
     def insert(self, table: Table, columns: Iterable[Iterable[Value]]) -> None:
         """Add a batch of rows, given by column. A statement for each row would be much slower."""
-        width, cells = len(table.columns), list(chain.from_iterable(zip(*columns, strict=True)))
+        width, batch = len(table.columns), list(map(list, columns))
+        cells: list[Value] = [None] * (width * len(batch[0]))
+        for position, column in enumerate(batch):
+            cells[position::width] = column
         marks, step = f"({','.join('?' * width)})", width * max(_CELLS_AN_INSERT // width, 1)
         for start in range(0, len(cells), step):
             part = cells[start : start + step]
