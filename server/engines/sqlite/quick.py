@@ -134,7 +134,7 @@ class _Callbacks:
 
     def start(self, steps: int) -> None:
         self.steps_left = steps
-        self.deadline = self.next_reading = 0.0
+        self.deadline, self.next_reading = 0.0, time.monotonic() + _SECONDS_BETWEEN_READINGS
         self.declined = False
         self.refused: str | None = None
 
@@ -158,7 +158,7 @@ class _Callbacks:
     def progress(self) -> bool:
         self.steps_left -= _CHECK_EVERY
         self.declined = self.steps_left <= 0
-        # Reading the CPU's clock costs a system call, so it is read only now and then.
+        # Reading the CPU's clock costs a system call, so most queries end before it is read.
         if (now := time.monotonic()) > self.next_reading:
             self.next_reading, spent = now + _SECONDS_BETWEEN_READINGS, time.thread_time()
             self.deadline = self.deadline or spent + _MAX_SECONDS
