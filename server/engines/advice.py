@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from sql_env.server.engines.contract import Engine
-from sql_env.server.engines.lexer import ANY_DIALECT
+from sql_env.server.engines.lexer import tokens_in
 from sql_env.vocabulary import EngineName
 
 
@@ -145,6 +145,6 @@ def _way_to_call(engine: Engine, function: str) -> str | None:
 
 def _way_to_say(engine: Engine, sql: str) -> str | None:
     # Only the first character of a quoted text is kept, so that no pattern matches inside one.
-    tokens = (token[0] if token[0] in "'\"`[" else token for _, token in ANY_DIALECT.tokens(sql))
+    tokens = (token[0] if token[0] in "'\"`[" else token for token in tokens_in(sql))
     code, ways = " ".join(tokens).lower(), SYNTAX[engine.dialect].items()
     return next((way for pattern, way in ways if re.search(f"(?:^| )(?:{pattern})", code)), None)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from statistics import fmean
 from typing import TypeVar
 
 from sql_env.server.engines.result import Result, Row, Value
@@ -100,11 +101,7 @@ def _size(gold: list[Cells], answer: list[Cells]) -> float:
         at = bisect_left(given, total)
         return max(min(total, n) / max(total, n) for n in given[max(at - 1, 0) : at + 1])
 
-    return _mean(list(map(nearness, wanted)))
-
-
-def _mean(numbers: Sequence[float]) -> float:
-    return math.fsum(numbers) / len(numbers)
+    return fmean(list(map(nearness, wanted)))
 
 
 def _totals(columns: list[Cells]) -> list[float]:
@@ -226,7 +223,7 @@ class Credit:
         found = [self.on(position) for position in positions]
         shares = [(each.columns, each.rows, each.cells, each.size) for each in found]
         worst = shares[positions.index(self.worst(positions))]
-        means = map(_mean, zip(*shares, strict=True))
+        means = map(fmean, zip(*shares, strict=True))
         return Overlap(*[(mean + least) / 2 for mean, least in zip(means, worst, strict=True)])
 
     def worst(self, positions: Sequence[int]) -> int:
