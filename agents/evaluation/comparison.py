@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -11,7 +12,7 @@ from sql_env.agents.runs.records import EpisodeRecord
 from sql_env.agents.runs.run_file import RunRecord
 from sql_env.agents.runs.summary import Rate, by_task, question_match, rate_of
 from sql_env.errors import UsageError
-from sql_env.server.engines.render import counted
+from sql_env.server.engines.render import counted, first_few
 from sql_env.vocabulary import Rule
 
 _LEVEL = 0.05
@@ -20,7 +21,7 @@ _LEVEL = 0.05
 _DRAWS = 100_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Comparison:
     """Run B against run A. Both are judged by A's rule."""
 
@@ -54,12 +55,12 @@ class Comparison:
     def changes(self) -> list[float]:
         return [b - a for a, b in self.shares.values()]
 
-    @property
+    @cached_property
     def difference(self) -> Rate:
         """Return B minus A, with its interval."""
         return Rate(fmean(self.changes), *paired_interval(self.changes), len(self.shares))
 
-    @property
+    @cached_property
     def p_value(self) -> float:
         return paired_test(self.changes)
 
@@ -75,14 +76,16 @@ class Comparison:
             )
         for name, tasks in zip("AB", self.only, strict=True):
             if tasks:
-                yield f"Only {name} graded {counted(len(tasks), 'task')}, left out: {listed(tasks)}"
+                count = counted(len(tasks), "task")
+                yield f"Only {name} graded {count}, left out: {first_few(tasks)}"
         if tasks := self.reworded:
             count = counted(len(tasks), "task")
-            yield f"Their questions differ in {count}, left out: {listed(tasks)}"
+            yield f"Their questions differ in {count}, left out: {first_few(tasks)}"
         if self.graded_apart:
             yield (
                 "The runs were not graded alike: one answer has two verdicts in "
-                f"{listed(self.graded_apart)}. Each run's `sql-env eval` command grades it again."
+                f"{first_few(self.graded_apart)}. Each run's `sql-env eval` command grades it "
+                "again."
             )
 
 
@@ -171,8 +174,3 @@ def p_text(p_value: float) -> str:
     """Write a p-value, with more places if rounding would hide its side of `_LEVEL`."""
     places = next((n for n in range(3, 9) if round(p_value, n) != _LEVEL), 3)
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.{places}f}"
-
-
-def listed(ids: Sequence[str], most: int = 5) -> str:
-    """Name the first few ids, and count the rest."""
-    return ", ".join(ids[:most]) + (f" and {len(ids) - most:,} more" if len(ids) > most else "")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
-from sql_env.agents.evaluation.comparison import listed
 from sql_env.agents.evaluation.runner import Job, Play
 from sql_env.agents.rollouts import for_each
 from sql_env.agents.runs.records import OUTDATED, UNPLAYABLE, EpisodeRecord, Problem
@@ -18,7 +17,7 @@ from sql_env.agents.runs.run_file import RunRecord, RunWriter, natural_order
 from sql_env.agents.targets import ListedTask, Target
 from sql_env.errors import DataError, ServerError, UsageError
 from sql_env.options import EpisodeOptions
-from sql_env.server.engines.render import counted
+from sql_env.server.engines.render import counted, first_few
 from sql_env.server.files import read_lines
 
 logger = logging.getLogger(__name__)
@@ -117,7 +116,7 @@ def regrading_text(run: RunRecord, changed: Sequence[EpisodeRecord]) -> str:
         (UNPLAYABLE, "Cannot be played any more"),
     ):
         if ids := {e.task_id for e in changed if e.failure and e.failure.kind == kind}:
-            lines.append(f"{heading}: {listed(sorted(ids, key=natural_order))}")
+            lines.append(f"{heading}: {first_few(sorted(ids, key=natural_order))}")
     return "\n".join(lines)
 
 

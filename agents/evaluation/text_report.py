@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from sql_env.agents.evaluation.comparison import Comparison, listed, p_text
+from sql_env.agents.evaluation.comparison import Comparison, p_text
 from sql_env.agents.runs.summary import Rate, Summary
-from sql_env.server.engines.render import counted
+from sql_env.server.engines.render import counted, first_few
 from sql_env.server.grading.compare.miss import EXPLANATIONS, Explanation, explanation_of
 from sql_env.vocabulary import Rule, TaskKind
 
@@ -66,7 +66,7 @@ def comparison_text(comparison: Comparison, runs: Sequence[tuple[str, Summary]])
             f"Question match on {counted(a.tasks, 'dialogue')}: A {_rate(a)}, B {_rate(b)}"
         )
     for name, tasks in (("Gained", comparison.gained), ("Lost", comparison.lost)):
-        lines.append(f"{name}: {len(tasks)}" + (f" ({listed(tasks)})" if tasks else ""))
+        lines.append(f"{name}: {len(tasks)}" + (f" ({first_few(tasks)})" if tasks else ""))
     for name, (ours, theirs) in comparison.settings.items():
         lines.append(f"Differs: {name} is {setting_text(ours)} in A, {setting_text(theirs)} in B")
     warnings = [*comparison.cautions()]

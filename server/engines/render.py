@@ -35,6 +35,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    """List the first few names, and count the rest."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def literal(value: Value) -> str:
     """Spell a cell as SQL does, so that NULL, 'NULL', '' and a trailing space all show."""
     if isinstance(value, str):
