@@ -28,7 +28,7 @@ from sql_env.options import Grading
 from sql_env.server.engines.lexer import statements_in
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import Change, Changes, QueryError, Result, Row
-from sql_env.server.grading.prepared.tasks import PreparedTasks
+from sql_env.server.episode.resources import prepared_for, settings_for
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import RULES, Difficulty, TaskKind
@@ -47,7 +47,7 @@ _STEPS_PER_ROW = 200
 _TEMPLATE_TURN_STEPS = 4_000_000
 _DIFFICULTY_TURN_STEPS = 8_000_000
 _FREE_STEPS = 1_000_000
-_CACHE_BYTES = 16_000_000  # Each gold is audited once, so there is little to gain by keeping it.
+_CACHE_BYTES = 16_000_000  # Each gold is audited once, and then waits in the store for its use.
 _MAX_CHANGES = 1000
 _WHOLE = Subset()
 # A fault is used up after this many tasks in a row that it does not fit.
@@ -97,7 +97,7 @@ class _TaskWriter(ABC, Generic[D]):
     def __init__(
         self, ref: DatabaseRef, seed: int, subset: Subset, notes: Sequence[Note] = ()
     ) -> None:
-        self._ref, self._prepared = ref, PreparedTasks(cache_bytes=_CACHE_BYTES)
+        self._ref, self._prepared = ref, prepared_for(settings_for(None), _CACHE_BYTES)
         opened = self._prepared.open(ref)
         self._database = database = opened.database
         self._tables, self._seed, self._notes = opened.tables, seed, notes
@@ -285,7 +285,7 @@ class RepairWriter:
 
     def __init__(self, sources: Sequence[Task], seed: int) -> None:
         self._sources, self._dice = sources, Dice(seed)
-        self._prepared = PreparedTasks(cache_bytes=_REPAIR_CACHE_BYTES)
+        self._prepared = prepared_for(settings_for(None), _REPAIR_CACHE_BYTES)
         self._used: set[int] = set()
         self._written: set[tuple[DatabaseRef, str]] = set()
         self.unfair: set[str] = set()

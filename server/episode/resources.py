@@ -99,6 +99,13 @@ def settings_for(data: Paths | None, styles: Paths | None = None) -> Settings:
     return _settings(_as_paths(data), _as_paths(styles), variables)
 
 
+def prepared_for(settings: Settings, cache_bytes: int | None = None) -> PreparedTasks:
+    """Make a preparer of tasks that has these settings' limits and store."""
+    store = Store(cache_folder().absolute() / "prepared", settings.store_bytes)
+    memory = cache_bytes or settings.grading_cache_bytes
+    return PreparedTasks(settings.limits, memory, store=store if store.capacity else None)
+
+
 def _as_paths(paths: Paths | None) -> tuple[Path, ...] | None:
     if isinstance(paths, (str, os.PathLike)):
         paths = [paths]
@@ -122,14 +129,7 @@ def _load(settings: Settings) -> _Loaded:
             settings.translator_model,
             key.get_secret_value() if key else None,
         )
-    store = Store(cache_folder().absolute() / "prepared", settings.store_bytes)
-    return (
-        load_catalogue(settings.data),
-        PreparedTasks(
-            settings.limits, settings.grading_cache_bytes, store=store if store.capacity else None
-        ),
-        translator,
-    )
+    return load_catalogue(settings.data), prepared_for(settings), translator
 
 
 def _restore(settings: Settings, chat: bytes) -> Resources:

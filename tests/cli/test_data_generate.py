@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from sql_env.cli.main import app
 from sql_env.data import BUILT_IN
 from sql_env.datatools.generate.generator import generate_tasks
+from sql_env.server.episode.resources import prepared_for, settings_for
 from sql_env.server.tasks.catalogue import load_catalogue
 
 
@@ -128,6 +129,21 @@ def test_tasks_keep_to_the_tables_and_columns_that_are_chosen(shop, tmp_path):
     assert not re.search("JOIN|price", " ".join(golds))
     for flag, cause in ("--table", "There is no table"), ("--exclude", "which no table has"):
         assert cause in generate(shop, flag, "nope", "--out", tmp_path / "u.jsonl").stderr
+
+
+def test_a_table_that_no_task_reads_is_named(shop, tmp_path):
+    result = generate(shop, "--count", 1, "--out", out := tmp_path / "t.jsonl")
+    [warned] = re.findall(r"no task reads (.*?)\.", result.stderr)
+    read = re.findall(r"(?:FROM|JOIN) (\w+)", records(out)[0]["query"])
+    assert sorted([*warned.split(", "), *read]) == ["customers", "orders", "products"]
+    assert not generate(shop, "--table", "orders", "--count", 1, "--out", out, "--force").stderr
+
+
+def test_generated_tasks_are_already_prepared(shop, tmp_path, monkeypatch):
+    monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path / "cache"))
+    assert generate(shop, "--count", 4, "--out", tmp_path / "t.jsonl").exit_code == 0
+    prepared, tasks = prepared_for(settings_for(None)), load_catalogue([tmp_path / "t.jsonl"])
+    assert [prepared.is_stored(task) for task in tasks.splits["t"]] == [True] * 4
 
 
 def test_notes_become_evidence_and_those_that_no_task_uses_are_named(shop, tmp_path):
