@@ -1,8 +1,9 @@
 """Train a model with GRPO, and evaluate it on a held-out split before and after.
 
-    python examples/train_grpo.py MODEL --output_dir FOLDER [the flags below, or GRPOConfig's]
+    python examples/train_grpo.py warm --split ecommerce --test school --output_dir grpo
 
-FOLDER gets the trained model and three run files: before.jsonl, training.jsonl and after.jsonl.
+The folder gets the trained model and three run files: before.jsonl, training.jsonl and after.jsonl.
+It also takes the flags of TRL's GRPOConfig.
 """
 
 import json

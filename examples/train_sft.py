@@ -1,6 +1,8 @@
 """Fine-tune a model on a file from `sql-env demos`, as a warm start for GRPO.
 
-python examples/train_sft.py MODEL DEMOS --output_dir FOLDER [SFTConfig's flags]
+    python examples/train_sft.py HuggingFaceTB/SmolLM2-135M-Instruct demos.jsonl --output_dir warm
+
+It also takes the flags of TRL's SFTConfig.
 """
 
 from datasets import Dataset

@@ -144,8 +144,8 @@ class _Arguments(BaseModel):
 
 class _Choice(_Arguments):
     task_id: str | None = Field(None, description="One task, such as ecommerce/1")
-    split: str | None = Field(None, description="Draw from this split")
-    difficulty: Difficulty | None = Field(None, description="Draw a task of this difficulty")
+    split: str | None = Field(None, description="Sample a task from this split")
+    difficulty: Difficulty | None = Field(None, description="Sample a task of this difficulty")
 
 
 class _Named(BaseModel):
