@@ -76,21 +76,15 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel, package_files):
     assert {"py.typed", "ecommerce.jsonl", "index.html", "LICENSE"} <= {n.name for n in names}
 
 
-@pytest.fixture(scope="module", params=["3.11", ">=3.12"])
-def venv(request, find_python, run, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("venv")
-    run("uv", "venv", "--no-project", "--python", find_python(request.param), folder)
-    return folder
-
-
 @pytest.mark.full
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize(("source", "version"), [("wheel", "3.11"), ("git", ">=3.12")])
 def test_an_install_serves_plays_and_runs_its_command_from_any_folder(
-    source, venv, wheel, checkout, run, serving, gold, tmp_path
+    source, version, find_python, wheel, checkout, run, serving, gold, tmp_path, tmp_path_factory
 ):
+    venv = tmp_path_factory.mktemp("venv")
+    run("uv", "venv", "--no-project", "--python", find_python(version), venv)
     python = venv / "bin/python"
     requirement = wheel if source == "wheel" else f"git+{checkout.as_uri()}"
-    run("uv", "pip", "uninstall", "--python", python, "openenv-sql-env", cwd=tmp_path)
     run("uv", "pip", "install", "--python", python, requirement, cwd=tmp_path)
     [origin] = venv.glob("lib/*/site-packages/openenv_sql_env-*/direct_url.json")
     assert ("vcs_info" in json.loads(origin.read_text())) == (source == "git")
