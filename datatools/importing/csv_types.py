@@ -92,6 +92,9 @@ class CellFormat:
     def convert(self, cells: Sequence[str]) -> Sequence[Value]:
         if self is TEXT:
             return cells if all(cells) else [cell or None for cell in cells]
+        if self.built_in is int:
+            with suppress(ValueError):  # It takes spaces as they are, and refuses every gap.
+                return list(map(int, cells))
         try:
             return _parsed(cells, self.built_in or self.parse)
         except ValueError:

@@ -27,6 +27,7 @@ _DELIMITERS = (",", ";", "\t", "|")
 _LIST_MARKS = (";", "|")
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_BLANKS = " \t\xa0\x1a"  # Ctrl-Z ends files from DOS.
 _MAX_CELL_CHARACTERS = 16 * 2**20
 
 Quotes = Literal["double", "backslash", "none"]
@@ -241,7 +242,7 @@ class CsvFile:
                     last = self._skipped + reader.line_num
                     if last > line and width > 1 and quotes is None:
                         self._check_for_swallowed_rows(CsvRow(line, cells), last, width)
-                    if "".join(cells).strip(" \t\xa0\x1a"):  # Ctrl-Z ends files from DOS.
+                    if cells and (cells[0].strip(_BLANKS) or "".join(cells).strip(_BLANKS)):
                         yield _new_row((line, cells))
                     line = last + 1
             except csv.Error as error:
