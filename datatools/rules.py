@@ -16,7 +16,7 @@ from sql_env.server.engines import render
 from sql_env.server.engines.lexer import quote, sql_literal, tokens_in
 from sql_env.server.engines.result import QueryError
 from sql_env.server.files import without_surrogates
-from sql_env.server.grading.hidden import relations
+from sql_env.server.grading.hidden import relations, row_rules
 from sql_env.server.grading.hidden.declared import evidence_for, with_rules
 from sql_env.server.grading.hidden.draft import Constraint
 from sql_env.server.grading.hidden.facts import Facts, TableFacts
@@ -127,7 +127,7 @@ class _Words:
 
     def relation(self, relation: Constraint) -> Iterator[str]:
         match relation:
-            case relations.RowRules(rules=rules):
+            case row_rules.RowRules(rules=rules):
                 yield from map(self._row_rule, rules)
             case relations.Dependency(source=source, dependent=dependent):
                 yield f"{self.columns([source])} decides {self.columns([dependent])}"
@@ -139,21 +139,21 @@ class _Words:
             case relations.Mirror(columns=pair):
                 yield f"each {self.columns(pair)} also occurs the other way round"
 
-    def _row_rule(self, rule: relations.RowRule) -> str:
+    def _row_rule(self, rule: row_rules.RowRule) -> str:
         first, *rest = (self.columns([c], link.parent if link else None) for link, c in rule.fields)
         match rule:
-            case relations.Same():
+            case row_rules.Same():
                 return f"{first} equals {rest[0]}"
-            case relations.Apart():
+            case row_rules.Apart():
                 return f"{first} differs from {rest[0]}"
-            case relations.DatePart(start=start, stop=stop):
+            case row_rules.DatePart(start=start, stop=stop):
                 return f"{first} is the {_PARTS_OF_A_DATE[start, stop]} of {rest[0]}"
-            case relations.Formula(compute=compute):
+            case row_rules.Formula(compute=compute):
                 formula = str(compute(*map(exp.var, rest)))
                 return f"{first} is {formula}"
-            case relations.Order(strict=strict):
+            case row_rules.Order(strict=strict):
                 return f"{first} is {'below' if strict else 'never above'} {rest[0]}"
-            case relations.NullTogether():
+            case row_rules.NullTogether():
                 return f"where {first} is NULL, so is {rest[0]}"
         return f"{first} decides whether {rest[0]} is NULL"
 
