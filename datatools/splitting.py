@@ -13,6 +13,7 @@ from sql_env.errors import DataError
 from sql_env.server.engines import syntax
 from sql_env.server.engines.contract import ScriptError
 from sql_env.server.engines.lexer import code_of
+from sql_env.server.grading.hidden.terms import is_manageable, rename_aliases
 from sql_env.server.grading.prepared.database import OpenDatabase
 from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.task import Script, Task
@@ -34,10 +35,20 @@ def shape_of(sql: str, opened: OpenDatabase) -> str:
     """Describe a gold without its constants, the columns that it shows, and its spelling."""
     try:
         trees = syntax.statements(sql, opened.database.engine)
+        for tree in filter(is_manageable, trees):
+            _number_aliases(tree, opened)
         shapes = [_Shape(tree, _column_names(opened)).of(tree, is_shown=True) for tree in trees]
     except RecursionError:
         shapes = []
     return ";".join(shapes) or " ".join(re.findall(r"[^\W\d]\w*", code_of(sql).lower()))
+
+
+def _number_aliases(tree: exp.Expr, opened: OpenDatabase) -> None:
+    """Keep an alias from being taken for the stored column of its name, unless it is that."""
+    for alias in list(tree.find_all(exp.Alias)):
+        if isinstance(alias.this, exp.Column) and alias.this.name.lower() == alias.alias.lower():
+            alias.replace(alias.this)
+    rename_aliases(tree, opened.column_names)
 
 
 @lru_cache(maxsize=16)

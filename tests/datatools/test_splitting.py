@@ -34,6 +34,11 @@ SHAPES = [
     [
         "SELECT * FROM (SELECT price AS p FROM products) WHERE p > 1",
         'SELECT * FROM (SELECT price AS "the price" FROM products) WHERE "the price" > 1',
+        "SELECT * FROM (SELECT price AS stock FROM products) WHERE stock > 1",
+    ],
+    [
+        "SELECT * FROM (SELECT stock FROM products) WHERE stock > 1",
+        "SELECT * FROM (SELECT p.stock AS stock FROM products p) WHERE stock > 2",
     ],
     ["SELECT price FROM products", "SELECT stock, category FROM products"],
     ["DELETE FROM orders WHERE quantity > 1", "delete from orders where quantity > 3"],
