@@ -36,19 +36,11 @@ def shape_of(sql: str, opened: OpenDatabase) -> str:
     try:
         trees = syntax.statements(sql, opened.database.engine)
         for tree in filter(is_manageable, trees):
-            _number_aliases(tree, opened)
+            rename_aliases(tree, opened.column_names)
         shapes = [_Shape(tree, _column_names(opened)).of(tree, is_shown=True) for tree in trees]
     except RecursionError:
         shapes = []
     return ";".join(shapes) or " ".join(re.findall(r"[^\W\d]\w*", code_of(sql).lower()))
-
-
-def _number_aliases(tree: exp.Expr, opened: OpenDatabase) -> None:
-    """Keep an alias from being taken for the stored column of its name, unless it is that."""
-    for alias in list(tree.find_all(exp.Alias)):
-        if isinstance(alias.this, exp.Column) and alias.this.name.lower() == alias.alias.lower():
-            alias.replace(alias.this)
-    rename_aliases(tree, opened.column_names)
 
 
 @lru_cache(maxsize=16)
@@ -60,7 +52,7 @@ class _Shape:
     """Writes the parts of one statement. Aliases, and the order of joins and tests, are lost."""
 
     def __init__(self, tree: exp.Expr, columns: frozenset[str]) -> None:
-        self._aliases = {node.alias.lower() for node in tree.find_all(exp.Alias)}
+        self._aliases = {node.alias.lower(): node.this for node in tree.find_all(exp.Alias)}
         self._columns = columns
         self._queries = {node.alias.lower() for node in tree.find_all(exp.CTE)}
 
@@ -91,6 +83,8 @@ class _Shape:
     def _column(self, column: exp.Column) -> str:
         if column.name.lower() in self._columns or column.is_star:
             return column.name.lower()
+        if isinstance(renamed := self._aliases.get(column.name.lower()), exp.Column):
+            return self._column(renamed)
         # Spider's strings are in double quotes. Any other name that is no column's is an alias.
         is_text = column.this.args.get("quoted") and not column.table
         return _CONSTANT if is_text and column.name.lower() not in self._aliases else "alias"

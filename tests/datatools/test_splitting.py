@@ -35,6 +35,11 @@ SHAPES = [
         "SELECT * FROM (SELECT price AS p FROM products) WHERE p > 1",
         'SELECT * FROM (SELECT price AS "the price" FROM products) WHERE "the price" > 1',
         "SELECT * FROM (SELECT price AS stock FROM products) WHERE stock > 1",
+        "SELECT * FROM (SELECT price FROM products) WHERE price > 2",
+    ],
+    [
+        "SELECT * FROM (SELECT price * 2 AS stock FROM products) WHERE stock > 1",
+        "SELECT * FROM (SELECT price * 3 AS p FROM products) WHERE p > 1",
     ],
     [
         "SELECT * FROM (SELECT stock FROM products) WHERE stock > 1",
