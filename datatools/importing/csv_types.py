@@ -51,6 +51,7 @@ _SUGGESTIONS = [
 
 # These mean NULL only among numbers or dates. Among text, NA may be Namibia.
 _GAPS = frozenset({"", "NULL", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None", "\\N"})
+_SYMBOLS = "$€£¥₹%"
 _GROUP_MARKS = " \xa0\u202f'\u2019"
 _NUMBER_LIKE = re.compile(r"[-+\u2212(]?[$€£¥]? ?\d[\d.,' \xa0\u202f]*[%$€£¥)-]?")
 _MARK = re.compile("[.,]")
@@ -82,6 +83,12 @@ class CellFormat:
     """Whether its years have two digits, some of which could be past or future."""
     built_in: Callable[[str], Value] | None = None
     """Parses an accepted value as `parse` does but faster, or else raises ValueError."""
+    symbol: str = ""
+    """The currency or percent sign that every value has, and that `parse` drops."""
+
+    @property
+    def is_plain_number(self) -> bool:
+        return bool(self.decimal and not self.symbol)
 
     def first_misfit(self, values: Sequence[str]) -> str | None:
         if self.usual and _list_of(self.usual).fullmatch("\0".join(values)):
@@ -168,10 +175,10 @@ class ColumnSurvey:
         if self.marked is None and _MARK.search("".join(values)):
             self.marked = next(map(example, filter(_MARK.search, values)), None)
 
-        # Every format of numbers takes small integers, so one look at them will do.
+        # Every format of plain numbers takes small integers, so one look at them will do.
         are_small = _list_of(_SMALL_INT).fullmatch("\0".join(values))
         misfits = {
-            form: None if are_small and form.decimal else form.first_misfit(values)
+            form: None if are_small and form.is_plain_number else form.first_misfit(values)
             for form in self.candidates
         }
         self.candidates = [form for form, misfit in misfits.items() if misfit is None]
@@ -231,8 +238,8 @@ def cell_formats(
     """List the formats to try, the most specific first."""
     found = [form for each in date_formats for form in _stated_date_formats(each, latest_year)]
     marks: tuple[DecimalMark, ...] = (decimal,) if decimal else (".", ",")
-    for mark in marks:
-        found += _number_formats(mark)
+    numbers = [form for mark in marks for form in _number_formats(mark)]
+    found += numbers + [_with_symbol(form, symbol) for symbol in _SYMBOLS for form in numbers]
     # What SQLite already reads and sorts rightly is stored as written.
     found.append(_matching("DATE", _ISO_DAY))
     for gap in " T":
@@ -278,6 +285,25 @@ def _number_formats(decimal: DecimalMark) -> tuple[CellFormat, CellFormat]:
     return (
         CellFormat("INTEGER", fits_int, to_int, decimal, _SMALL_INT, built_in=int),
         CellFormat("REAL", fits_float, to_float, decimal, usual_real, built_in=as_float),
+    )
+
+
+def _with_symbol(number: CellFormat, symbol: str) -> CellFormat:
+    """Make the format of numbers such as -$5 or 5 €. Accountants write the first as ($5)."""
+    sign = re.escape(symbol)
+    written = re.compile(rf"([-\u2212]?){sign}\s*(.+)|(.+?)\s?{sign}")
+
+    def bare(text: str) -> str:
+        is_debit = text[:1] + text[-1:] == "()"
+        found = symbol in text and written.fullmatch(text[1:-1] if is_debit else text)
+        return "-" * is_debit + "".join(found.groups("")) if found else ""
+
+    return CellFormat(
+        number.type,
+        lambda text: number.accepts(bare(text)),
+        lambda text: number.parse(bare(text)),
+        number.decimal,
+        symbol=symbol,
     )
 
 

@@ -111,7 +111,7 @@ class TextTable:
         with TemporaryFile() as file:
             spool = _Spool(file)
             kept = self._choose_formats(spool, on_rows)
-            columns = (Column(self.columns[position], form.type) for position, form in kept.items())
+            columns = (_column(self.columns[position], form) for position, form in kept.items())
             table, done = Table(self.name, tuple(columns)), 0
             snapshot.create(table, staged=True)
             for cells in spool:
@@ -228,6 +228,11 @@ def _joined(header: Sequence[CsvRow], merged: dict[int, list[range]]) -> list[st
             if is_covered and rows[-1][n]:
                 cells[n] = cells[n] or cells[n - 1]
     return [" ".join(dict.fromkeys(filter(None, names))) for names in zip(*rows, strict=True)]
+
+
+def _column(name: str, form: CellFormat) -> Column:
+    """A symbol that the values lose is kept in the column's description."""
+    return Column(name, form.type, description=f"In {form.symbol}" if form.symbol else None)
 
 
 def _label(row: CsvRow) -> str:

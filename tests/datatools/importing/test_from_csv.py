@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from sql_env.errors import DataError, UsageError
+from sql_env.server.engines.registry import DEFAULT_ENGINE
 from sql_env.server.tasks.csv_file import CsvOptions
 
 
@@ -38,6 +39,10 @@ def column(from_text):
         (["1", "2.50", "1e-05", ".5", "1,234.5"], ",", ("REAL", [1, 2.5, 1e-5, 0.5, 1234.5])),
         (["1.234"], ",", ("REAL", [1.234])),
         (["3,5", "1.234,5", "1 000"], ";", ("REAL", [3.5, 1234.5, 1000])),
+        (["$2,334.87", "-$5", "($6.50)", " $ 7 ", ""], ",", ("REAL", [2334.87, -5, -6.5, 7, None])),
+        (["1.234,50 €", "-3\xa0€"], ";", ("REAL", [1234.5, -3])),
+        (["10%", "-5 %"], ",", ("INTEGER", [10, -5])),
+        (["$", "$$", "%"], ",", ("TEXT", ["$", "$$", "%"])),
         (["2024-01-02", "NULL"], ",", ("DATE", ["2024-01-02", None])),
         (["2024-01-02 03:04"], ",", ("DATETIME", ["2024-01-02 03:04"])),
         (["NA", "DE", " FR ", ""], ",", ("TEXT", ["NA", "DE", " FR ", None])),
@@ -61,7 +66,9 @@ def test_one_code_keeps_its_column_text(column, code):
         (["7", "1,234"], ",", "line 3 has '1,234'"),
         (["1,2"], ",", "add --decimal ','"),
         (["1", "2.5", "#DIV/0!"], ",", "line 4 has '#DIV/0!', which is not a plain number"),
-        (["$5.00"], ",", "not a plain number"),
+        (["$5.00", "€6.00"], ",", "line 3 has '€6.00', which is not a plain number"),
+        (["5%", "0.05"], ",", "line 3 has '0.05'"),
+        (["1.234 €"], ";", "add --decimal ',' or"),
         (["01/02/2024"], ",", "add --date-format '%d/%m/%Y' or --date-format '%m/%d/%Y'"),
         (["12/25/24"], ",", "add --date-format '%m/%d/%y'"),
         (["2024-01-02", "2024-13-45"], ",", "line 3 has '2024-13-45'"),
@@ -70,6 +77,19 @@ def test_one_code_keeps_its_column_text(column, code):
 def test_what_is_unclear_stays_text_with_a_warning(column, cells, delimiter, warning, caplog):
     assert column(cells, delimiter) == ("TEXT", cells)
     assert warning in caplog.text
+
+
+def test_a_symbol_moves_to_the_description_unless_the_column_is_kept_as_text(from_text):
+    text = "item,price,off\npen,$1.50,10%\nink,$2.00,5%\npad,$4.00,0%\n"
+    loaded = from_text(text, text_columns=("off",))
+    [table] = DEFAULT_ENGINE.open(loaded.path).read_schema()
+    assert [each.description for each in table.columns] == [None, "In $", None]
+    assert loaded.rows("SELECT sum(price), max(off) FROM t") == [(7.5, "5%")]
+
+
+def test_plain_numbers_after_a_batch_of_amounts_keep_the_column_text(column):
+    cells = [*["5%"] * 1000, *map(str, range(10))]
+    assert column(cells) == ("TEXT", cells)
 
 
 def test_options_settle_what_is_unclear(column, from_text):
