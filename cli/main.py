@@ -23,9 +23,12 @@ from sql_env.cli.options import with_episode_flags
 from sql_env.cli.play import mcp, play
 from sql_env.cli.training_data import data_export, data_select, data_split, demos
 from sql_env.errors import DataError, ReplayError, ServerError, TokenizerError, UsageError
+from sql_env.server.engines.result import QueryError
 from sql_env.startup import skip_stock_web_ui
 
 _EXPLAIN_OPTIONS = ("verifier", "decimals", "allow_extra_columns", "engine", "now")
+# A QueryError gets this far if a limit is set too low for our own queries.
+_MISTAKES = (UsageError, DataError, TokenizerError, ServerError, ReplayError, QueryError, OSError)
 
 
 class _Commands(TyperGroup):
@@ -40,7 +43,7 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # `| head` is no error, and Typer ends quietly on it.
-        except (UsageError, DataError, TokenizerError, ServerError, ReplayError, OSError) as error:
+        except _MISTAKES as error:
             typer.echo(f"Error: {_one_line(error)}", err=True)
             raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
 
