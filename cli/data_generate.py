@@ -207,10 +207,14 @@ def _generated(database: "DatabaseRef", kind: TaskKind, job: _Job) -> tuple[list
     if tasks:
         return tasks, was_stopped
     lack = "enough rows for a write to change only some" if kind == "write" else "rows to ask about"
-    raise DataError(f"{database.location} gives no tasks: it has no table with {lack}")
+    raise DataError(
+        f"{database.location} gives no tasks: it has no table with {lack}. "
+        "Views, BLOBs and secrets are left out"
+    )
 
 
 def _by_rules(database: Path, kind: TaskKind, job: _Job) -> None:
+    from sql_env.datatools.generate.generator import unread_tables
     from sql_env.server.engines.render import first_few
     from sql_env.server.files import new_file, write_json_lines
     from sql_env.server.tasks.task_file import as_record
@@ -233,29 +237,16 @@ def _by_rules(database: Path, kind: TaskKind, job: _Job) -> None:
             "--model, a note is used only if it reads `name = SQL`, on columns that can be joined.",
             err=True,
         )
-    if unread := _unread_tables(reference, tasks, job):
-        typer.echo(
-            f"Warning: no task reads {first_few(unread)}. A larger --count may reach more tables, "
-            "and --table keeps to those that you name.",
-            err=True,
-        )
-    if len(tasks) < job.wanted:
+    is_short = len(tasks) < job.wanted
+    if unread := unread_tables(reference, job.subset, tasks):
+        advice = "" if is_short else " A larger --count may reach more tables."
+        typer.echo(f"Warning: no task reads {first_few(unread)}.{advice}", err=True)
+    if is_short:
         typer.echo(
             f"Warning: {database} gave only {len(tasks)} of the {job.wanted} tasks asked for. "
             "No more were found that differ; more rows, columns or foreign keys give more.",
             err=True,
         )
-
-
-def _unread_tables(database: "DatabaseRef", tasks: Sequence["Task"], job: _Job) -> list[str]:
-    """List the tables that have rows to ask about, and that no gold names."""
-    from sql_env.server.engines.lexer import quote, tokens_in
-    from sql_env.server.episode.resources import prepared_for, settings_for
-
-    tables = job.subset.of(prepared_for(settings_for(None)).open(database))
-    named = {token for task in tasks for token in tokens_in(task.gold)}
-    filled = (table.name for table in tables if table.row_count)
-    return [name for name in filled if named.isdisjoint((name, quote(name)))]
 
 
 def _by_model(

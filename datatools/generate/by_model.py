@@ -23,9 +23,10 @@ from sql_env.server.chat.endpoint import ChatClient, Endpoint, EndpointError
 from sql_env.server.engines import syntax
 from sql_env.server.engines.render import SchemaWriter
 from sql_env.server.engines.result import QueryError
-from sql_env.server.episode.resources import prepared_for, settings_for
+from sql_env.server.episode.resources import store_for
 from sql_env.server.files import without_surrogates
 from sql_env.server.grading.prepared.played import on_engine
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.statements import derive_difficulty
 from sql_env.server.tasks.task import DatabaseRef, Task
@@ -82,7 +83,7 @@ class ModelWriter:
     def __init__(self, ref: DatabaseRef, subset: Subset, notes: Sequence[Note]) -> None:
         self.dropped: Counter[str] = Counter()
         self._ref, self._subset, self._notes = ref, subset, notes
-        self._prepared = prepared_for(settings_for(None))
+        self._prepared = PreparedTasks(store=store_for())
         self._opened = self._prepared.open(ref)
         self._tables = {table.name.lower(): table for table in subset.of(self._opened)}
         self._model = survey(self._opened, subset)

@@ -14,6 +14,8 @@ from functools import partial
 from itertools import chain, islice, repeat, starmap
 from typing import Generic, NamedTuple, TypeVar
 
+from sqlglot import exp
+
 from sql_env.data.dice import Dice
 from sql_env.datatools.generate import writes
 from sql_env.datatools.generate.draw import MAX_ROWS, Draw, TaskDraft, UnsuitableError
@@ -25,10 +27,12 @@ from sql_env.datatools.generate.query import Query
 from sql_env.datatools.generate.star import Star, stars_of
 from sql_env.datatools.generate.survey import Subset, survey
 from sql_env.options import Grading
+from sql_env.server.engines import syntax
 from sql_env.server.engines.lexer import statements_in
 from sql_env.server.engines.limits import Budget
 from sql_env.server.engines.result import Change, Changes, QueryError, Result, Row
-from sql_env.server.episode.resources import prepared_for, settings_for
+from sql_env.server.episode.resources import store_for
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.kinds import Question, kind_of
 from sql_env.server.tasks.task import DatabaseRef, Task
 from sql_env.vocabulary import RULES, Difficulty, TaskKind
@@ -80,6 +84,15 @@ def generate_writes(database: DatabaseRef, seed: int, subset: Subset = _WHOLE) -
     return _RequestWriter(database, seed, subset).tasks()
 
 
+def unread_tables(database: DatabaseRef, subset: Subset, tasks: Iterable[Task]) -> list[str]:
+    """List the chosen tables that have rows, and that no task's gold names."""
+    read: set[str] = set()
+    for tree in (tree for task in tasks for tree in syntax.statements(task.gold, database.engine)):
+        read |= {*syntax.tables_read(tree)} - {cte.alias.lower() for cte in tree.find_all(exp.CTE)}
+    tables = subset.of(PreparedTasks(store=store_for()).open(database))
+    return [table.name for table in tables if table.row_count and table.name.lower() not in read]
+
+
 def in_turn(streams: Iterable[Iterator[T]]) -> Iterator[T]:
     waiting = deque(streams)
     while waiting:
@@ -97,7 +110,7 @@ class _TaskWriter(ABC, Generic[D]):
     def __init__(
         self, ref: DatabaseRef, seed: int, subset: Subset, notes: Sequence[Note] = ()
     ) -> None:
-        self._ref, self._prepared = ref, prepared_for(settings_for(None), _CACHE_BYTES)
+        self._ref, self._prepared = ref, PreparedTasks(cache_bytes=_CACHE_BYTES, store=store_for())
         opened = self._prepared.open(ref)
         self._database = database = opened.database
         self._tables, self._seed, self._notes = opened.tables, seed, notes
@@ -285,7 +298,7 @@ class RepairWriter:
 
     def __init__(self, sources: Sequence[Task], seed: int) -> None:
         self._sources, self._dice = sources, Dice(seed)
-        self._prepared = prepared_for(settings_for(None), _REPAIR_CACHE_BYTES)
+        self._prepared = PreparedTasks(cache_bytes=_REPAIR_CACHE_BYTES, store=store_for())
         self._used: set[int] = set()
         self._written: set[tuple[DatabaseRef, str]] = set()
         self.unfair: set[str] = set()

@@ -99,11 +99,10 @@ def settings_for(data: Paths | None, styles: Paths | None = None) -> Settings:
     return _settings(_as_paths(data), _as_paths(styles), variables)
 
 
-def prepared_for(settings: Settings, cache_bytes: int | None = None) -> PreparedTasks:
-    """Make a preparer of tasks that has these settings' limits and store."""
-    store = Store(cache_folder().absolute() / "prepared", settings.store_bytes)
-    memory = cache_bytes or settings.grading_cache_bytes
-    return PreparedTasks(settings.limits, memory, store=store if store.capacity else None)
+def store_for(settings: Settings | None = None) -> Store | None:
+    """Give the store of prepared tasks, unless these settings, or the process's, turn it off."""
+    capacity = (settings or settings_for(None)).store_bytes
+    return Store(cache_folder().absolute() / "prepared", capacity) if capacity else None
 
 
 def _as_paths(paths: Paths | None) -> tuple[Path, ...] | None:
@@ -129,7 +128,9 @@ def _load(settings: Settings) -> _Loaded:
             settings.translator_model,
             key.get_secret_value() if key else None,
         )
-    return load_catalogue(settings.data), prepared_for(settings), translator
+    store = store_for(settings)
+    prepared = PreparedTasks(settings.limits, settings.grading_cache_bytes, store=store)
+    return load_catalogue(settings.data), prepared, translator
 
 
 def _restore(settings: Settings, chat: bytes) -> Resources:

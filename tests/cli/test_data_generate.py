@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 from sql_env.cli.main import app
 from sql_env.data import BUILT_IN
 from sql_env.datatools.generate.generator import generate_tasks
-from sql_env.server.episode.resources import prepared_for, settings_for
+from sql_env.server.episode.resources import store_for
+from sql_env.server.grading.prepared.tasks import PreparedTasks
 from sql_env.server.tasks.catalogue import load_catalogue
 
 
@@ -139,10 +140,19 @@ def test_a_table_that_no_task_reads_is_named(shop, tmp_path):
     assert not generate(shop, "--table", "orders", "--count", 1, "--out", out, "--force").stderr
 
 
+def test_a_column_does_not_hide_an_unread_table_of_its_name(shop, tmp_path):
+    make_database(shop, "CREATE TABLE status (image BLOB); INSERT INTO status VALUES (x'00')")
+    result = generate(
+        shop, "--table=orders", "--table=status", "--count=12", "--out", tmp_path / "t.jsonl"
+    )
+    assert "status" in (tmp_path / "t.jsonl").read_text()
+    assert "no task reads status." in result.stderr
+
+
 def test_generated_tasks_are_already_prepared(shop, tmp_path, monkeypatch):
     monkeypatch.setenv("SQL_ENV_CACHE", str(tmp_path / "cache"))
     assert generate(shop, "--count", 4, "--out", tmp_path / "t.jsonl").exit_code == 0
-    prepared, tasks = prepared_for(settings_for(None)), load_catalogue([tmp_path / "t.jsonl"])
+    prepared, tasks = PreparedTasks(store=store_for()), load_catalogue([tmp_path / "t.jsonl"])
     assert [prepared.is_stored(task) for task in tasks.splits["t"]] == [True] * 4
 
 
