@@ -175,7 +175,11 @@ def _start_cluster(cache: str) -> psutil.Process:
 
 def _proportional_megabytes(processes: Iterable[psutil.Process]) -> float:
     """Shared pages count once, where resident memory would count them for every backend."""
-    return sum(process.memory_full_info().pss for process in processes) / 1e6
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # Idle connections come and go.
+            total += process.memory_full_info().pss
+    return total / 1e6
 
 
 def speed(folder: Path) -> None:
@@ -236,9 +240,12 @@ def scale(folder: Path) -> None:
             if count in (1, 4):
                 time.sleep(TRIAL_SECONDS)  # By then, workers have closed what they will.
                 cluster = keeper.children(recursive=True)
-                disk = sum(f.stat().st_blocks * 512 for f in Path(postmaster.cwd()).rglob("*"))
+                data = Path(postmaster.cwd())
+                disk, template = (_disk_bytes(each) for each in (data, data / "base/1"))
+                copies = len(list(data.glob("base/*")))
                 print(
                     f"{len(items)} databases, {count} workers: {disk / 1e9:.2f} GB of disk, "
+                    f"{copies} copies of a {template / 1e6:.1f} MB catalogue, "
                     f"{len(cluster)} processes, {_proportional_megabytes(cluster):.0f} MB",
                     flush=True,
                 )
@@ -246,6 +253,10 @@ def scale(folder: Path) -> None:
         postmaster.kill()
         play(server, items[:1])
         print(f"the first grade after a kill: {time.monotonic() - started:.1f} s")
+
+
+def _disk_bytes(folder: Path) -> int:
+    return sum(file.stat().st_blocks * 512 for file in folder.rglob("*"))
 
 
 def _in_turns(servers: dict[EngineName, Server], scripts: dict[EngineName, list[Script]]) -> Costs:
