@@ -149,6 +149,7 @@ class ColumnSurvey:
 
     def __init__(self, candidates: Sequence[CellFormat], unit: str) -> None:
         self._unit = unit
+        self._numbers = [form for form in candidates if form.decimal]
         self.candidates = list(candidates)
         self.marked: _Example | None = None
         """The first value with a point or a comma in it."""
@@ -228,6 +229,8 @@ class ColumnSurvey:
             advice = _date_format_advice(self._first)
             return f"{self._misfit}, which SQLite cannot read as a date. To convert it, {advice}"
         if self._misfit and mostly(_NUMBER_LIKE) and not _CODE.fullmatch(self._misfit.text):
+            if any(form.accepts(self._misfit.text) for form in self._numbers):
+                return f"{self._misfit}, whose unit, marks or precision differ from those above"
             return f"{self._misfit}, which is not a plain number"
         return None
 
