@@ -133,6 +133,7 @@ def copy(draw: WriteDraw, pick: Pick) -> WriteDraft:
 def rename_value(draw: WriteDraw) -> WriteDraft:
     entity = draw.entity()
     field = draw.attribute(entity, Role.CATEGORY)
+    draw.require(field.variety > 2)  # With no third value to spare, the WHERE would be needless.
     pick = picks.meeting(entity, equals(field, draw.one(quotable_values(field))))
     return _set(pick, [draw.value(field)], "The column that is tested is also the one that is set.")
 

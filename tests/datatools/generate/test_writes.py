@@ -99,6 +99,16 @@ def test_keys_that_the_engine_does_not_enforce_or_number_are_kept_whole():
     assert [gold for gold in golds if after(image, gold, faults)] == []
 
 
+def test_a_value_is_renamed_only_where_another_must_be_left_alone():
+    image = image_of(f"""
+        CREATE TABLE pets AS {SERIES.format(40)}
+            SELECT iif(n % 3, 'dog', 'cat') AS species, 'c' || (n % 4) AS colour FROM s
+    """)
+    renamed = re.compile(r"SET (\w+) = '\w+' WHERE \1 = '\w+'$")
+    found = (renamed.search(task.gold) for task in writes(image, 60))
+    assert {match[1] for match in found if match} == {"colour"}
+
+
 def test_a_write_to_a_long_table_changes_a_thousand_rows_at_most():
     image = image_of(f"""
         CREATE TABLE orders (id INTEGER PRIMARY KEY, status TEXT, quantity INTEGER);
